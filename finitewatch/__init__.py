@@ -1,0 +1,23 @@
+"""Streaming NaN/Inf telemetry and live rooflines for GPU clusters.
+
+The names in `__all__` are the whole Python API. Each is imported on first use, so that
+`import finitewatch` costs a job nothing.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__all__ = ["Client"]
+
+_HOMES = {"Client": "finitewatch.client.client"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'finitewatch' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,3 @@
+from finitewatch.client.client import Client
+
+__all__ = ["Client"]

@@ -1,0 +1,1 @@
+"""What senders and the daemon agree on. docs/protocol.md is the specification."""

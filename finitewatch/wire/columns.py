@@ -1,0 +1,35 @@
+"""The columns of a kernel record that have a built-in meaning."""
+
+KERNEL = "kernel"
+DURATION = "duration_ns"
+FLOPS = "flops"
+PRECISION = "precision"
+FLOPS_SOURCE = "flops_source"
+BYTES_SOURCE = "bytes_source"
+TIME_SOURCE = "time_source"
+
+TEXT_COLUMNS = (KERNEL, PRECISION, FLOPS_SOURCE, BYTES_SOURCE, TIME_SOURCE)
+
+LEVELS = ("dram", "l2", "l1", "lds")
+BYTES = {level: f"{level}_bytes" for level in LEVELS}
+
+# Most trustworthy first.
+QUANTITY_SOURCES = ("measured", "estimated", "declared")
+TIME_SOURCES = ("device", "host")
+ALLOWED_TEXT = {
+    FLOPS_SOURCE: QUANTITY_SOURCES,
+    BYTES_SOURCE: QUANTITY_SOURCES,
+    TIME_SOURCE: TIME_SOURCES,
+}
+
+_FORMATS = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8", "fp6", "fp4")
+PRECISIONS = (*_FORMATS, *(f"matrix_{name}" for name in _FORMATS))
+FLOPS_BY_PRECISION = {precision: f"flops_{precision}" for precision in PRECISIONS}
+
+# What a roofline is made of.
+QUANTITIES = (DURATION, FLOPS, *BYTES.values(), *FLOPS_BY_PRECISION.values())
+
+
+def is_reserved(name: str) -> bool:
+    """The daemon's own columns start with `_`, and Polars reads `*` and `^...` as patterns."""
+    return name in ("", "*") or name.startswith(("_", "^"))

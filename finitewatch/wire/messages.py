@@ -1,0 +1,107 @@
+"""The envelope that opens each message, and the reply that settles it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
+
+from finitewatch.wire.fields import (
+    FieldError,
+    check_count,
+    check_text,
+    decode_object,
+    encode_object,
+)
+from finitewatch.wire.limits import MAX_NAME_CHARS, MAX_WINDOW, VERSION
+
+
+class MessageType(StrEnum):
+    HELLO = "hello"
+    KERNELS = "kernels"
+    HEARTBEAT = "heartbeat"
+    GOODBYE = "goodbye"
+
+
+class Reason(StrEnum):
+    """Why a message was refused. These are label values, so the set stays small."""
+
+    BAD_MESSAGE = "bad_message"
+    UNSUPPORTED_VERSION = "unsupported_version"
+    NOT_ARROW = "not_arrow"
+    NO_KERNEL = "no_kernel"
+    BAD_COLUMN = "bad_column"
+    TOO_LARGE = "too_large"
+
+
+class RefusedError(Exception):
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
+@dataclass(frozen=True, slots=True)
+class Envelope:
+    type: MessageType
+    sender: str
+    seq: int
+    floor: int  # the sender will never again send a `seq` below this
+    rows: int = 0
+    dropped: int = 0  # records that the sender has dropped since it started
+
+    def encode(self) -> bytes:
+        return encode_object({"v": VERSION} | {key: getattr(self, key) for key in self.__slots__})
+
+    @classmethod
+    def decode(cls, frame: bytes) -> Self:
+        fields = decode_object(frame, "envelope")
+        if check_count("v", fields.get("v")) != VERSION:
+            raise RefusedError(
+                Reason.UNSUPPORTED_VERSION,
+                f"this daemon speaks protocol version {VERSION}, not {fields['v']}",
+            )
+        if fields.get("type") not in list(MessageType):
+            raise FieldError(
+                f"type must be one of {', '.join(MessageType)}, not {fields.get('type')!r:.60}"
+            )
+        envelope = cls(
+            MessageType(fields["type"]),
+            check_text("sender", fields.get("sender"), MAX_NAME_CHARS),
+            check_count("seq", fields.get("seq")),
+            check_count("floor", fields.get("floor")),
+            check_count("rows", fields.get("rows", 0)),
+            check_count("dropped", fields.get("dropped", 0)),
+        )
+        if not envelope.floor <= envelope.seq < envelope.floor + MAX_WINDOW:
+            raise FieldError(f"seq must lie from floor to floor + {MAX_WINDOW - 1}")
+        return envelope
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """An ack, or with a `reason`, a refusal. `seq` is None if the envelope was unreadable."""
+
+    seq: int | None
+    reason: str | None = None
+    detail: str | None = None
+
+    def encode(self) -> bytes:
+        kind = "ack" if self.reason is None else "refusal"
+        fields = {key: getattr(self, key) for key in self.__slots__}
+        return encode_object({"v": VERSION, "type": kind} | fields)
+
+    @classmethod
+    def decode(cls, frame: bytes) -> Self:
+        fields = decode_object(frame, "reply")
+        seq = None if fields.get("seq") is None else check_count("seq", fields["seq"])
+        if fields.get("type") == "ack":
+            return cls(seq)
+        if fields.get("type") == "refusal":
+            return cls(seq, str(fields.get("reason")), str(fields.get("detail")))
+        raise FieldError(f"unknown type of reply: {fields.get('type')!r:.60}")
+
+
+def salvage_seq(frame: bytes) -> int | None:
+    """The `seq` of an envelope that is wrong elsewhere, so that its refusal can name it."""
+    try:
+        return check_count("seq", decode_object(frame, "envelope").get("seq"))
+    except FieldError:
+        return None

@@ -1,0 +1,80 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Seeded, so that a run can be repeated. HYPOTHESIS_PROFILE=thorough searches further, at random.
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile(
+    "thorough", settings.get_profile("quick"), derandomize=False, max_examples=2000
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="also run the tests that need a GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--gpu"):
+        config.hook.pytest_deselected(items=[item for item in items if "gpu" in _marks(item)])
+        items[:] = [item for item in items if "gpu" not in _marks(item)]
+
+
+def _marks(item):
+    return {mark.name for mark in item.iter_markers()}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs everything, so a skip there is a fault."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"a test may not skip in CI: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _no_launcher(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("FINITEWATCH_", "SLURM", "TORCHELASTIC_", "KUBERNETES_", "NODE_NAME")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def captures():
+    folder = ROOT.parent / "shared" / "captures"
+    if not folder.is_dir():
+        pytest.skip("needs the vendor captures in ../shared/captures")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def program():
+    def find(name):
+        return shutil.which(name) or pytest.skip(f"needs {name} on the PATH")
+
+    return find
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts real daemons, as processes, and ends them after the test."""
+    from tests.rig.daemon_process import DaemonProcess
+
+    started = []
+
+    def start(**options):
+        started.append(DaemonProcess(tmp_path, **options))
+        return started[-1].start()
+
+    yield start
+    for daemon in started:
+        daemon.kill()
