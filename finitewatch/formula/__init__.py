@@ -1,0 +1,1 @@
+"""The formula language: text to tree to Polars expressions. Nothing here calls eval."""
