@@ -1,0 +1,1 @@
+"""YAML files read into strict models, with errors that name file, line and cause."""

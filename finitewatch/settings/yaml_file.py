@@ -1,0 +1,135 @@
+"""Reads a YAML file into a model, and remembers the line of every key.
+
+Scalars reach the model as text and it converts them. YAML 1.1's own guesses are wrong for us:
+`1e6` would be text, `010` eight and `no` false.
+"""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+_NULL = "tag:yaml.org,2002:null"
+
+KeyPath = tuple[str | int, ...]
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class SettingsError(Exception):
+    """Its message names the file, the line and the cause."""
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    path: Path
+    content: dict[str, Any]
+    lines: dict[KeyPath, int]
+
+    def place(self, *keys: str | int) -> str:
+        """`file:line` of the key, or of the nearest key above it that the file has."""
+        while keys and keys not in self.lines:
+            keys = keys[:-1]
+        return f"{self.path}:{self.lines.get(keys, 1)}"
+
+    def validate(self, model: type[_Model]) -> _Model:
+        try:
+            return model.model_validate(self.content)
+        except ValidationError as error:
+            # A misspelt key also shows as a missing one, and the spelling is the useful half.
+            faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+            raise SettingsError("\n".join(self._describe(model, f) for f in faults)) from None
+
+    def _describe(self, model: type[BaseModel], fault: ErrorDetails) -> str:
+        keys = tuple(key for key in fault["loc"] if key != "[key]")
+        cause = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "extra_forbidden":
+            known = list(_keys_at(model, keys[:-1]))
+            near = get_close_matches(str(keys[-1]).lower(), known, n=1)
+            hint = f"did you mean {near[0]}?" if near else f"there are {', '.join(known)}"
+            cause = f"unknown key; {hint}"
+        elif fault["type"] == "missing":
+            cause = "this key is required"
+        elif fault["type"] in ("model_type", "dict_type"):
+            cause = f"expected keys and values, found {fault['input']!r:.60}"
+        elif fault["type"] in ("tuple_type", "list_type"):
+            cause = f"expected a list such as [a, b], found {fault['input']!r:.60}"
+        elif fault["type"] != "value_error":
+            cause = f"{cause[0].lower()}{cause[1:]}, found {fault['input']!r:.60}"
+        return f"{self.place(*keys)}: {'.'.join(map(str, keys))}: {cause}"
+
+
+def read_yaml(path: Path) -> Document:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise SettingsError(f"{path}: cannot be read: {error.strerror}") from None
+    encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    lines: dict[KeyPath, int] = {}
+    try:
+        text = raw.decode(encoding)
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        content = None if root is None else _plain(path, root, (), lines)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise SettingsError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        mark = error.context_mark
+        since = f" ({error.context}, line {mark.line + 1})" if mark else ""
+        raise SettingsError(f"{path}:{line}: not valid YAML: {error.problem}{since}") from None
+    except yaml.reader.ReaderError as error:
+        line = text[: error.position].count("\n") + 1
+        raise SettingsError(f"{path}:{line}: not valid YAML: {error.reason}") from None
+    except RecursionError:
+        raise SettingsError(f"{path}:1: the file nests too deeply, or in a circle") from None
+    if content is not None and not isinstance(content, dict):
+        raise SettingsError(f"{path}:1: expected keys and values, found {content!r:.60}")
+    return Document(path, content or {}, lines)
+
+
+def _plain(path: Path, node: yaml.Node, keys: KeyPath, lines: dict[KeyPath, int]) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag == _NULL else node.value
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            lines[(*keys, index)] = item.start_mark.line + 1
+        return [_plain(path, item, (*keys, index), lines) for index, item in enumerate(node.value)]
+    merged: dict[str, Any] = {}
+    own: dict[str, Any] = {}
+    for key_node, value_node in node.value:
+        line, key = key_node.start_mark.line + 1, key_node.value
+        if not isinstance(key_node, yaml.ScalarNode):
+            raise SettingsError(f"{path}:{line}: a key must be plain text")
+        if node.flow_style and value_node.value == "" and value_node.tag == _NULL:
+            raise SettingsError(
+                f"{path}:{line}: {key!r:.60} has no value. Between braces, a value that holds a "
+                "comma needs quotes."
+            )
+        if key in own:
+            raise SettingsError(f"{path}:{line}: {key} is already on line {lines[(*keys, key)]}")
+        if key_node.tag == "tag:yaml.org,2002:merge" and isinstance(value_node, yaml.MappingNode):
+            merged |= _plain(path, value_node, keys, lines)
+            continue
+        lines[(*keys, key)] = line
+        own[key] = _plain(path, value_node, (*keys, key), lines)
+    # A key with nothing behind it, such as a section that is all comments, keeps its default.
+    return {key: value for key, value in (merged | own).items() if value is not None}
+
+
+def _keys_at(annotation: Any, keys: KeyPath) -> Iterator[str]:
+    for key in keys:
+        if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+            annotation = annotation.model_fields[str(key)].annotation
+        else:
+            annotation = get_args(annotation)[-1]
+    yield from annotation.model_fields
