@@ -1,0 +1,1 @@
+"""Takes messages off the socket, checks them, journals them and answers."""

@@ -1,0 +1,53 @@
+"""Turns a message into its journal entry and the reply that it gets once that is durable."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from finitewatch.collector.batch_checks import BatchChecker
+from finitewatch.journal.entry import Entry, EntryKind
+from finitewatch.wire.fields import FieldError
+from finitewatch.wire.messages import (
+    Envelope,
+    MessageType,
+    Reason,
+    RefusedError,
+    Reply,
+    salvage_seq,
+)
+from finitewatch.wire.source import Source, decode_source
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    entry: Entry
+    reply: Reply
+    source: Source | None
+
+
+def admit(frames: Sequence[bytes], at_ns: int, checker: BatchChecker) -> Admission:
+    """A refusal is journalled too, so that its count survives a restart and a resend."""
+    envelope = source = None
+    try:
+        envelope = Envelope.decode(frames[0])
+        if len(frames) > 1:
+            source = decode_source(frames[1])
+        has_batch = envelope.type is MessageType.KERNELS
+        if len(frames) != 2 + has_batch:
+            raise FieldError(
+                f"a {envelope.type} message has {2 + has_batch} frames, not {len(frames)}"
+            )
+        rows = checker.count_rows(frames[2]) if has_batch else 0
+        entry = Entry(EntryKind.MESSAGE, at_ns, rows, *frames)
+        return Admission(entry, Reply(envelope.seq), source)
+    except (RefusedError, FieldError) as error:
+        reason = error.reason if isinstance(error, RefusedError) else Reason.BAD_MESSAGE
+        entry = Entry(
+            EntryKind.REFUSAL,
+            at_ns,
+            envelope.rows if envelope else 0,
+            frames[0] if source else b"",
+            frames[1] if source else b"",
+            reason.encode(),
+        )
+        seq = envelope.seq if envelope else salvage_seq(frames[0])
+        return Admission(entry, Reply(seq, reason, str(error)), source)

@@ -1,0 +1,122 @@
+"""Whether some bytes are a batch of kernel records that the stages can take."""
+
+import struct
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from finitewatch.collector.ipc_headers import check_headers
+from finitewatch.wire import columns, limits
+from finitewatch.wire.batches import decode_batch, is_text
+from finitewatch.wire.messages import Reason, RefusedError
+
+_VALUE_BYTES = 8
+_REMEMBERED_SCHEMAS = 256
+
+
+class BatchChecker:
+    def __init__(self) -> None:
+        self._good_schemas: dict[bytes, list[str]] = {}
+
+    def count_rows(self, stream: bytes) -> int:
+        """The number of records in a good batch. Raises RefusedError for any other."""
+        _at_most(len(stream), limits.MAX_BATCH_BYTES, "bytes")
+        try:
+            if stream.startswith(b"ARROW1"):
+                raise ValueError("this is the IPC file format")
+            text_columns = self._check_schema(pa.ipc.open_stream(stream).schema)
+            check_headers(stream)
+            table = decode_batch(stream)
+            _at_most(table.num_rows, limits.MAX_ROWS, "rows")
+            # Columns can share a buffer, and nulls have none, so the frame's size says little.
+            size = table.num_rows * table.num_columns * _VALUE_BYTES
+            _at_most(size, limits.MAX_DECODED_BYTES, "bytes when decoded")
+            table.validate(full=True)
+            for name in text_columns:
+                size += _check_text(name, table[name], limits.MAX_DECODED_BYTES - size)
+        except (pa.ArrowException, OSError, ValueError, struct.error) as error:
+            raise RefusedError(
+                Reason.NOT_ARROW, f"the batch is not a valid Arrow IPC stream: {error!s:.200}"
+            ) from None
+        return int(table.num_rows)
+
+    def _check_schema(self, schema: pa.Schema) -> list[str]:
+        key = schema.serialize().to_pybytes()
+        if key not in self._good_schemas:
+            _check_fields(schema)
+            if len(self._good_schemas) >= _REMEMBERED_SCHEMAS:
+                self._good_schemas.clear()
+            self._good_schemas[key] = [n for n in columns.TEXT_COLUMNS if n in schema.names]
+        return self._good_schemas[key]
+
+
+def _at_most(found: int, limit: int, what: str) -> None:
+    if found > limit:
+        raise RefusedError(
+            Reason.TOO_LARGE, f"the batch has {found} {what}; the limit is {limit}. Split it."
+        )
+
+
+def _check_fields(schema: pa.Schema) -> None:
+    _at_most(len(schema), limits.MAX_COLUMNS, "columns")
+    names = Counter(schema.names)
+    if columns.KERNEL not in names:
+        raise RefusedError(
+            Reason.NO_KERNEL,
+            f"the batch has no `kernel` column; its columns are {list(names)!r:.200}",
+        )
+    for field in schema:
+        name = field.name
+        if names[name] > 1:
+            fault = "occurs more than once"
+        elif columns.is_reserved(name) or len(name) > limits.MAX_NAME_CHARS:
+            fault = (
+                f"needs another name: 1 to {limits.MAX_NAME_CHARS} characters, "
+                "not * and not starting with _ or ^"
+            )
+        else:
+            fault = _type_fault(name, field.type)
+        if fault:
+            raise RefusedError(Reason.BAD_COLUMN, f"column {name!r:.80} {fault}")
+
+
+def _type_fault(name: str, dtype: pa.DataType) -> str:
+    types = pa.types
+    holds_text = is_text(dtype.value_type if types.is_dictionary(dtype) else dtype)
+    if types.is_null(dtype):
+        return ""
+    if name in columns.TEXT_COLUMNS:
+        return "" if holds_text else f"must be text (utf8 or large_utf8), not {dtype!s:.80}"
+    if types.is_integer(dtype) or types.is_floating(dtype) or types.is_boolean(dtype):
+        return ""
+    found = "text" if holds_text else f"{dtype!s:.80}"
+    return (
+        f"holds {found}, but a counter must be numbers. "
+        f"Only {', '.join(columns.TEXT_COLUMNS)} may be text."
+    )
+
+
+def _check_text(name: str, column: pa.ChunkedArray, room: int) -> int:
+    """The bytes of text in the column, with a dictionary's entries counted at each use."""
+    total = 0
+    for chunk in column.chunks:
+        if pa.types.is_null(chunk.type):
+            lengths = pa.nulls(len(chunk), pa.int32())
+        elif pa.types.is_dictionary(chunk.type):
+            lengths = pc.binary_length(chunk.dictionary).take(chunk.indices)
+        else:
+            lengths = pc.binary_length(chunk)
+        if name == columns.KERNEL and lengths.null_count:
+            raise RefusedError(Reason.NO_KERNEL, "a record has null for its `kernel`")
+        _at_most(pc.max(lengths).as_py() or 0, limits.MAX_KERNEL_BYTES, f"bytes in one {name}")
+        total += pc.sum(lengths).as_py() or 0
+    _at_most(total, room, f"bytes of {name} text when decoded")
+    if allowed := columns.ALLOWED_TEXT.get(name):
+        for value in pc.unique(column.cast(pa.string()))[: len(allowed) + 2].to_pylist():
+            if value is not None and value not in allowed:
+                raise RefusedError(
+                    Reason.BAD_COLUMN,
+                    f"column {name!r} holds {value!r:.60}; it takes {', '.join(allowed)}",
+                )
+    return total

@@ -1,0 +1,1 @@
+"""The seam between taking data in and working on it."""

@@ -1,0 +1,69 @@
+"""An entry on disk. All integers are little-endian.
+
+    magic "FWJ1" | kind u8 | 3 zero bytes | at_ns i64 | rows u64
+    | lengths of envelope, source and body, u32 each | CRC-32 of those three, u32
+    | CRC-32 of the header so far, u32 | envelope | source | body
+
+The header has a checksum of its own, so a damaged body costs one entry of known size.
+"""
+
+import struct
+import zlib
+from typing import BinaryIO
+
+from finitewatch.journal.entry import Entry, EntryKind
+
+_MAGIC = b"FWJ1"
+_FIELDS = struct.Struct("<4sB3xqQIIII")
+_CRC = struct.Struct("<I")
+_HEADER_BYTES = _FIELDS.size + _CRC.size
+_SEARCH_BYTES = 1 << 20
+
+
+def encode(entry: Entry) -> list[bytes]:
+    parts = [entry.envelope, entry.source, entry.body]
+    fields = _FIELDS.pack(
+        _MAGIC, entry.kind, entry.at_ns, entry.rows, *map(len, parts), _checksum(parts)
+    )
+    return [fields + _CRC.pack(zlib.crc32(fields)), *parts]
+
+
+def read_entry(file: BinaryIO, offset: int, end: int) -> tuple[Entry, int] | None:
+    """The entry at `offset` and the offset behind it, or None if `end` cuts it short."""
+    file.seek(offset)
+    header = file.read(_HEADER_BYTES)
+    if offset + _HEADER_BYTES > end or len(header) < _HEADER_BYTES:
+        return None
+    if not _is_header(header):
+        return Entry(EntryKind.DAMAGED, 0), _next_header(file, offset + 1, end)
+    _, kind, at_ns, rows, *lengths, checksum = _FIELDS.unpack_from(header)
+    behind = offset + _HEADER_BYTES + sum(lengths)
+    if behind > end:
+        return None
+    parts = [file.read(length) for length in lengths]
+    if _checksum(parts) != checksum:
+        return Entry(EntryKind.DAMAGED, at_ns, rows), behind
+    return Entry(EntryKind(kind), at_ns, rows, *parts), behind
+
+
+def _checksum(parts: list[bytes]) -> int:
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return checksum
+
+
+def _is_header(header: bytes) -> bool:
+    fields, checksum = header[: _FIELDS.size], header[_FIELDS.size :]
+    return fields.startswith(_MAGIC) and checksum == _CRC.pack(zlib.crc32(fields))
+
+
+def _next_header(file: BinaryIO, offset: int, end: int) -> int:
+    for start in range(offset, end, _SEARCH_BYTES):
+        file.seek(start)
+        block = file.read(min(_SEARCH_BYTES + _HEADER_BYTES, end - start))
+        found = -1
+        while (found := block.find(_MAGIC, found + 1)) >= 0:
+            if _is_header(block[found : found + _HEADER_BYTES]):
+                return start + found
+    return end

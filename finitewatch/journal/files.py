@@ -1,0 +1,138 @@
+"""The journal as local files, for one writing thread and one reading thread.
+
+A position counts bytes since the journal began. Each segment file is named for the position at
+which it starts, and an entry never spans two. Readers see only what has been synced.
+"""
+
+import bisect
+import contextlib
+import os
+import threading
+from pathlib import Path
+
+from finitewatch.journal import codec
+from finitewatch.journal.entry import Entry, EntryKind, JournalError
+from finitewatch.storage import sync_folder
+
+_SUFFIX = ".journal"
+
+
+class FileJournal:
+    def __init__(self, folder: Path, *, committed: int = 0, max_bytes: int = 4 << 30) -> None:
+        """`committed` is the position up to which a checkpoint already holds the results."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._segment_bytes = min(64 << 20, max_bytes // 8)
+        self._changed = threading.Condition()
+        self._starts = sorted(int(p.stem) for p in folder.glob(f"*{_SUFFIX}") if p.stem.isdigit())
+        self._descriptor: int | None = None
+        self._committed = committed
+        self.torn_bytes = 0
+        self.end = max(committed, self._cut_torn_tail())
+        self.fault: str | None = None  # why the last append failed
+
+    @property
+    def size_bytes(self) -> int:
+        with self._changed:
+            return self.end - self._starts[0] if self._starts else 0
+
+    def append(self, entries: list[Entry]) -> None:
+        content = b"".join([part for entry in entries for part in codec.encode(entry)])
+        try:
+            if self.end - self._committed >= self._max_bytes:
+                raise JournalError("the journal has reached journal.max_bytes")
+            self._write(content)
+        except (OSError, JournalError) as error:
+            self.fault = f"cannot append to {self._folder}: {error}"
+            raise JournalError(self.fault) from error
+        with self._changed:
+            self.fault = None
+            self.end += len(content)
+            self._changed.notify_all()
+
+    def wait_past(self, position: int, timeout_seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.end > position, timeout_seconds)
+
+    def read(self, position: int, max_bytes: int) -> tuple[list[Entry], int]:
+        """Some entries from `position` on, and the position behind them."""
+        with self._changed:
+            starts, end = list(self._starts), self.end
+        if position >= end:
+            return [], position
+        index = bisect.bisect_right(starts, position)
+        limit = starts[index] if index < len(starts) else end
+        if index == 0:  # someone removed a segment that was still needed
+            return [Entry(EntryKind.DAMAGED, 0)], limit
+        start = starts[index - 1]
+        entries, offset = [], position - start
+        with self._path(start).open("rb") as file:
+            while start + offset < min(limit, position + max_bytes):
+                cut_short = Entry(EntryKind.DAMAGED, 0), limit - start
+                entry, offset = codec.read_entry(file, offset, limit - start) or cut_short
+                entries.append(entry)
+        return entries, start + offset
+
+    def release(self, committed: int) -> None:
+        """Remove the segments that end at or before `committed`."""
+        with self._changed:
+            self._committed = committed
+            count = max(0, bisect.bisect_right(self._starts, committed) - 1)
+            finished, self._starts = self._starts[:count], self._starts[count:]
+        for start in finished:
+            self._path(start).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            os.close(descriptor)
+
+    def _path(self, start: int) -> Path:
+        return self._folder / f"{start:020d}{_SUFFIX}"
+
+    def _write(self, content: bytes) -> None:
+        with self._changed:
+            start = self._starts[-1] if self._starts else 0
+        if self._descriptor is None or self.end - start >= self._segment_bytes:
+            self._descriptor, start = self._new_segment(), self.end
+        try:
+            written = 0
+            while written < len(content):
+                rest = memoryview(content)[written:]
+                written += os.pwrite(self._descriptor, rest, self.end - start + written)
+            os.fdatasync(self._descriptor)
+        except OSError:
+            # After a failed sync the file's pages cannot be trusted, so go on in a new one.
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._descriptor, self.end - start)
+            self.close()
+            raise
+
+    def _new_segment(self) -> int:
+        self.close()
+        descriptor = os.open(self._path(self.end), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
+        with self._changed:
+            if self.end not in self._starts[-1:]:
+                self._starts.append(self.end)
+        try:
+            sync_folder(self._folder)
+        except OSError:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def _cut_torn_tail(self) -> int:
+        """An entry that a crash cut short was never acknowledged, and its sender still has it."""
+        if not self._starts:
+            return 0
+        start = self._starts[-1]
+        with self._path(start).open("r+b") as file:
+            size = file.seek(0, os.SEEK_END)
+            offset = min(max(0, self._committed - start), size)
+            while found := codec.read_entry(file, offset, size):
+                offset = found[1]
+            self.torn_bytes = size - offset
+            file.truncate(offset)
+            os.fsync(file.fileno())
+        return start + offset
