@@ -1,0 +1,1 @@
+"""The part that runs inside a job. It imports neither Polars nor the daemon."""

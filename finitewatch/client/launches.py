@@ -1,0 +1,113 @@
+"""Timed launches, kept as tuples until there are enough to be worth a table."""
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+import pyarrow as pa
+
+from finitewatch.client.outbox import URGENT_EVERY_SECONDS
+from finitewatch.client.tables import has_sound_text, to_table
+from finitewatch.wire import columns
+from finitewatch.wire.batches import is_text
+
+MAX_WAITING = 4096
+
+_Launch = tuple[str, int, str, Mapping[str, Any]]  # kernel, nanoseconds, time source, the rest
+_NEVER_INVALID = (int, str, type(None))
+
+
+class Launches:
+    def __init__(self, on_full: Callable[[], None], on_invalid: Callable[[], None]) -> None:
+        self._waiting: deque[_Launch] = deque()
+        self._on_full = on_full
+        self._on_invalid = on_invalid
+        self._hurried_at = -math.inf
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, kernel: str, duration_ns: int, time_source: str, rest: dict[str, Any]) -> None:
+        suspect = False
+        for name, value in rest.items():
+            if type(value) not in _NEVER_INVALID:
+                if type(value) is not float:  # an array's element may change before it is sent
+                    value = rest[name] = _snapshot(value)
+                suspect = suspect or (type(value) is float and not math.isfinite(value))
+        self._waiting.append((kernel, duration_ns, time_source, rest))
+        if len(self._waiting) >= MAX_WAITING:
+            self._on_full()
+        elif suspect and time.monotonic() - self._hurried_at >= URGENT_EVERY_SECONDS:
+            self._hurried_at = time.monotonic()
+            self._on_invalid()
+
+    def take_tables(self) -> Iterator[pa.Table]:
+        """A table per set of columns, so that no launch gains absent values from its neighbours."""
+        groups: dict[tuple[str, ...], list[_Launch]] = defaultdict(list)
+        for _ in range(len(self._waiting)):
+            try:
+                launch = self._waiting.popleft()
+            except IndexError:
+                break
+            groups[tuple(launch[3])].append(launch)
+        for group in groups.values():
+            table = _table(group)
+            if _is_sound(table):
+                yield table
+                continue
+            # The daemon will refuse some of these, and that must not cost the others.
+            alike: dict[tuple[object, ...], list[_Launch]] = defaultdict(list)
+            for launch in group:
+                key = (v if n in columns.ALLOWED_TEXT else type(v) for n, v in launch[3].items())
+                alike[tuple(key)].append(launch)
+            yield from map(_table, alike.values())
+
+
+class HostTimer:
+    """A block that raises did not run its kernel to the end, and leaves no record."""
+
+    __slots__ = ("_kernel", "_launches", "_rest", "_start_ns")
+
+    def __init__(self, launches: Launches, kernel: str, rest: dict[str, Any]) -> None:
+        self._launches = launches
+        self._kernel = kernel
+        self._rest = rest
+
+    def __enter__(self) -> None:
+        self._start_ns = time.perf_counter_ns()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        duration_ns = time.perf_counter_ns() - self._start_ns
+        if kind is None:
+            self._launches.add(self._kernel, duration_ns, "host", self._rest)
+
+
+def _snapshot(value: Any) -> int | float | str:
+    try:
+        plain = value.item() if hasattr(value, "item") else value
+        return plain if isinstance(plain, int) else float(plain)
+    except (TypeError, ValueError, RuntimeError):
+        return f"{value!s:.200}"
+
+
+def _table(launches: Sequence[_Launch]) -> pa.Table:
+    kernels, durations, sources, rests = zip(*launches, strict=True)
+    return to_table(
+        {
+            columns.KERNEL: list(map(str, kernels)),
+            columns.DURATION: list(durations),
+            columns.TIME_SOURCE: list(sources),
+        }
+        | {name: [rest[name] for rest in rests] for name in rests[0]}
+    )
+
+
+def _is_sound(table: pa.Table) -> bool:
+    return has_sound_text(table) and all(
+        field.name in columns.TEXT_COLUMNS or not is_text(field.type) for field in table.schema
+    )

@@ -1,0 +1,132 @@
+"""Whatever a job calls a table, as an Arrow table with the protocol's types.
+
+Judging the content is left to the daemon: text in a counter travels as text and is refused
+there, where it is counted, and no exception reaches the job.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from finitewatch.wire import columns
+from finitewatch.wire.batches import is_text
+
+_CONVERSION_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
+
+
+def to_table(data: Any) -> pa.Table:
+    if isinstance(data, Sequence) and all(isinstance(row, Mapping) for row in data):
+        names = dict.fromkeys(name for row in data for name in row)
+        data = {name: [row.get(name) for row in data] for name in names}
+    if isinstance(data, Mapping) or _is_pandas(data):
+        return _from_columns([(str(name), values) for name, values in data.items()])
+    if not hasattr(data, "__arrow_c_stream__"):
+        raise TypeError(
+            "records must be a dict of columns, a list of dicts, or an Arrow, Polars or pandas "
+            f"table, not {type(data).__name__}"
+        )
+    table = data if isinstance(data, pa.Table) else pa.table(data)
+    return pa.Table.from_arrays([_plain(column) for column in table.columns], table.column_names)
+
+
+def invalid_rows(table: pa.Table) -> pa.ChunkedArray | None:
+    """Which records hold a NaN or an infinity, or None if none does."""
+    found = None
+    for index, dtype in enumerate(table.schema.types):
+        if pa.types.is_floating(dtype):
+            finite = pc.is_finite(table.column(index))
+            if pc.all(finite).as_py() is False:
+                bad = pc.invert(pc.fill_null(finite, True))
+                found = bad if found is None else pc.or_(found, bad)
+    return found
+
+
+def has_sound_text(table: pa.Table) -> bool:
+    """False if a value, rather than the schema, would get the table and its companions refused."""
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name == columns.KERNEL and column.null_count:
+            return False
+        allowed = columns.ALLOWED_TEXT.get(name)
+        if (
+            allowed
+            and is_text(column.type)
+            and set(pc.unique(column).to_pylist()) - {None, *allowed}
+        ):
+            return False
+    return True
+
+
+def _is_pandas(value: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == "pandas" for kind in type(value).__mro__)
+
+
+def _is_scalar(value: Any) -> bool:
+    return (
+        isinstance(value, str | bytes)
+        or getattr(value, "ndim", None) == 0
+        or (not hasattr(value, "__iter__"))
+    )
+
+
+def _from_columns(named: list[tuple[str, Any]]) -> pa.Table:
+    arrays = [_plain(_array([values] if _is_scalar(values) else values)) for _, values in named]
+    lengths = {
+        name: len(array)
+        for (name, values), array in zip(named, arrays, strict=True)
+        if not _is_scalar(values)
+    }
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"the columns differ in length: {lengths!r:.300}")
+    rows = next(iter(lengths.values()), 1)
+    arrays = [a if len(a) == rows else pa.repeat(a[0], rows) for a in arrays]
+    return pa.Table.from_arrays(arrays, [_encodable(name) for name, _ in named])
+
+
+def _array(values: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if _is_pandas(values):
+        if isinstance(values.dtype, np.dtype):
+            values = values.to_numpy()  # or Arrow would take each NaN for a missing value
+    elif hasattr(values, "__arrow_c_stream__"):
+        return pa.chunked_array(values)
+    elif not isinstance(values, np.ndarray | list):
+        values = values.tolist() if hasattr(values, "tolist") else list(values)
+    try:
+        return pa.array(values)
+    except _CONVERSION_ERRORS:
+        return _mixed_array(values.tolist() if hasattr(values, "tolist") else values)
+
+
+def _mixed_array(values: list[Any]) -> pa.Array:
+    if not any(isinstance(value, str | bytes) for value in values):
+        try:
+            if all(v is None or (isinstance(v, int) and 0 <= v < 2**64) for v in values):
+                return pa.array(values, pa.uint64())
+            return pa.array([None if value is None else float(value) for value in values])
+        except (*_CONVERSION_ERRORS, RuntimeError):
+            pass
+    return pa.array([None if value is None else _encodable(str(value)) for value in values])
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _plain(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    dtype, types = column.type, pa.types
+    if types.is_dictionary(dtype):
+        # Arrow cannot take from string views, which is what Polars' categories are.
+        if types.is_string_view(dtype.value_type):
+            column = column.cast(pa.dictionary(dtype.index_type, pa.large_string()))
+        return _plain(column.cast(column.type.value_type))
+    if types.is_string_view(dtype):
+        return column.cast(pa.large_string())
+    if types.is_float16(dtype) or types.is_decimal(dtype):
+        return column.cast(pa.float64())
+    if types.is_duration(dtype):
+        return column.cast(pa.duration("ns")).cast(pa.int64())
+    return column
