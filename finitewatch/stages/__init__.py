@@ -1,0 +1,1 @@
+"""Evaluate, filter, aggregate. Stages know no socket, file or clock."""

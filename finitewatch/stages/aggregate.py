@@ -1,0 +1,78 @@
+"""Sums up one filtered batch. The results merge with those of any other batch.
+
+Of each quantity `q` there is `n:q` and `sum:q` over its finite values, and `nan:q`, `posinf:q`,
+`neginf:q` and `out_of_range:q` for those left out. What remains of `launches` was absent.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import polars as pl
+
+from finitewatch.stages.filter import COLUMN, Filtered
+from finitewatch.stages.names import FIRST, JOB, NODE, RECORD, SLICE, TRAITS
+from finitewatch.stages.plan import Plan
+from finitewatch.wire.columns import KERNEL
+
+WINDOW_KEYS = (JOB, SLICE, KERNEL)
+_FIRST = pl.col(RECORD).min().alias(FIRST)
+_COUNT = pl.len().cast(pl.Int64)
+
+
+@dataclass(frozen=True, slots=True)
+class Sums:
+    kernels: pl.DataFrame
+    invalid: pl.DataFrame
+    absent: pl.DataFrame
+
+
+def aggregate(evaluated: pl.DataFrame, filtered: Filtered, plan: Plan) -> Sums:
+    kernels = filtered.clean.group_by(WINDOW_KEYS).agg(
+        _FIRST,
+        _COUNT.alias("launches"),
+        pl.col(TRAITS).bitwise_or(),
+        *(expr for name in plan.aggregated for expr in _statistics(name, plan)),
+    )
+    quarantine = filtered.quarantine
+    left_out = quarantine.filter(pl.col(COLUMN).is_in(plan.aggregated))
+    if left_out.height:
+        counts = (
+            left_out.group_by(*WINDOW_KEYS, pl.concat_str("kind", COLUMN, separator=":"))
+            .agg(_COUNT)
+            .pivot("kind", index=list(WINDOW_KEYS), values="len")
+        )
+        kernels = kernels.join(counts, on=list(WINDOW_KEYS), how="left")
+    invalid_values = quarantine.group_by(JOB, NODE, "metric", "kind", "cause").agg(
+        _FIRST, _COUNT.alias("count")
+    )
+    return Sums(kernels, invalid_values, _absent(evaluated, plan))
+
+
+def _statistics(name: str, plan: Plan) -> Iterator[pl.Expr]:
+    value = pl.col(name).cast(pl.Float64)
+    yield value.count().cast(pl.Int64).alias(f"n:{name}")
+    yield value.sum().alias(f"sum:{name}")
+    function = plan.outputs[name].function if name in plan.outputs else None
+    if function == "MIN":
+        yield value.min().alias(f"min:{name}")
+    elif function == "MAX":
+        yield value.max().alias(f"max:{name}")
+    elif function == "STD":
+        yield (value.var(ddof=0) * value.count()).alias(f"m2:{name}")
+
+
+def _absent(evaluated: pl.DataFrame, plan: Plan) -> pl.DataFrame:
+    gaps = [name for name in plan.counted if evaluated[name].has_nulls()]
+    if not gaps:
+        return pl.DataFrame()
+    counts = evaluated.group_by(JOB, NODE).agg(
+        first=pl.concat_list(pl.col(RECORD).filter(pl.col(name).is_null()).min() for name in gaps),
+        count=pl.concat_list(pl.col(name).null_count().cast(pl.Int64) for name in gaps),
+    )
+    labels = pl.Series("metric", [plan.label(name) for name in gaps] * counts.height)
+    return (
+        counts.explode("first", "count")
+        .rename({"first": FIRST})
+        .with_columns(labels)
+        .filter(pl.col("count") > 0)
+    )

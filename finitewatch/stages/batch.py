@@ -1,0 +1,84 @@
+"""Runs journalled batches of one shape through evaluate, filter and aggregate, as one frame."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from finitewatch.packs.catalog import Catalog
+from finitewatch.stages import names
+from finitewatch.stages.aggregate import Sums, aggregate
+from finitewatch.stages.evaluate import evaluate, to_records
+from finitewatch.stages.filter import Filtered, filter_invalid
+from finitewatch.stages.plan import Plan
+from finitewatch.wire.source import Source
+
+_REMEMBERED_PLANS = 128
+
+Shape = tuple[bytes, str]  # the schema, and the variables that formulas use
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    table: pa.Table
+    source: Source
+    at_ns: int
+    slice: int
+    first_record: int
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    plan: Plan
+    filtered: Filtered
+    sums: Sums
+
+
+class BatchRunner:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._plans: dict[Shape, Plan] = {}
+
+    def shape(self, arrival: Arrival) -> Shape:
+        schema = arrival.table.schema.serialize().to_pybytes()
+        return schema, self._catalog.relevant(arrival.source.variables)
+
+    def run(self, shape: Shape, arrivals: Sequence[Arrival]) -> Outcome:
+        records = to_records(pa.concat_tables([arrival.table for arrival in arrivals]))
+        variables = arrivals[0].source.variables
+        plan = self._plans.pop(shape, None) or Plan(
+            self._catalog.rules_for(variables), records.schema, variables
+        )
+        self._plans[shape] = plan
+        if len(self._plans) > _REMEMBERED_PLANS:
+            del self._plans[next(iter(self._plans))]
+        evaluated = evaluate(records.hstack(_origins(arrivals)), plan)
+        filtered = filter_invalid(evaluated, plan)
+        return Outcome(plan, filtered, aggregate(evaluated, filtered, plan))
+
+
+def _origins(arrivals: Sequence[Arrival]) -> pl.DataFrame:
+    """For each record, where and when it came from."""
+    sizes = np.array([arrival.table.num_rows for arrival in arrivals])
+    origins = pl.DataFrame(
+        [
+            (
+                a.source.job_id,
+                a.source.node,
+                a.source.rank,
+                a.slice,
+                a.at_ns,
+                a.first_record - start,
+            )
+            for a, start in zip(arrivals, (sizes.cumsum() - sizes).tolist(), strict=True)
+        ],
+        schema=dict.fromkeys((names.JOB, names.NODE), pl.String)
+        | dict.fromkeys((names.RANK, names.SLICE, names.RECEIVED, names.RECORD), pl.Int64),
+        orient="row",
+    )
+    return origins[np.repeat(np.arange(len(arrivals)), sizes)].with_columns(
+        pl.col(names.RECEIVED).cast(pl.Datetime("ns", "UTC")),
+        pl.col(names.RECORD) + pl.int_range(pl.len()),
+    )

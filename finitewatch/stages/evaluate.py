@@ -1,0 +1,32 @@
+"""Computes every metric of every record."""
+
+import polars as pl
+import pyarrow as pa
+
+from finitewatch.stages.plan import Plan
+from finitewatch.wire.columns import TEXT_COLUMNS
+
+
+def to_records(table: pa.Table) -> pl.DataFrame:
+    """Each column as String, Float64, Int64 or UInt64."""
+    frame = pl.DataFrame(table.combine_chunks())
+    casts = {}
+    for name, dtype in frame.schema.items():
+        if name in TEXT_COLUMNS:
+            wanted: pl.DataType = pl.String()
+        elif dtype.is_integer() or dtype == pl.Boolean:
+            wanted = dtype if dtype == pl.UInt64 else pl.Int64()
+        else:
+            wanted = pl.Float64()
+        if wanted != dtype:
+            casts[name] = frame[name].cast(wanted)
+    return frame.with_columns(casts.values()) if casts else frame
+
+
+def evaluate(records: pl.DataFrame, plan: Plan) -> pl.DataFrame:
+    """The records, with a column per metric and a flag beside each value that can be invalid."""
+    records = records.rename(plan.renamed)
+    outputs = [expr.alias(name) for name, expr in plan.exprs.items()] + plan.checks
+    if outputs:
+        records = records.hstack(plan.scope.program.run(records, outputs))
+    return records.with_columns(plan.traits)

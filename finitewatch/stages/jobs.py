@@ -1,0 +1,167 @@
+"""Which jobs and senders there are, what each has sent already, and when they are forgotten.
+
+Silence and expiry are measured in watched time, which skips the gaps in the journal: a daemon
+that was down for an hour has heard nothing, but that says nothing about its jobs.
+"""
+
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+from finitewatch.stages.policy import SECOND_NS, Policy
+from finitewatch.wire.messages import Envelope, MessageType
+from finitewatch.wire.source import Source
+
+# A resend can only be told from a new batch while its sender's marks are kept. One that said
+# goodbye is exiting, but a silent one may be behind a broken link.
+_KEEP_ENDED_NS = 3600 * SECOND_NS
+_KEEP_SILENT_NS = 7 * 86_400 * SECOND_NS
+
+
+class Liveness(StrEnum):
+    RUNNING = "running"
+    SILENT = "silent"  # stopped without a goodbye
+    ENDED = "ended"
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    """A stretch of a job's records. Its window is its last two."""
+
+    index: int
+    first_ns: int
+    last_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    source: Source  # of its latest records, with the latest ceilings
+    first_ns: int
+    last_ns: int
+    running_senders: int = 0
+    silent_senders: int = 0
+    idle_since_ns: int = 0  # in watched time
+    slices: tuple[Slice, ...] = ()
+    records: int = 0
+    dropped_records: int = 0
+    refused_records: int = 0
+
+    @property
+    def state(self) -> Liveness:
+        if self.running_senders:
+            return Liveness.RUNNING
+        return Liveness.SILENT if self.silent_senders else Liveness.ENDED
+
+
+@dataclass(slots=True)
+class Sender:
+    job_id: str
+    heard_ns: int = 0  # in watched time
+    state: Liveness | None = None
+    floor: int = 0  # every seq below this has been seen
+    seen: set[int] = field(default_factory=set)  # and these above it
+    dropped: int = 0
+
+    def is_new(self, envelope: Envelope) -> bool:
+        """Marks the message as seen."""
+        new = envelope.seq >= self.floor and envelope.seq not in self.seen
+        if new:
+            self.seen.add(envelope.seq)
+        if envelope.floor > self.floor:
+            self.floor = envelope.floor
+            self.seen = {seq for seq in self.seen if seq >= self.floor}
+        while self.floor in self.seen:
+            self.seen.remove(self.floor)
+            self.floor += 1
+        return new
+
+
+@dataclass(slots=True)
+class Roster:
+    jobs: dict[str, Job] = field(default_factory=dict)
+    senders: dict[str, Sender] = field(default_factory=dict)
+
+    def sender(self, envelope: Envelope, source: Source, policy: Policy) -> Sender | None:
+        """None if it is new and every place is held by a sender that is running."""
+        key = f"{len(envelope.sender)}:{envelope.sender}:{source.job_id}"
+        if key not in self.senders:
+            if len(self.senders) >= policy.max_senders and not self._evict_sender():
+                return None
+            self.senders[key] = Sender(source.job_id)
+        return self.senders[key]
+
+    def longest_idle_job(self) -> str | None:
+        idle = [
+            (job.idle_since_ns, key) for key, job in self.jobs.items() if not job.running_senders
+        ]
+        return min(idle)[1] if idle else None
+
+    def hear(
+        self, sender: Sender, envelope: Envelope, source: Source, at_ns: int, watched_ns: int
+    ) -> None:
+        job = self.jobs.get(source.job_id) or Job(source, at_ns, at_ns)
+        self.jobs[source.job_id] = replace(job, last_ns=at_ns, idle_since_ns=watched_ns)
+        sender.heard_ns = watched_ns
+        if sender.state is not Liveness.ENDED:  # a resent batch can arrive behind the goodbye
+            ended = envelope.type is MessageType.GOODBYE
+            self._move(sender, Liveness.ENDED if ended else Liveness.RUNNING, watched_ns)
+
+    def place(self, source: Source, at_ns: int, policy: Policy) -> tuple[int, bool]:
+        """The slice for records that arrive now, and whether it has pushed an old one out."""
+        job = self.jobs[source.job_id]
+        index = (at_ns - job.first_ns) // int(policy.slice_seconds * SECOND_NS)
+        slices = job.slices
+        if slices and slices[-1].index == index:
+            slices = (*slices[:-1], replace(slices[-1], last_ns=at_ns))
+        else:
+            slices = (*slices, Slice(index, at_ns, at_ns))
+        if source.ceilings is None and job.source.ceilings is not None:
+            same_machine = source.gpu_model in (None, job.source.gpu_model)
+            source = replace(source, ceilings=job.source.ceilings) if same_machine else source
+        self.jobs[source.job_id] = replace(job, source=source, slices=slices[-2:])
+        return index, len(slices) > 2
+
+    def sweep(self, watched_ns: int, policy: Policy) -> list[str]:
+        """Notes which senders have gone silent. Returns the jobs that are due to be forgotten."""
+        for key, sender in list(self.senders.items()):
+            quiet_ns = watched_ns - sender.heard_ns
+            if sender.state is Liveness.RUNNING:
+                if quiet_ns > policy.silent_after_seconds * SECOND_NS:
+                    self._move(sender, Liveness.SILENT, watched_ns)
+            elif quiet_ns > (_KEEP_ENDED_NS if sender.state is Liveness.ENDED else _KEEP_SILENT_NS):
+                del self.senders[key]
+        oldest_ns = watched_ns - policy.expire_after_seconds * SECOND_NS
+        return [
+            job_id
+            for job_id, job in self.jobs.items()
+            if not job.running_senders and job.idle_since_ns <= oldest_ns
+        ]
+
+    def forget(self, job_ids: set[str]) -> None:
+        for job_id in job_ids:
+            del self.jobs[job_id]
+        for sender in self.senders.values():
+            if sender.state is Liveness.SILENT and sender.job_id in job_ids:
+                sender.state = None  # its marks stay, but it counts towards no job
+
+    def _move(self, sender: Sender, state: Liveness, watched_ns: int) -> None:
+        before, sender.state = sender.state, state
+        if before is state:
+            return
+        job = self.jobs[sender.job_id]
+
+        def change(counted: Liveness) -> int:
+            return (state is counted) - (before is counted)
+
+        self.jobs[sender.job_id] = replace(
+            job,
+            running_senders=job.running_senders + change(Liveness.RUNNING),
+            silent_senders=job.silent_senders + change(Liveness.SILENT),
+            idle_since_ns=watched_ns,
+        )
+
+    def _evict_sender(self) -> bool:
+        for key, sender in self.senders.items():
+            if sender.state is not Liveness.RUNNING:
+                del self.senders[key]
+                return True
+        return False

@@ -1,0 +1,134 @@
+"""Journal entries in, state and notices out.
+
+The state is a function of the entries alone. Whatever frees room in a table, such as an expiry,
+first settles the batches before it, so it does not matter how many entries each call is given.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import polars as pl
+
+from finitewatch.journal.entry import Entry, EntryKind
+from finitewatch.packs.catalog import Catalog
+from finitewatch.stages.batch import Arrival
+from finitewatch.stages.jobs import Sender
+from finitewatch.stages.names import JOB, SLICE
+from finitewatch.stages.notices import Notice
+from finitewatch.stages.policy import SECOND_NS, Policy
+from finitewatch.stages.state import Snapshot, State
+from finitewatch.stages.tally import Tally
+from finitewatch.wire.batches import decode_batch
+from finitewatch.wire.messages import Envelope
+from finitewatch.wire.source import Source, decode_source
+
+# The collector writes every second, so a longer gap means that it was not running.
+_MAX_WATCHED_GAP_NS = 10 * SECOND_NS
+
+
+class Pipeline:
+    def __init__(self, catalog: Catalog, policy: Policy, state: State | None = None) -> None:
+        self.state = state or State()
+        self._ledger = self.state.ledger
+        self._roster = self._ledger.roster
+        self._policy = policy
+        self._tally = Tally(self.state, catalog, policy)
+
+    def advance(self, entries: Iterable[Entry]) -> list[Notice]:
+        for entry in entries:
+            self._pass_time(entry.at_ns)
+            self._ledger.next_entry += 1
+            if entry.kind is EntryKind.DAMAGED:
+                self._ledger.count("journal:damaged")
+                self._ledger.count("records:lost", entry.rows)
+            elif entry.envelope:
+                self._take(entry, Envelope.decode(entry.envelope), decode_source(entry.source))
+            elif entry.kind is EntryKind.REFUSAL:
+                self._count_refusal(entry)
+        self._tally.settle()
+        return self._tally.take_notices()
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            self._ledger.at_ns,
+            dict(self._roster.jobs),
+            dict(self._ledger.counts),
+            dict(self.state.tables),
+            {which: recent.frames() for which, recent in self._tally.recent.items()},
+        )
+
+    def _pass_time(self, at_ns: int) -> None:
+        ledger = self._ledger
+        if not at_ns:
+            return
+        gap_ns = at_ns - ledger.at_ns if ledger.at_ns else 0
+        second = ledger.watched_ns // SECOND_NS
+        ledger.at_ns = at_ns
+        ledger.watched_ns += min(max(gap_ns, 0), _MAX_WATCHED_GAP_NS)
+        if ledger.watched_ns // SECOND_NS != second:
+            self._forget(set(self._roster.sweep(ledger.watched_ns, self._policy)))
+
+    def _forget(self, job_ids: set[str]) -> None:
+        if job_ids:
+            self._tally.keep_rows(list(self.state.tables), ~pl.col(JOB).is_in(list(job_ids)))
+            self._roster.forget(job_ids)
+            for job_id in job_ids:
+                self._ledger.noticed.pop(job_id, None)
+
+    def _take(self, entry: Entry, envelope: Envelope, source: Source) -> None:
+        ledger = self._ledger
+        sender = self._roster.sender(envelope, source, self._policy)
+        is_new = sender is None or sender.is_new(envelope)
+        if not is_new:
+            ledger.count("messages:duplicate")
+        elif entry.kind is EntryKind.REFUSAL:
+            self._count_refusal(entry)
+        has_records = is_new and entry.kind is EntryKind.MESSAGE and entry.rows > 0
+        if sender is None or not self._make_room(source.job_id):
+            ledger.count("records:set_aside", entry.rows * has_records)
+            return
+        self._roster.hear(sender, envelope, source, entry.at_ns, ledger.watched_ns)
+        refused = entry.rows if is_new and entry.kind is EntryKind.REFUSAL else 0
+        self._count_losses(sender, envelope, source, refused)
+        if has_records:
+            self._take_records(entry, source)
+
+    def _make_room(self, job_id: str) -> bool:
+        jobs = self._roster.jobs
+        if job_id in jobs or len(jobs) < self._policy.max_jobs:
+            return True
+        idle = self._roster.longest_idle_job()
+        if idle is not None:
+            self._forget({idle})
+            self._ledger.count("jobs:evicted")
+        return idle is not None
+
+    def _count_refusal(self, entry: Entry) -> None:
+        self._ledger.count(f"refusals:{entry.body.decode()}")
+        self._ledger.count("records:refused", entry.rows)
+
+    def _count_losses(
+        self, sender: Sender, envelope: Envelope, source: Source, refused: int
+    ) -> None:
+        dropped = max(0, envelope.dropped - sender.dropped)
+        sender.dropped += dropped
+        self._ledger.count("records:dropped", dropped)
+        self._tally.add_node(source, self._ledger.next_entry, dropped=dropped)
+        if dropped or refused:
+            job = self._roster.jobs[source.job_id]
+            self._roster.jobs[source.job_id] = replace(
+                job,
+                dropped_records=job.dropped_records + dropped,
+                refused_records=job.refused_records + refused,
+            )
+
+    def _take_records(self, entry: Entry, source: Source) -> None:
+        index, pushed_out = self._roster.place(source, entry.at_ns, self._policy)
+        if pushed_out:
+            previous = self._roster.jobs[source.job_id].slices[0].index
+            self._tally.keep_rows(
+                ["window"], (pl.col(JOB) != source.job_id) | (pl.col(SLICE) == previous)
+            )
+        first = self._ledger.next_record
+        self._ledger.next_record += entry.rows
+        self._tally.add_batch(Arrival(decode_batch(entry.body), source, entry.at_ns, index, first))

@@ -1,0 +1,62 @@
+"""The bounds and times that the stages keep to."""
+
+from dataclasses import dataclass
+
+from finitewatch.stages.names import JOB, NODE, SLICE
+from finitewatch.stages.totals import Bound
+from finitewatch.wire.columns import KERNEL, LEVELS
+
+SECOND_NS = 1_000_000_000
+_VERDICTS = 14  # three non-finite kinds by four causes, and out_of_range by two
+
+# How the series are shared out, so that a flood of kernel names cannot crowd out a NaN count.
+_SHARES = {"kernels": 0.40, "metrics": 0.25, "invalid": 0.20, "nodes": 0.10, "absent": 0.05}
+# What is held back from the total, so that a job that starts late still gets its `other` rows.
+_RESERVE = 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    max_series: int = 50_000
+    max_series_per_job: int = 5_000
+    max_jobs: int = 10_000
+    max_senders: int = 100_000
+    silent_after_seconds: float = 120
+    expire_after_seconds: float = 900
+    slice_seconds: float = 300
+    max_kernels: int = 200_000
+    max_kernels_per_job: int = 10_000
+    recent_bytes: int = 64 << 20
+
+    def series(self, family: str) -> tuple[int, int]:
+        """How many series a family may have in one job, and in all."""
+        share = _SHARES[family]
+        return int(self.max_series_per_job * share), int(self.max_series * share)
+
+    def bounds(self) -> dict[str, Bound]:
+        return {
+            "kernels": self._bound("kernels", (KERNEL,), series_per_row=3 + len(LEVELS)),
+            "nodes": self._bound("nodes", (NODE,), series_per_row=2),
+            "invalid": self._bound("invalid", (NODE, "metric"), kept=("kind", "cause")),
+            "absent": self._bound("absent", (NODE, "metric")),
+            "window": Bound(
+                (KERNEL,),
+                self.max_kernels_per_job,
+                self.max_kernels,
+                2 * self.max_jobs,
+                scope=(JOB, SLICE),
+            ),
+        }
+
+    def _bound(
+        self,
+        family: str,
+        names: tuple[str, ...],
+        *,
+        series_per_row: int = 1,
+        kept: tuple[str, ...] = (),
+    ) -> Bound:
+        per_job, total = (series // series_per_row for series in self.series(family))
+        others = _VERDICTS if kept else 1
+        reserve = int((total - others) * _RESERVE)
+        return Bound(names, per_job - others, total - others - reserve, reserve, kept)

@@ -1,0 +1,83 @@
+"""Gives the names in formulas their meaning, for records with one set of columns."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import polars as pl
+
+from finitewatch.formula import tree
+from finitewatch.formula.compiler import Compiler
+from finitewatch.formula.operators import shared
+from finitewatch.formula.program import Program
+from finitewatch.formula.values import NOTHING, Cause, Type, Value
+from finitewatch.packs.pack import Limits
+from finitewatch.wire.source import Variable
+
+
+class Scope:
+    def __init__(
+        self,
+        schema: Mapping[str, pl.DataType],
+        variables: Mapping[str, Variable],
+        limits: Mapping[str, Limits],
+        *,
+        trace: bool = False,
+    ) -> None:
+        self.program = Program()
+        self.compiler = Compiler(self.program, self._resolve, trace=trace)
+        self._schema = schema
+        self._variables = variables
+        self._limits = limits
+        self._values: dict[str, Value] = {}
+
+    def define(self, name: str, value: Value) -> pl.Expr:
+        """Let later formulas use `value`. Returns it as it was, before its limits are applied."""
+        if value.type is not Type.NOTHING:
+            value = shared(self.program, value)
+        limits = self._limits.get(name)
+        is_limited = limits is not None and value.type is Type.NUMBER
+        self._values[name] = self._limited(value, limits) if limits and is_limited else value
+        return value.expr
+
+    def lookup(self, name: str) -> Value:
+        """As formulas see it: NaN where it is out of range."""
+        if name not in self._values and name in self._schema:
+            self.define(name, self.compiler.column(name, self._schema[name]))
+        return self._values.get(name, NOTHING)
+
+    def _resolve(self, node: tree.Name | tree.Variable) -> Value:
+        if isinstance(node, tree.Name):
+            return self.lookup(node.name)
+        if node.name in self._variables:
+            return self.compiler.literal(self._variables[node.name])
+        return NOTHING
+
+    def _limited(self, value: Value, limits: Limits) -> Value:
+        def sides(limit: int | float, *, exactly: bool) -> tuple[pl.Expr, pl.Expr]:
+            # The sentinels of 64-bit integers are too close together for a float to tell apart.
+            whole = abs(limit) < 2**64 and limit == int(limit)
+            if value.exact and whole and (exactly or abs(limit) >= 2**53):
+                return value.exact.expr, pl.lit(int(limit), pl.Int128)
+            return value.expr, pl.lit(float(limit))
+
+        never = pl.lit(False)
+        hits = [pl.Expr.eq(*sides(sentinel, exactly=True)) for sentinel in limits.sentinels]
+        below = never if limits.min is None else pl.Expr.lt(*sides(limits.min, exactly=False))
+        above = never if limits.max is None else pl.Expr.gt(*sides(limits.max, exactly=False))
+        finite = value.expr.is_finite()
+        is_sentinel = self.program.bind(finite & pl.any_horizontal(never, *hits))
+        is_out = self.program.bind(is_sentinel | (finite & (below | above)))
+        exact = value.exact
+        if exact is not None:
+            otherwise = 0.0 if exact.poison is None else exact.poison
+            exact = replace(exact, poison=pl.when(is_out).then(math.nan).otherwise(otherwise))
+        cause = (
+            pl.when(is_sentinel)
+            .then(Cause.SENTINEL.expr)
+            .when(is_out)
+            .then(Cause.BOUNDS.expr)
+            .otherwise(value.cause)
+        )
+        real = pl.when(is_out).then(math.nan).otherwise(value.expr)
+        return shared(self.program, Value(Type.NUMBER, real, exact, cause))

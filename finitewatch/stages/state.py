@@ -1,0 +1,58 @@
+"""What the stages remember, and the view of it that exporters get."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from finitewatch.stages.jobs import Job, Roster
+from finitewatch.stages.names import FIRST, JOB, NODE, SLICE, TRAITS
+from finitewatch.wire.columns import KERNEL
+
+
+@dataclass(slots=True)
+class Ledger:
+    """The part of the state that is no table."""
+
+    at_ns: int = 0
+    watched_ns: int = 0
+    next_record: int = 0
+    next_entry: int = 0
+    roster: Roster = field(default_factory=Roster)
+    counts: dict[str, int] = field(default_factory=dict)  # daemon-wide, as "what:label"
+    noticed: dict[str, set[str]] = field(default_factory=dict)  # job -> "cause:metric"
+
+    def count(self, key: str, amount: int = 1) -> None:
+        self.counts[key] = self.counts.get(key, 0) + amount
+
+
+def _table(text: tuple[str, ...], integers: tuple[str, ...]) -> pl.DataFrame:
+    schema = dict.fromkeys((JOB, *text), pl.String) | dict.fromkeys((FIRST, *integers), pl.Int64)
+    return pl.DataFrame(schema=schema)
+
+
+def empty_tables() -> dict[str, pl.DataFrame]:
+    return {
+        "window": _table((KERNEL,), (SLICE, TRAITS, "launches")),
+        "kernels": _table((KERNEL,), ("launches",)),
+        "nodes": _table((NODE,), ("records", "dropped")),
+        "invalid": _table((NODE, "metric", "kind", "cause"), ("count",)),
+        "absent": _table((NODE, "metric"), ("count",)),
+    }
+
+
+@dataclass(slots=True)
+class State:
+    ledger: Ledger = field(default_factory=Ledger)
+    tables: dict[str, pl.DataFrame] = field(default_factory=empty_tables)
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """Never changes, so any thread may take its time over it."""
+
+    at_ns: int
+    jobs: Mapping[str, Job]
+    counts: Mapping[str, int]
+    tables: Mapping[str, pl.DataFrame]
+    recent: Mapping[str, tuple[pl.DataFrame, ...]]

@@ -1,0 +1,142 @@
+"""Holds accepted batches until there are enough to be worth a pass, then adds them to the state."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from finitewatch.packs.catalog import Catalog
+from finitewatch.stages import notices
+from finitewatch.stages.batch import Arrival, BatchRunner, Outcome, Shape
+from finitewatch.stages.names import FIRST, JOB, NODE, PROVENANCE
+from finitewatch.stages.notices import Notice
+from finitewatch.stages.policy import Policy
+from finitewatch.stages.recent import SCHEMAS, Recent
+from finitewatch.stages.state import State
+from finitewatch.stages.totals import add_rows
+from finitewatch.wire.columns import BYTES, DURATION, FLOPS, KERNEL
+from finitewatch.wire.source import Source
+
+_MAX_PENDING_ROWS = 65_536
+_MAX_PENDING_CELLS = 4 << 20
+_MAX_NOTICES_PER_JOB = 500
+_LIFETIME = [JOB, KERNEL, FIRST, "launches"] + [
+    f"{statistic}:{name}"
+    for name in (DURATION, FLOPS, *BYTES.values())
+    for statistic in ("n", "sum")
+]
+
+
+class Tally:
+    def __init__(self, state: State, catalog: Catalog, policy: Policy) -> None:
+        self._state = state
+        self._bounds = policy.bounds()
+        self._runner = BatchRunner(catalog)
+        self._pending: dict[Shape, list[Arrival]] = defaultdict(list)
+        self._pending_rows = self._pending_cells = 0
+        self._node_rows: list[tuple[str, str, int, int, int]] = []
+        self._notices: list[Notice] = []
+        self.recent = {which: Recent(policy.recent_bytes // len(SCHEMAS)) for which in SCHEMAS}
+
+    def add_batch(self, arrival: Arrival) -> None:
+        self._pending[self._runner.shape(arrival)].append(arrival)
+        self._pending_rows += arrival.table.num_rows
+        self._pending_cells += arrival.table.num_rows * arrival.table.num_columns
+        if self._pending_rows >= _MAX_PENDING_ROWS or self._pending_cells >= _MAX_PENDING_CELLS:
+            self.settle()
+
+    def add_node(self, source: Source, order: int, *, records: int = 0, dropped: int = 0) -> None:
+        self._node_rows.append((source.job_id, source.node, order, records, dropped))
+
+    def keep_rows(self, tables: Sequence[str], condition: pl.Expr) -> None:
+        self.settle()
+        for name in tables:
+            self._state.tables[name] = self._state.tables[name].filter(condition.fill_null(True))
+
+    def take_notices(self) -> list[Notice]:
+        taken, self._notices = self._notices, []
+        return taken
+
+    def settle(self) -> None:
+        pending, self._pending = self._pending, defaultdict(list)
+        self._pending_rows = self._pending_cells = 0
+        additions: dict[str, list[pl.DataFrame]] = defaultdict(list)
+        found: list[tuple[int, Notice]] = []
+        for shape, group in pending.items():
+            for arrivals, outcome in self._outcomes(shape, group):
+                self._account(arrivals, outcome)
+                found += self._find_notices(arrivals, outcome)
+                kernels = outcome.sums.kernels
+                additions["window"].append(kernels)
+                additions["kernels"].append(kernels.select(c for c in _LIFETIME if c in kernels))
+                additions["invalid"].append(outcome.sums.invalid)
+                additions["absent"].append(outcome.sums.absent)
+        if self._node_rows:
+            schema = [JOB, NODE, FIRST, "records", "dropped"]
+            additions["nodes"].append(pl.DataFrame(self._node_rows, schema, orient="row"))
+            self._node_rows = []
+        tables = self._state.tables
+        for name, frames in additions.items():
+            tables[name] = add_rows(tables[name], frames, self._bounds[name])
+        for _, notice in sorted(found, key=lambda pair: (pair[0], pair[1].metric)):
+            self._notice(notice)
+
+    def _outcomes(
+        self, shape: Shape, arrivals: list[Arrival]
+    ) -> Iterator[tuple[list[Arrival], Outcome]]:
+        """A batch that a stage cannot handle is set aside, and takes no other with it."""
+        try:
+            outcome = self._runner.run(shape, arrivals)
+        except (Exception, pl.exceptions.PanicException) as error:
+            if len(arrivals) > 1:
+                middle = len(arrivals) // 2
+                yield from self._outcomes(shape, arrivals[:middle])
+                yield from self._outcomes(shape, arrivals[middle:])
+                return
+            rows, job_id = arrivals[0].table.num_rows, arrivals[0].source.job_id
+            self._state.ledger.count("records:set_aside", rows)
+            text = f"set aside {rows} records that a stage could not handle: {error!r:.500}"
+            self._notice(Notice(job_id, "", "set_aside", text))
+        else:
+            yield arrivals, outcome
+
+    def _account(self, arrivals: Sequence[Arrival], outcome: Outcome) -> None:
+        ledger = self._state.ledger
+        for arrival in arrivals:
+            rows, job_id = arrival.table.num_rows, arrival.source.job_id
+            job = ledger.roster.jobs[job_id]
+            ledger.roster.jobs[job_id] = replace(job, records=job.records + rows)
+            ledger.count("records:processed", rows)
+            self.add_node(arrival.source, ledger.next_entry, records=rows)
+        filtered = outcome.filtered
+        for which, frame in (
+            ("clean", filtered.clean.select(JOB, *PROVENANCE, *outcome.plan.public)),
+            ("quarantine", filtered.quarantine.select(JOB, *SCHEMAS["quarantine"])),
+        ):
+            ledger.count(f"evicted:{which}", self.recent[which].add(frame))
+
+    def _find_notices(
+        self, arrivals: Sequence[Arrival], outcome: Outcome
+    ) -> Iterator[tuple[int, Notice]]:
+        cells = notices.first_cells(outcome.filtered.quarantine)
+        keys = cells.select(JOB, "metric", "cause").iter_rows()
+        news = pl.Series([self._is_news(*key) for key in keys], dtype=pl.Boolean)
+        yield from notices.describe_cells(cells.filter(news), outcome.plan)
+        firsts = {arrival.source.job_id: arrival.first_record for arrival in reversed(arrivals)}
+        for job_id, first in firsts.items():
+            yield from ((first, hint) for hint in notices.describe_hints(job_id, outcome.plan))
+
+    def _is_news(self, job_id: str, metric: str, cause: str) -> bool:
+        noticed = self._state.ledger.noticed.get(job_id, set())
+        return len(noticed) < _MAX_NOTICES_PER_JOB and f"{cause}:{metric}" not in noticed
+
+    def _notice(self, notice: Notice) -> None:
+        if not self._is_news(notice.job_id, notice.metric, notice.cause):
+            return
+        noticed = self._state.ledger.noticed.setdefault(notice.job_id, set())
+        noticed.add(f"{notice.cause}:{notice.metric}")
+        self._notices.append(notice)
+        if len(noticed) == _MAX_NOTICES_PER_JOB:
+            text = f"that makes {len(noticed)} warnings; further causes are counted, not logged"
+            self._notices.append(Notice(notice.job_id, "", "too_many", text))
