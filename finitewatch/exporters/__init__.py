@@ -1,0 +1,1 @@
+"""Everything that reads a snapshot: Prometheus, HTTP, roofline files."""

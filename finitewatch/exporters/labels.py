@@ -1,0 +1,24 @@
+"""Names from jobs as label values. Two names never share one, or the whole scrape would fail."""
+
+import hashlib
+import re
+
+OTHER = "other"
+KERNEL_CHARS = 100
+_NAME_CHARS = 256
+_SHORTENED = re.compile(r"~[0-9a-f]{12}$")
+
+
+def digest(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:12]
+
+
+def label(name: str | None, max_chars: int = _NAME_CHARS) -> str:
+    """None stands for all that found no room."""
+    if name is None:
+        return OTHER
+    is_plain = name.isprintable() and name not in ("", OTHER) and not _SHORTENED.search(name)
+    if is_plain and len(name) <= max_chars:
+        return name
+    prefix = "".join(char if char.isprintable() else " " for char in name[: max_chars - 13])
+    return f"{prefix}~{digest(name)}"

@@ -1,0 +1,139 @@
+"""Roofline snapshots in the data folder.
+
+    rooflines/<job>~<hash>/<end of window>.json   the last few snapshots
+    rooflines/<job>~<hash>/latest.json, latest.svg
+
+When the folder passes its size, the jobs that were written longest ago go first.
+"""
+
+import contextlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from finitewatch.exporters.board import Board
+from finitewatch.exporters.labels import digest
+from finitewatch.roofline.painter import Painter, PaintError
+from finitewatch.roofline.report import roofline_report
+from finitewatch.stages.jobs import Job, Liveness
+from finitewatch.storage import PARTIAL_SUFFIX, write_atomically
+
+_log = logging.getLogger(__name__)
+
+_JOB_FOLDER = re.compile(r"[\w-]*~[0-9a-f]{12}", re.ASCII)
+_PAINTING_SECONDS = 5.0
+
+
+def job_folder(root: Path, job_id: str) -> Path:
+    return root / f"{re.sub(r'[^A-Za-z0-9_-]', '_', job_id)[:60].lstrip('-')}~{digest(job_id)}"
+
+
+@dataclass(frozen=True, slots=True)
+class _Written:
+    revision: tuple[int, int]
+    at: float
+    was_running: bool
+
+
+def _revision(job: Job) -> tuple[int, int]:
+    return job.first_ns, job.records
+
+
+class RooflineFiles:
+    def __init__(
+        self,
+        root: Path,
+        board: Board,
+        painter: Painter,
+        clock: Callable[[], float],
+        *,
+        interval_seconds: float,
+        keep_per_job: int,
+        max_bytes: int,
+    ) -> None:
+        root.mkdir(parents=True, exist_ok=True)
+        self._root = root
+        self._board = board
+        self._painter = painter
+        self._clock = clock
+        self._interval_seconds = interval_seconds
+        self._keep_per_job = keep_per_job
+        self._max_bytes = max_bytes
+        self._written: dict[str, _Written] = {}
+        self._unpainted: dict[str, None] = {}  # in order of waiting
+        self._is_failing = False
+        folders = [p for p in root.iterdir() if _JOB_FOLDER.fullmatch(p.name) and p.is_dir()]
+        folders.sort(key=lambda folder: folder.stat().st_mtime_ns)
+        self._sizes = {folder: self._tidy(folder) for folder in folders}
+
+    def write_due(self, *, final: bool = False) -> None:
+        """Numbers first: a picture takes a second, and with many jobs they take turns."""
+        snapshot = self._board.snapshot
+        self._written = {key: old for key, old in self._written.items() if key in snapshot.jobs}
+        for job_id, job in snapshot.jobs.items():
+            if job.records and self._is_due(job_id, job, final):
+                running = job.state is Liveness.RUNNING
+                report = roofline_report(snapshot, job_id)
+                content = json.dumps(report, allow_nan=False).encode()
+                stamp = re.sub("[-:]", "", report["window"]["end"])
+                if self._write(job_id, {f"{stamp}.json": content, "latest.json": content}):
+                    self._written[job_id] = _Written(_revision(job), self._clock(), running)
+                    self._unpainted[job_id] = None
+        deadline = self._clock() + _PAINTING_SECONDS
+        for job_id in list(self._unpainted):
+            if self._clock() >= deadline:
+                break
+            del self._unpainted[job_id]
+            self._paint(job_id)
+
+    def _is_due(self, job_id: str, job: Job, final: bool) -> bool:
+        last = self._written.get(job_id)
+        if last is None:
+            return True
+        just_ended = last.was_running and job.state is not Liveness.RUNNING
+        is_time = self._clock() - last.at >= self._interval_seconds
+        return last.revision != _revision(job) and (final or just_ended or is_time)
+
+    def _paint(self, job_id: str) -> None:
+        try:
+            report = json.loads((job_folder(self._root, job_id) / "latest.json").read_bytes())
+            self._write(job_id, {"latest.svg": self._painter.paint(report, "svg")})
+        except (OSError, ValueError, PaintError) as error:
+            self._failed(job_id, error)
+
+    def _write(self, job_id: str, files: dict[str, bytes]) -> bool:
+        folder = job_folder(self._root, job_id)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, content in files.items():
+                write_atomically(folder / name, content)
+            self._sizes.pop(folder, None)
+            self._sizes[folder] = self._tidy(folder)
+        except OSError as error:
+            self._failed(job_id, error)
+            return False
+        self._is_failing = False
+        excess = sum(self._sizes.values()) - self._max_bytes
+        while excess > 0 and len(self._sizes) > 1:
+            oldest = next(iter(self._sizes))
+            excess -= self._sizes.pop(oldest)
+            shutil.rmtree(oldest, ignore_errors=True)
+        return True
+
+    def _tidy(self, folder: Path) -> int:
+        """Removes old snapshots and what a crash left. Returns the size of the rest."""
+        dated = sorted(folder.glob("[0-9]*.json"), reverse=True)
+        for path in [*dated[self._keep_per_job :], *folder.glob(f".*{PARTIAL_SUFFIX}")]:
+            with contextlib.suppress(FileNotFoundError):
+                path.unlink()
+        return sum(path.stat().st_size for path in folder.iterdir())
+
+    def _failed(self, job_id: str, error: Exception) -> None:
+        self._board.write_failures["roofline"] += 1
+        if not self._is_failing:
+            _log.error("cannot write the roofline of job %r: %s", job_id, error)
+        self._is_failing = True

@@ -1,0 +1,1 @@
+"""Roofline points, their picture, and the measuring of roofs."""

@@ -1,0 +1,74 @@
+"""The words that go with a roofline, in pictures and in tables."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Json = Mapping[str, Any]
+
+LEVEL_NAMES = {"dram": "DRAM", "l2": "L2", "l1": "L1", "lds": "LDS"}
+_PREFIXES = ("", "k", "M", "G", "T", "P", "E")
+
+
+def printable(text: str) -> str:
+    """A job's text must not move a terminal's cursor or break an SVG."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shorten(name: str, width: int) -> str:
+    """Kernels often differ only in their last template arguments, so both ends stay."""
+    name = name if len(name) <= 4 * width else name[: 2 * width] + name[-2 * width :]
+    name = printable(name)
+    tail = width // 3
+    return name if len(name) <= width else f"{name[: width - tail - 1]}…{name[-tail:]}"
+
+
+def scaled(value: float | None, unit: str) -> str:
+    if value is None:
+        return "-"
+    step = int(math.log10(float(f"{value:.3g}")) // 3) if 1 <= value < 1e21 else 0
+    step = min(step, len(_PREFIXES) - 1)
+    return f"{value / 1000**step:.3g} {_PREFIXES[step]}{unit}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    for unit, size in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= size * 0.9995:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1e9:.3g} ns"
+
+
+def total_seconds(kernel: Json) -> float:
+    return float((kernel["mean_seconds"] or 0.0) * kernel["launches"])
+
+
+def provenance(report: Json) -> str:
+    def sources(key: str) -> str:
+        return "/".join(sorted({k[key] for k in report["kernels"] if k[key]})) or "unstated"
+
+    window = report["window"]
+    if not window["launches"]:
+        return "No kernel records yet"
+    span = " to ".join(window[end][:19].replace("T", " ") for end in ("start", "end"))
+    return (
+        f"{window['launches']:,} launches of {len(report['kernels']):,} kernels, {span} UTC. "
+        f"FLOPs {sources('flops_source')}, bytes {sources('bytes_source')}, "
+        f"{sources('time_source')} time."
+    )
+
+
+def exclusions(kernels: Sequence[Json]) -> list[tuple[str, str, list[str]]]:
+    """Reason, levels and kernel names of the points that cannot be drawn, invalid ones first."""
+    groups: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
+    for kernel in kernels:
+        levels: dict[tuple[bool, str], list[str]] = defaultdict(list)
+        for level, point in kernel["levels"].items():
+            if point["excluded"]:
+                is_routine = not point["excluded"].startswith("invalid")
+                levels[is_routine, point["reason"]].append(LEVEL_NAMES[level])
+        for key, names in levels.items():
+            groups[(*key, ", ".join(names))].append(kernel["kernel"])
+    return [(reason, levels, names) for (_, reason, levels), names in sorted(groups.items())]

@@ -1,0 +1,84 @@
+"""A job's roofline, as the JSON that docs/roofline.md describes."""
+
+from datetime import UTC, datetime
+
+import polars as pl
+
+from finitewatch.roofline.points import Json, kernel_entry
+from finitewatch.stages.names import FIRST, JOB, KINDS, SLICE
+from finitewatch.stages.state import Snapshot
+from finitewatch.stages.totals import merge_rows
+from finitewatch.wire.columns import BYTES, KERNEL
+from finitewatch.wire.source import Ceilings
+
+FORMAT_VERSION = 1
+
+
+def timestamp(at_ns: int) -> str:
+    moment = datetime.fromtimestamp(at_ns // 1_000_000 / 1000, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def roofline_report(snapshot: Snapshot, job_id: str) -> Json:
+    job = snapshot.jobs[job_id]
+    rows = snapshot.tables["window"].filter(pl.col(JOB) == job_id).drop(JOB, SLICE)
+    rows = merge_rows(rows, [KERNEL]).sort(FIRST)
+    levels = [
+        level
+        for level, name in BYTES.items()
+        if any(
+            f"{count}:{name}" in rows and rows[f"{count}:{name}"].sum() for count in ("n", *KINDS)
+        )
+    ]
+    named = rows.filter(pl.col(KERNEL).is_not_null())
+    ceilings = job.source.ceilings
+    kernels = [
+        kernel_entry(row, levels or ["dram"], ceilings) for row in named.iter_rows(named=True)
+    ]
+    unlisted = int(rows["launches"].sum()) - int(named["launches"].sum())
+    return {
+        "format_version": FORMAT_VERSION,
+        "job_id": job_id,
+        "gpu_model": job.source.gpu_model,
+        "window": {
+            "start": timestamp(job.slices[0].first_ns) if job.slices else None,
+            "end": timestamp(job.slices[-1].last_ns) if job.slices else None,
+            "launches": int(rows["launches"].sum()),
+            "unlisted_launches": unlisted,
+        },
+        "ceilings": _ceilings(ceilings),
+        "kernels": kernels,
+        "warnings": _warnings(kernels, unlisted),
+    }
+
+
+def _ceilings(ceilings: Ceilings | None) -> Json:
+    if ceilings is None:
+        return {}
+    return {
+        "origin": ceilings.origin,
+        "bandwidth": ceilings.bandwidth,
+        "compute": ceilings.compute,
+        "ridges": {
+            precision: {level: peak / rate for level, rate in ceilings.bandwidth.items()}
+            for precision, peak in ceilings.compute.items()
+        },
+    }
+
+
+def _warnings(kernels: list[Json], unlisted: int) -> list[str]:
+    warnings = []
+    for kernel in kernels:
+        levels_by_reason: dict[str, list[str]] = {}
+        for level, point in kernel["levels"].items():
+            if (point["excluded"] or "").startswith("invalid"):
+                levels_by_reason.setdefault(point["reason"], []).append(level)
+        warnings += [
+            f"{kernel['kernel']}: no point for {', '.join(levels)}: {reason}"
+            for reason, levels in levels_by_reason.items()
+        ]
+    if unlisted:
+        warnings.append(
+            f"{unlisted} launches are unlisted: their kernels passed the roofline's cap"
+        )
+    return warnings

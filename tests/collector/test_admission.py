@@ -1,0 +1,116 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from finitewatch.collector.admission import admit
+from finitewatch.collector.batch_checks import BatchChecker
+from finitewatch.journal.entry import EntryKind
+from finitewatch.wire.batches import encode_batch
+from tests.rig.offline import START_NS, Offline
+
+ENVELOPE = {"v": 1, "type": "kernels", "sender": "s", "seq": 4, "floor": 0, "rows": 2}
+SOURCE = {"job_id": "job", "node": "n0"}
+
+
+def stream(*arrays, **columns):
+    table = pa.Table.from_arrays(*arrays) if arrays else pa.table(columns)
+    return encode_batch(table).to_pybytes()
+
+
+GOOD = stream(kernel=pa.array(["a", "b"]).dictionary_encode(), x=[1.0, None], n=[1, 2])
+
+
+def admitted(batch=GOOD, envelope=(), source=()):
+    frames = [json.dumps(ENVELOPE | dict(envelope)), json.dumps(SOURCE | dict(source))]
+    return admit([*(frame.encode() for frame in frames), batch], START_NS, BatchChecker())
+
+
+def written(make_writer):
+    table, sink = pa.table({"kernel": ["k"] * 1000}), pa.BufferOutputStream()
+    with make_writer(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def compressed():
+    options = pa.ipc.IpcWriteOptions(compression="zstd")
+    return written(lambda sink, schema: pa.ipc.new_stream(sink, schema, options=options))
+
+
+def repeated_names():
+    return pa.DictionaryArray.from_arrays(np.zeros(20_000, np.int8), ["k" * 50_000])
+
+
+def test_a_good_batch_is_acknowledged_and_unknown_keys_are_ignored():
+    admission = admitted(envelope={"later": 1}, source={"later": {}})
+    assert json.loads(admission.reply.encode()) == {"v": 1, "type": "ack", "seq": 4}
+    assert (admission.entry.kind, admission.entry.rows) == (EntryKind.MESSAGE, 2)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason", "detail"),
+    [
+        (lambda: b"", "not_arrow", "not a valid Arrow IPC stream"),
+        (lambda: b"kernel,flops\ngemm,1\n", "not_arrow", "not a valid Arrow IPC stream"),
+        (lambda: GOOD[:-30], "not_arrow", "not a valid Arrow IPC stream"),
+        (lambda: written(pa.ipc.new_file), "not_arrow", "file format"),
+        (compressed, "not_arrow", "compressed"),
+        (lambda: stream(name=["a"]), "no_kernel", "no `kernel` column; its columns are ['name']"),
+        (lambda: stream(kernel=["a", None]), "no_kernel", "null"),
+        (lambda: stream(kernel=[1]), "bad_column", "must be text"),
+        (lambda: stream(kernel=["a"], hits=["7"]), "bad_column", "'hits' holds text"),
+        (lambda: stream(kernel=["a"], hits=[[7]]), "bad_column", "'hits' holds list"),
+        (lambda: stream([["a"], [1], [2]], ["kernel", "x", "x"]), "bad_column", "more than once"),
+        (lambda: stream(kernel=["a"], _job=[1]), "bad_column", "another name"),
+        (lambda: stream([["a"], [1]], ["kernel", "^.*$"]), "bad_column", "another name"),
+        (lambda: stream(kernel=["a"], time_source=["moon"]), "bad_column", "device, host"),
+        (lambda: stream(kernel=["k" * 70_000]), "too_large", "bytes in one kernel"),
+        (lambda: stream(kernel=pa.nulls(2_000_000_000)), "too_large", "rows"),
+        (lambda: stream(kernel=repeated_names()), "too_large", "when decoded"),
+        (lambda: bytes(17 << 20), "too_large", "Split it"),
+    ],
+)
+def test_a_bad_batch_is_refused_with_its_cause(make, reason, detail):
+    admission = admitted(make())
+    assert (admission.reply.seq, admission.reply.reason) == (4, reason)
+    assert detail in admission.reply.detail
+    assert (admission.entry.kind, admission.entry.rows) == (EntryKind.REFUSAL, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "detail"),
+    [
+        ({"envelope": {"v": 2}}, "speaks protocol version 1, not 2"),
+        ({"envelope": {"type": ["x"]}}, "type must be one of"),
+        ({"envelope": {"type": "hello"}}, "has 2 frames, not 3"),
+        ({"envelope": {"floor": 5}}, "seq must lie"),
+        ({"envelope": {"dropped": -1}}, "dropped must be"),
+        ({"source": {"job_id": ""}}, "job_id must be text"),
+        ({"source": {"job_id": "\ud800"}}, "not valid Unicode"),
+        ({"source": {"rank": 1.5}}, "rank must be"),
+        ({"source": {"variables": {"clock": float("nan")}}}, "variables.clock"),
+        ({"source": {"ceilings": {"compute": {"fp32": 0}}}}, "ceilings.compute.fp32"),
+    ],
+)
+def test_a_bad_envelope_or_source_is_refused_under_its_seq(change, detail):
+    reply = admitted(**change).reply
+    assert reply.seq == 4
+    assert detail in reply.detail
+
+
+RUN = Offline("metrics: {m: {expr: x / n}}")
+
+
+@settings(max_examples=4 * settings.default.max_examples)
+@given(st.lists(st.tuples(st.integers(0, len(GOOD) - 1), st.integers(0, 255)), max_size=3))
+def test_a_corrupted_batch_is_refused_or_processed_but_never_set_aside(changes):
+    batch = bytearray(GOOD)
+    for offset, value in changes:
+        batch[offset] = value
+    seq = RUN.pipeline.state.ledger.next_entry
+    RUN.entries.append(admitted(bytes(batch), {"seq": seq, "floor": seq}).entry)
+    assert "records:set_aside" not in RUN.snapshot().counts

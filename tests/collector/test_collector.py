@@ -1,0 +1,56 @@
+import json
+import queue
+import threading
+import time
+
+import pytest
+import zmq
+
+from finitewatch.collector.collector import Collector
+from finitewatch.journal.entry import EntryKind, JournalError
+from tests.rig.offline import Script
+
+
+class GatedJournal:
+    """Its syncs fail until the test lets them through."""
+
+    def __init__(self):
+        self.open = threading.Event()
+        self.attempts = queue.Queue()
+
+    def append(self, entries):
+        is_open = self.open.is_set()
+        self.attempts.put([entry.kind for entry in entries])
+        if not is_open and entries[0].kind is not EntryKind.TICK:
+            raise JournalError("no space")
+
+
+@pytest.fixture
+def rig():
+    journal, stop = GatedJournal(), threading.Event()
+    collector = Collector("tcp://127.0.0.1:0", journal, time.time_ns)
+    thread = threading.Thread(target=collector.run, args=[stop])
+    thread.start()
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger, socket.rcvtimeo = 0, 30_000
+        socket.connect(collector.endpoint)
+        yield journal, socket
+    stop.set()
+    thread.join()
+    collector.close()
+
+
+def test_no_ack_leaves_before_the_journal_has_synced(rig):
+    journal, socket = rig
+    entry = Script().send({"kernel": "k"})
+    socket.send_multipart([entry.envelope, entry.source, entry.body])
+    failures = 0
+    while failures < 2:
+        failures += journal.attempts.get(timeout=30) == [EntryKind.MESSAGE]
+    assert not socket.poll(0)
+    journal.open.set()
+    assert json.loads(socket.recv()) == {"v": 1, "type": "ack", "seq": 0}
+
+
+def test_an_idle_collector_journals_ticks(rig):
+    assert [rig[0].attempts.get(timeout=30) for _ in range(2)] == [[EntryKind.TICK]] * 2

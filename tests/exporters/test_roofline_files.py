@@ -1,0 +1,78 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from finitewatch.exporters.roofline_files import RooflineFiles, job_folder
+from tests.rig.offline import Offline, board_of
+
+ROW = {"kernel": "k", "duration_ns": 10, "flops": 20, "dram_bytes": 5}
+
+
+class Rig(Offline):
+    def __init__(self, root, max_bytes=1 << 30):
+        super().__init__()
+        self.board = board_of(self.snapshot())
+        painter = SimpleNamespace(paint=lambda report, _: report["job_id"].encode())
+        self.files = RooflineFiles(
+            root,
+            self.board,
+            painter,
+            lambda: self.now_ns / 1e9,
+            interval_seconds=30,
+            keep_per_job=2,
+            max_bytes=max_bytes,
+        )
+
+    def after(self, seconds):
+        self.idle(seconds)
+        self.board.publish(self.snapshot(), 0)
+        self.files.write_due()
+
+
+def launches(path):
+    return json.loads(path.read_text())["window"]["launches"]
+
+
+def test_snapshots_come_at_each_interval_and_at_the_end_and_old_ones_go(tmp_path):
+    rig, folder, seen = Rig(tmp_path), job_folder(tmp_path, "job"), []
+    for seconds in (1, 10, 25, 30):
+        rig.send(ROW)
+        rig.after(seconds)
+        seen.append(launches(folder / "latest.json"))
+    rig.send(ROW)
+    rig.say("goodbye")
+    rig.after(1)
+    assert [*seen, launches(folder / "latest.json")] == [1, 1, 3, 4, 5]
+    assert [launches(path) for path in sorted(folder.glob("2*.json"))] == [4, 5]
+    assert len(list(folder.iterdir())) == 4
+
+
+@pytest.mark.parametrize("job_id", ["../../etc", "/", "..", "-rf", "a" * 1000, "日本\0語"])
+def test_a_job_id_never_becomes_a_path(tmp_path, job_id):
+    rig = Rig(tmp_path)
+    rig.send(ROW, job_id)
+    rig.after(1)
+    (folder,) = tmp_path.iterdir()
+    assert (folder / "latest.svg").read_text() == job_id
+
+
+def test_the_folder_keeps_to_its_size_across_restarts(tmp_path):
+    for life in range(2):
+        rig = Rig(tmp_path, max_bytes=20_000)
+        for index in range(15):
+            rig.send(ROW, f"job{life}-{index}")
+            rig.after(1)
+    assert 15_000 < sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 20_000
+    assert job_folder(tmp_path, "job1-14").exists()
+
+
+def test_a_failed_write_is_counted_and_tried_again(tmp_path):
+    rig = Rig(tmp_path)
+    job_folder(tmp_path, "job").write_text("in the way")
+    rig.send(ROW)
+    rig.after(1)
+    assert rig.board.write_failures["roofline"] == 1
+    job_folder(tmp_path, "job").unlink()
+    rig.after(1)
+    assert launches(job_folder(tmp_path, "job") / "latest.json") == 1

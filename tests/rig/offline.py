@@ -1,0 +1,97 @@
+"""The stages and exporters without sockets, threads or a real clock."""
+
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+from prometheus_client import generate_latest
+
+from finitewatch.client.tables import to_table
+from finitewatch.collector.admission import admit
+from finitewatch.collector.batch_checks import BatchChecker
+from finitewatch.exporters.board import Board
+from finitewatch.exporters.prometheus import make_registry
+from finitewatch.journal.entry import Entry, EntryKind
+from finitewatch.packs.catalog import load_catalog
+from finitewatch.roofline.report import roofline_report
+from finitewatch.stages.pipeline import Pipeline
+from finitewatch.stages.policy import Policy
+from finitewatch.stages.recent import records_of
+from finitewatch.wire.batches import encode_batch
+from finitewatch.wire.messages import Envelope, MessageType
+from finitewatch.wire.source import Source
+from tests.rig.samples import Samples
+
+START_NS = 1_800_000_000 * 10**9
+
+
+def catalog_of(pack=None):
+    if pack is None:
+        return load_catalog()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "pack.yaml"
+        path.write_text(pack)
+        return load_catalog([path])
+
+
+class Script:
+    """Writes journal entries as a collector would."""
+
+    def __init__(self):
+        self.entries = []
+        self.now_ns = START_NS
+        self._seqs = {}
+
+    def send(self, records, job_id="job", **options):
+        return self.say("kernels", job_id, table=to_table(records), **options)
+
+    def say(self, kind, job_id="job", *, table=None, node="n0", dropped=0, **source):
+        seq = self._seqs[job_id, node] = self._seqs.get((job_id, node), -1) + 1
+        rows = 0 if table is None else table.num_rows
+        frames = [
+            Envelope(MessageType(kind), node, seq, 0, rows, dropped).encode(),
+            Source.from_fields({"job_id": job_id, "node": node} | source).encode(),
+            *([] if table is None else [encode_batch(table).to_pybytes()]),
+        ]
+        self.entries.append(admit(frames, self.now_ns, BatchChecker()).entry)
+        return self.entries[-1]
+
+    def idle(self, seconds):
+        for _ in range(seconds):
+            self.now_ns += 10**9
+            self.entries.append(Entry(EntryKind.TICK, self.now_ns))
+
+
+class Offline(Script):
+    def __init__(self, pack=None, **policy):
+        super().__init__()
+        self.catalog = catalog_of(pack)
+        self.policy = Policy(**policy)
+        self.pipeline = Pipeline(self.catalog, self.policy)
+        self._notices = []
+
+    def snapshot(self):
+        entries, self.entries = self.entries, []
+        self._notices += self.pipeline.advance(entries)
+        return self.pipeline.snapshot()
+
+    def notices(self):
+        self.snapshot()
+        return self._notices
+
+    def metrics(self):
+        return scrape(self.snapshot(), self.catalog, self.policy)
+
+    def roofline(self, job_id="job"):
+        return roofline_report(self.snapshot(), job_id)
+
+    def records(self, which, job_id="job"):
+        return records_of(self.snapshot().recent[which], which, job_id, 0)
+
+
+def board_of(snapshot):
+    return Board(SimpleNamespace(end=0, fault=None, torn_bytes=0, size_bytes=0), snapshot, 0)
+
+
+def scrape(snapshot, catalog, policy):
+    return Samples(generate_latest(make_registry(board_of(snapshot), catalog, policy)).decode())
