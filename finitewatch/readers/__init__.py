@@ -1,0 +1,1 @@
+"""Profiler files, turned into kernel records."""
