@@ -1,0 +1,3 @@
+from finitewatch.cli.app import main
+
+main()

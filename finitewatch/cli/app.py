@@ -1,0 +1,39 @@
+"""The `finitewatch` command. Each subcommand imports what it needs when it runs."""
+
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from finitewatch.cli.ceilings import ceilings
+from finitewatch.cli.check import check
+from finitewatch.cli.demo import demo
+from finitewatch.cli.roofline import roofline
+from finitewatch.cli.send import send
+from finitewatch.cli.serve import serve
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"finitewatch {version('finitewatch')}")
+        raise typer.Exit
+
+
+def _root(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Streaming NaN/Inf telemetry and live rooflines for GPU clusters."""
+
+
+def main() -> None:
+    app = typer.Typer(
+        callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+    for command in (serve, demo, send, roofline, ceilings, check):
+        app.command()(command)
+    app(prog_name="finitewatch")

@@ -1,0 +1,108 @@
+"""`finitewatch demo`."""
+
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from finitewatch.cli import daemon_options as options
+from finitewatch.cli.roofline_table import print_roofline
+from finitewatch.cli.terminal import Exit, fail, log_to_stderr, print_table, say
+
+if TYPE_CHECKING:
+    from finitewatch.daemon.config import Config
+    from finitewatch.daemon.daemon import Daemon
+    from finitewatch.packs.catalog import Catalog
+
+
+def demo(
+    duration: Annotated[
+        float, typer.Option(min=1, metavar="SECONDS", help="How long the job runs.")
+    ] = 30.0,
+    config: options.ConfigFile = None,
+    listen: options.Listen = None,
+    http: options.Http = None,
+    data_dir: options.DataDir = None,
+    packs: options.Packs = None,
+    insecure: options.Insecure = False,
+) -> None:
+    """Run a daemon, and a real NumPy job that overflows half-way through."""
+    stop = options.stop_on_signals()
+    settings, catalog = options.load_settings(
+        config, listen=listen, http=http, data_dir=data_dir, packs=packs, insecure=insecure
+    )
+    log_to_stderr()
+    with _open_daemon(settings, catalog) as daemon:
+        taken = daemon.board.caught_up(timeout_seconds=60).jobs
+        names = ("demo", *(f"demo-{number}" for number in range(2, len(taken) + 2)))
+        job_id = next(name for name in names if name not in taken)
+        say(
+            f"A NumPy job runs for {duration:g} s. Half-way through, its power iteration stops "
+            "normalising and overflows.\n"
+            f"  jobs      {daemon.url}/\n"
+            f"  roofline  {daemon.url}/api/v1/jobs/{job_id}/roofline?format=svg\n"
+            f"  metrics   {daemon.url}/metrics\n"
+        )
+        code = _run_job(daemon, job_id, duration, stop)
+    if daemon.failed.is_set() or (code and not stop.is_set()):
+        fail(f"the demo {'job' if code else 'daemon'} failed; its error is above", Exit.FAILED)
+    _summarise(daemon, job_id)
+
+
+def _open_daemon(settings: "Config", catalog: "Catalog") -> "Daemon":
+    """A real daemon on this machine keeps its folder and its ports."""
+    from finitewatch.daemon.daemon import Daemon
+    from finitewatch.daemon.errors import AddressInUseError, StartError
+
+    given = settings.model_fields_set
+    if "data_dir" not in given:
+        folder = Path(tempfile.mkdtemp(prefix="finitewatch-demo-"))
+        settings = settings.model_copy(update={"data_dir": folder})
+    free = {"listen": "tcp://127.0.0.1:0", "http": "127.0.0.1:0"}
+    try:
+        try:
+            return Daemon(settings, catalog)
+        except AddressInUseError:
+            free = {name: address for name, address in free.items() if name not in given}
+            return Daemon(settings.model_copy(update=free), catalog)
+    except StartError as error:
+        fail(error)
+
+
+def _run_job(daemon: "Daemon", job_id: str, seconds: float, stop: threading.Event) -> int:
+    command = [sys.executable, "-P", "-m", "finitewatch.demo.job"]
+    # In its own session, so that Ctrl-C reaches us alone and the job ends in good order.
+    arguments = [daemon.endpoint, job_id, str(seconds)]
+    with subprocess.Popen([*command, *arguments], start_new_session=True) as job:
+        while job.poll() is None and not (stop.is_set() or daemon.failed.is_set()):
+            time.sleep(0.1)
+        job.terminate()
+    return job.returncode
+
+
+def _summarise(daemon: "Daemon", job_id: str) -> None:
+    from finitewatch.exporters.job_list import list_jobs
+    from finitewatch.exporters.roofline_files import job_folder
+    from finitewatch.roofline.report import roofline_report
+
+    snapshot = daemon.board.snapshot
+    job = next((job for job in list_jobs(snapshot) if job["job_id"] == job_id), None)
+    if job is None or not job["records"]:
+        say("The job was stopped before it ran a kernel.")
+        return
+    invalid = job["invalid_values"]
+    print(
+        f"\n{job['records']:,} records processed, {job['dropped_records']:,} dropped; "
+        f"{sum(row['count'] for row in invalid):,} invalid values quarantined.\n"
+    )
+    if invalid:
+        headers = ["metric", "kind", "cause", "count"]
+        print_table(headers, ([row[key] for key in headers] for row in invalid), numbers=["count"])
+        print()
+    print_roofline(roofline_report(snapshot, job_id))
+    say(f"\nThe picture stays at {job_folder(daemon.rooflines_folder, job_id) / 'latest.svg'}")

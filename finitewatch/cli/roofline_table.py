@@ -1,0 +1,62 @@
+"""A roofline report for a terminal or a spreadsheet."""
+
+from finitewatch.cli import terminal
+from finitewatch.roofline import captions
+from finitewatch.roofline.captions import LEVEL_NAMES, Json
+
+_OF_KERNEL = ("kernel", "launches", "mean_seconds", "mean_flops", "flop_rate", "precision")
+_SOURCES = ("flops_source", "bytes_source", "time_source")
+_OF_POINT = ("mean_bytes", "intensity", "roof", "above_roof", "excluded")
+
+
+def print_roofline(report: Json) -> None:
+    kernels = sorted(report["kernels"], key=captions.total_seconds, reverse=True)
+    levels = list(kernels[0]["levels"]) if kernels else []
+    numbers = [
+        "launches",
+        "mean time",
+        "rate",
+        *(LEVEL_NAMES[level] for level in levels),
+        "of roof",
+    ]
+    name_width = max(16, terminal.width() - 46 - 9 * len(levels))
+    terminal.print_table(
+        ["kernel", *numbers],
+        (
+            [
+                captions.shorten(kernel["kernel"], name_width),
+                f"{kernel['launches']:,}",
+                captions.duration(kernel["mean_seconds"]),
+                captions.scaled(kernel["flop_rate"], "FLOP/s"),
+                *(_intensity(kernel["levels"][level]) for level in levels),
+                _share_of_roof(kernel),
+            ]
+            for kernel in kernels
+        ),
+        numbers=numbers,
+    )
+    terminal.say(f"{captions.provenance(report)} Under each level: FLOPs per byte.")
+    for reason, where, names in captions.exclusions(kernels):
+        terminal.say(
+            f"No point for {where} of {len(names)} kernel{'s' * (len(names) > 1)}: {reason}."
+        )
+
+
+def print_roofline_csv(report: Json) -> None:
+    terminal.print_csv(
+        [*_OF_KERNEL, *_SOURCES, "level", *_OF_POINT],
+        (
+            [*(kernel[key] for key in _OF_KERNEL + _SOURCES), level, *(point[k] for k in _OF_POINT)]
+            for kernel in report["kernels"]
+            for level, point in kernel["levels"].items()
+        ),
+    )
+
+
+def _intensity(point: Json) -> str:
+    return "-" if point["intensity"] is None else f"{point['intensity']:.3g}"
+
+
+def _share_of_roof(kernel: Json) -> str:
+    roofs = [point["roof"] for point in kernel["levels"].values() if point["roof"]]
+    return f"{kernel['flop_rate'] / min(roofs):.0%}" if roofs and kernel["flop_rate"] else "-"

@@ -1,0 +1,1 @@
+"""The configuration, and the threads that tie the boxes together."""

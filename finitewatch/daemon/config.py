@@ -1,0 +1,129 @@
+"""The daemon's settings. services/finitewatch/config.yaml explains each one."""
+
+import ipaddress
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+from finitewatch.settings.yaml_file import SettingsError, Strict, read_yaml
+from finitewatch.stages.policy import Policy
+from finitewatch.wire.endpoints import check_endpoint, join_address, split_address
+from finitewatch.wire.limits import DEFAULT_ENDPOINT, DEFAULT_HTTP, HEARTBEAT_SECONDS
+
+_DEFAULTS = Policy()
+_YEAR_SECONDS = 366 * 86_400
+
+
+def _check_http(address: str) -> str:
+    found = split_address(address.removeprefix("http://").removesuffix("/"))
+    if found is None:
+        raise ValueError(f"{address!r} is no address; write HOST:PORT")
+    return join_address(*found)
+
+
+def _default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "finitewatch"
+
+
+class JournalConfig(Strict):
+    max_bytes: int = Field(4 << 30, ge=1 << 20)
+    checkpoint_seconds: float = Field(60, gt=0, le=_YEAR_SECONDS)
+
+
+class JobsConfig(Strict):
+    max_jobs: int = Field(_DEFAULTS.max_jobs, ge=1, le=10**8)
+    max_senders: int = Field(_DEFAULTS.max_senders, ge=1)
+    silent_after_seconds: float = Field(
+        _DEFAULTS.silent_after_seconds, ge=2 * HEARTBEAT_SECONDS, le=_YEAR_SECONDS
+    )
+    expire_after_seconds: float = Field(_DEFAULTS.expire_after_seconds, ge=1, le=_YEAR_SECONDS)
+
+
+class SeriesConfig(Strict):
+    max_total: int = Field(_DEFAULTS.max_series, ge=200, le=10**8)
+    max_per_job: int = Field(_DEFAULTS.max_series_per_job, ge=100, le=10**8)
+
+
+class RooflineConfig(Strict):
+    interval_seconds: float = Field(30, gt=0, le=_YEAR_SECONDS)
+    window_seconds: float = Field(2 * _DEFAULTS.slice_seconds, ge=1, le=_YEAR_SECONDS)
+    max_kernels: int = Field(_DEFAULTS.max_kernels, ge=1, le=10**8)
+    max_kernels_per_job: int = Field(_DEFAULTS.max_kernels_per_job, ge=1, le=10**8)
+    keep_per_job: int = Field(20, ge=0)
+    max_bytes: int = Field(1 << 30, ge=1 << 20)
+
+
+class RecordsConfig(Strict):
+    recent_bytes: int = Field(_DEFAULTS.recent_bytes, ge=0)
+
+
+class Config(Strict):
+    listen: Annotated[str, AfterValidator(check_endpoint)] = DEFAULT_ENDPOINT
+    http: Annotated[str, AfterValidator(_check_http)] = DEFAULT_HTTP
+    insecure: bool = False
+    data_dir: Path = Field(default_factory=_default_data_dir)
+    packs: tuple[Path, ...] = ()
+    journal: JournalConfig = JournalConfig.model_construct()
+    jobs: JobsConfig = JobsConfig.model_construct()
+    series: SeriesConfig = SeriesConfig.model_construct()
+    roofline: RooflineConfig = RooflineConfig.model_construct()
+    records: RecordsConfig = RecordsConfig.model_construct()
+
+    def policy(self) -> Policy:
+        return Policy(
+            max_series=self.series.max_total,
+            max_series_per_job=self.series.max_per_job,
+            max_jobs=self.jobs.max_jobs,
+            max_senders=self.jobs.max_senders,
+            silent_after_seconds=self.jobs.silent_after_seconds,
+            expire_after_seconds=self.jobs.expire_after_seconds,
+            slice_seconds=self.roofline.window_seconds / 2,
+            max_kernels=self.roofline.max_kernels,
+            max_kernels_per_job=self.roofline.max_kernels_per_job,
+            recent_bytes=self.records.recent_bytes,
+        )
+
+
+def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
+    """Flags win over the file, but their packs add to its packs. Paths start from its folder."""
+    changes = {name: value for name, value in flags.items() if value}
+    places = {name: f"--{name}" for name in ("listen", "http")}
+    config = Config()
+    if path is not None:
+        document = read_yaml(path)
+        config = document.validate(Config)
+        places |= {name: document.place(name) for name in places if name not in changes}
+        found = {"packs": tuple(path.parent / pack.expanduser() for pack in config.packs)}
+        for index, pack in enumerate(found["packs"]):
+            if not os.path.exists(pack):  # noqa: PTH110 (Path.exists raises on some names)
+                raise SettingsError(f"{document.place('packs', index)}: there is no pack {pack}")
+        if "data_dir" in config.model_fields_set:
+            changes.setdefault("data_dir", path.parent / config.data_dir.expanduser())
+        config = config.model_copy(update=found)
+    if "packs" in changes:
+        changes["packs"] = (*config.packs, *changes["packs"])
+    for name, check in (("listen", check_endpoint), ("http", _check_http)):
+        try:
+            changes |= {name: check(changes[name])} if name in changes else {}
+        except ValueError as error:
+            raise SettingsError(f"--{name}: {error}") from None
+    config = config.model_copy(update=changes)
+    for name, address in (("listen", config.listen), ("http", config.http)):
+        if not (config.insecure or _is_local(address)):
+            raise SettingsError(
+                f"{places[name]}: {address} can be reached from other machines, and the daemon "
+                "neither authenticates nor encrypts. On a network that you trust, pass --insecure "
+                "or set `insecure: true`."
+            )
+    return config
+
+
+def _is_local(address: str) -> bool:
+    host, _ = split_address(address) or ("localhost", 0)  # ipc://
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

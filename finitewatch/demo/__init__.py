@@ -1,0 +1,1 @@
+"""A real job to watch, for a first look."""
