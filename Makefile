@@ -1,0 +1,38 @@
+PYTHON ?= python3
+.DEFAULT_GOAL := help
+.PHONY: help demo test test-gpu test-install lint format clean
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+demo: .venv-demo/installed ## Run the daemon and a job that overflows (ARGS="--duration 5")
+	.venv-demo/bin/finitewatch demo $(ARGS)
+
+test: .venv/installed ## Run the tests (ARGS="tests/formula -x")
+	.venv/bin/python -m pytest $(ARGS)
+
+test-gpu: ## Run the GPU tests in PYTHON, which needs PyTorch, pytest, hypothesis, pyarrow and pyzmq
+	$(PYTHON) -m pytest --gpu -s tests/gpu $(ARGS)
+
+test-install: .venv/installed ## Install the last commit from a wheel and from git, and run each demo
+	bash .ci/try-install .venv/bin/python
+
+lint: .venv/installed ## Check style, types and the layers of imports
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+format: .venv/installed ## Format the code, and fix what ruff can
+	.venv/bin/ruff format .
+	.venv/bin/ruff check --fix .
+
+clean: ## Remove the virtual environments
+	rm -rf .venv .venv-demo
+
+.venv/installed: EXTRAS = [test,lint]
+%/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet --editable '.$(EXTRAS)'
+	@touch $@
