@@ -104,6 +104,7 @@ def _plain(path: Path, node: yaml.Node, keys: KeyPath, lines: dict[KeyPath, int]
         for index, item in enumerate(node.value):
             lines[(*keys, index)] = item.start_mark.line + 1
         return [_plain(path, item, (*keys, index), lines) for index, item in enumerate(node.value)]
+    assert isinstance(node, yaml.MappingNode)
     merged: dict[str, Any] = {}
     own: dict[str, Any] = {}
     for key_node, value_node in node.value:

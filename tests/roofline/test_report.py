@@ -26,9 +26,14 @@ def test_each_quantity_has_its_own_mean_because_counter_sets_rotate():
     )
     assert (kernel["launches"], kernel["mean_seconds"], kernel["flop_rate"]) == (4, 2, 300)
     assert kernel["levels"]["dram"]["intensity"] == 3
-    assert kernel["counts"]["flops"] == dict(
-        finite=1, nan=1, posinf=0, neginf=0, out_of_range=0, absent=2
-    )
+    assert kernel["counts"]["flops"] == {
+        "finite": 1,
+        "nan": 1,
+        "posinf": 0,
+        "neginf": 0,
+        "out_of_range": 0,
+        "absent": 2,
+    }
 
 
 def test_precisions_counted_in_different_launches_add_up_and_missing_ones_are_named():

@@ -1,0 +1,48 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.rig.offline import Offline, catalog_of
+
+ROOT = Path(__file__).parents[2]
+
+
+def example(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+@pytest.mark.parametrize(
+    ("page", "records"), [("README.md", 3), ("docs/client.md", 3), ("docs/protocol.md", 1)]
+)
+def test_the_python_examples_deliver_their_records(serve, page, records):
+    daemon = serve()
+    environ = os.environ | {"FINITEWATCH_ENDPOINT": daemon.endpoint}
+    subprocess.run(
+        [sys.executable, "-c", example(page, "python")], env=environ, check=True, timeout=60
+    )
+    job = daemon.jobs()["4711"]
+    assert (job["records"], job["state"]) == (records, "ended")
+
+
+def test_the_example_pack_loads():
+    assert "ipc" in catalog_of(example("docs/formulas.md", "yaml")).for_unstated.summaries
+
+
+def test_the_manual_lists_exactly_the_series_that_are_exported():
+    documented = re.findall(r"^\| `(finitewatch_\w+)`", (ROOT / "docs/series.md").read_text(), re.M)
+    exported = re.findall(r"^# TYPE (finitewatch_\w+)", Offline().metrics().text, re.M)
+    assert sorted(documented) == sorted(exported)
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.+)", target.read_text(), re.M)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
