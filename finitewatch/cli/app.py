@@ -1,5 +1,7 @@
 """The `finitewatch` command. Each subcommand imports what it needs when it runs."""
 
+import io
+import sys
 from importlib.metadata import version
 from typing import Annotated
 
@@ -31,6 +33,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a kernel's name, in an ASCII locale
     app = typer.Typer(
         callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
     )

@@ -53,6 +53,16 @@ def parse_column(cells: Sequence[str], decimal: Decimal | None, *, likely_point:
     return pa.array([None if value is None else float(value) for value in values], pa.float64())
 
 
+def holds_only_words(cells: Sequence[str]) -> bool:
+    given = {cell.strip().lower() for cell in cells} - _ABSENT
+    return bool(given) and not any(
+        re.match(r"[+-]?[.,]?\d[^a-df-z]*$", text)
+        or _NAN.fullmatch(text)
+        or _INFINITY.fullmatch(text)
+        for text in given
+    )
+
+
 def parse_number(cell: str, decimal: Decimal | None, *, likely_point: bool) -> int | float | None:
     text = _SPACED_GROUPS.sub("", cell.strip().lower().replace("\u2212", "-"))
     if text in _ABSENT:

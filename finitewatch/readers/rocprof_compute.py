@@ -14,6 +14,7 @@ from finitewatch.readers.capture import Capture, Machine
 from finitewatch.readers.csv_file import Chunk, CsvFile
 from finitewatch.readers.decimal import Decimal
 from finitewatch.readers.errors import ReadError
+from finitewatch.readers.numbers import holds_only_words
 from finitewatch.wire import columns
 from finitewatch.wire.limits import MAX_NAME_CHARS
 from finitewatch.wire.source import Ceilings, Variable
@@ -26,6 +27,13 @@ _BOOKKEEPING = re.compile(
     r"|completens|unnamed: \d+)(_\d+)?|",
     re.IGNORECASE,
 )
+_OF_DISPATCH = {
+    name.lower(): name
+    for name in (
+        *(_START, _END, "Dispatch_ID", "GPU_ID", "Grid_Size", "Workgroup_Size", "SGPR"),
+        *("LDS_Per_Workgroup", "Scratch_Per_Workitem", "Arch_VGPR", "Accum_VGPR"),
+    )
+}
 _HARDWARE_BLOCK = re.compile(r"(sq|sqc|tcc|tcp|ta|td|spi|cpc|cpf|grbm)_.*", re.IGNORECASE)
 
 # sysinfo.csv also holds the job's command line, so only these leave the file.
@@ -66,7 +74,11 @@ def open_workload(path: Path, decimal: Decimal | None = None) -> Capture:
             "with a row per dispatch, can be read"
         )
     sysinfo, roofline = counters.with_name("sysinfo.csv"), counters.with_name("roofline.csv")
-    remarks = []
+    names = _counter_names(file)
+    remarks = [
+        f"{counters}: column {names.pop(index)} holds text, and is left out"
+        for index in _remark_columns(file, names)
+    ]
     if file.find(_START) is None or file.find(_END) is None:
         remarks.append(f"{counters} has no {_START} and {_END}, so its kernels have no durations")
     if not sysinfo.exists():
@@ -75,7 +87,7 @@ def open_workload(path: Path, decimal: Decimal | None = None) -> Capture:
         counters.resolve().parent.name or "capture",
         _machine(sysinfo, decimal) if sysinfo.exists() else Machine(),
         _ceilings(roofline, decimal) if roofline.exists() else None,
-        partial(_tables, file),
+        partial(_tables, file, names),
         tuple(remarks),
     )
 
@@ -95,7 +107,7 @@ def _counter_names(file: CsvFile) -> dict[int, str]:
         if _HARDWARE_BLOCK.fullmatch(name):
             name = re.sub("_SUM$", "_sum", name.upper())
         if not _BOOKKEEPING.fullmatch(name):
-            names[index] = {_START.lower(): _START, _END.lower(): _END}.get(name.lower(), name)
+            names[index] = _OF_DISPATCH.get(name.lower(), name)
     for name, count in Counter(names.values()).items():
         if count > 1:
             raise ReadError(f"{file.path}:{file.header_line}: there are {count} columns {name}")
@@ -104,8 +116,16 @@ def _counter_names(file: CsvFile) -> dict[int, str]:
     return names
 
 
-def _tables(file: CsvFile) -> Iterator[pa.Table]:
-    counters, kernel = _counter_names(file), file.find(_KERNEL) or 0
+def _remark_columns(file: CsvFile, names: dict[int, str]) -> list[int]:
+    """Columns that someone has added, and that hold words but not one number."""
+    known = _OF_DISPATCH.values()
+    added = [i for i, n in names.items() if n not in known and not _HARDWARE_BLOCK.fullmatch(n)]
+    chunk = next(file.chunks(), None) if added else None
+    return [index for index in added if chunk and holds_only_words(chunk.columns[index])]
+
+
+def _tables(file: CsvFile, counters: dict[int, str]) -> Iterator[pa.Table]:
+    kernel = file.find(_KERNEL) or 0
     is_empty = True
     for chunk in file.chunks():
         is_empty = False
@@ -129,10 +149,12 @@ def _difference(end: pa.Array, start: pa.Array) -> pa.Array:
 
 
 def _first_row(file: CsvFile) -> Chunk:
-    chunk = next(file.chunks(), None)
-    if chunk is None:
-        raise ReadError(f"{file.path}:{file.header_line}: there is a header but no row")
-    return chunk
+    """The first that holds a number, which a row of units under the header does not."""
+    for chunk in file.chunks():
+        for line, *cells in zip(chunk.lines, *chunk.columns, strict=True):
+            if any(re.fullmatch(r"[\d.,]+|gfx\w+", cell.strip(), re.IGNORECASE) for cell in cells):
+                return Chunk([line], [[cell] for cell in cells])
+    raise ReadError(f"{file.path}:{file.header_line}: there is a header but no row of values")
 
 
 def _numbers(file: CsvFile, chunk: Chunk, names: dict[str, str]) -> dict[str, int | float]:

@@ -43,7 +43,7 @@ def records(folder, content, decimal=None):
         COUNTERS.replace(",", "\t").replace("a\t b", "a, b"),
         COUNTERS.replace(",1024,", ',"1 024",').replace(",,nan", ",N/A,-nan(ind)"),
         f"Run of Tuesday\n\n{HEADER},,\n,,,\n{BODY}\n\n",
-        f"{HEADER.lower().replace('dispatch_id', 'Dispatch_ID')}\n{BODY}",
+        f"{HEADER.lower()}\n{BODY}",
     ],
 )
 def test_a_file_as_people_save_it_gives_the_same_records(tmp_path, content):
@@ -64,6 +64,14 @@ def test_a_file_as_people_save_it_gives_the_same_records(tmp_path, content):
 )
 def test_numbers(cell, expected):
     assert repr(parse_number(cell, None, likely_point=False)) == repr(expected)
+
+
+def test_an_added_column_of_words_is_left_out_with_a_remark(tmp_path):
+    content = "Kernel_Name,Remarks,Energy\na,checked on 3 May,1\nb,,2\n"
+    assert records(tmp_path, content) == {"kernel": ["a", "b"], "Energy": [1, 2]}
+    assert "column Remarks holds text" in open_workload(tmp_path).remarks[0]
+    with pytest.raises(ReadError, match=':3: column Energy: "two" is not a number'):
+        records(tmp_path, content.replace("2", "two"))
 
 
 def test_an_ambiguous_number_names_the_option_that_settles_it(tmp_path):
@@ -100,7 +108,7 @@ def test_only_known_facts_are_forwarded_and_a_zero_is_no_fact(tmp_path):
         "train --token secret,n7,MI210,gfx90a,104,0,\n"
     )
     (tmp_path / "roofline.csv").write_text(
-        "device,HBMBw,hbmBwHigh,L2Bw,MFMAF16Flops,MFMABF16Flops\n2,1.5,9,0,160,170\n3,1,1,1,1,1\n"
+        "device,HBMBw,hbmBwHigh,L2Bw,MFMAF16Flops,MFMABF16Flops\n,GB/s,,,,\n2,1.5,9,0,160,170\n3,1,1,1,1,1\n"
     )
     capture = open_workload(tmp_path)
     assert (capture.machine.node, capture.machine.gpu_model) == ("n7", "MI210")
