@@ -75,7 +75,7 @@ class Client:
         self.job_id = decode_source(source).job_id
         endpoint = _default_endpoint() if endpoint is None else check_endpoint(endpoint)
         self._options = Options(endpoint, source, block, buffer_bytes, close_timeout)
-        self._starting = threading.Lock()
+        self._starting = threading.RLock()
         self._sender: Sender | None = None
         self._start()
 
@@ -175,12 +175,16 @@ def _close_when_a_worker_exits() -> None:
     if util is not None and _hooked_pid != os.getpid():
         _hooked_pid = os.getpid()
         util.Finalize(None, _close_all, exitpriority=0)
+        # A child that has imported the job's module first then clears all finalizers.
+        util.register_after_fork(
+            _close_all, lambda close: util.Finalize(None, close, exitpriority=0)
+        )
 
 
 def _after_fork() -> None:
     """The child has no thread and a dead socket, and the queued records are the parent's."""
     for client in _open_clients:
-        client._starting = threading.Lock()
+        client._starting = threading.RLock()
         client._sender = None
 
 

@@ -13,6 +13,7 @@ from finitewatch.client.outbox import URGENT_EVERY_SECONDS
 from finitewatch.client.tables import has_sound_text, to_table
 from finitewatch.wire import columns
 from finitewatch.wire.batches import is_text
+from finitewatch.wire.limits import MAX_KERNEL_BYTES
 
 MAX_WAITING = 4096
 
@@ -62,7 +63,9 @@ class Launches:
             alike: dict[tuple[object, ...], list[_Launch]] = defaultdict(list)
             for launch in group:
                 key = (v if n in columns.ALLOWED_TEXT else type(v) for n, v in launch[3].items())
-                alike[tuple(key)].append(launch)
+                alike[
+                    (len(str(launch[0]).encode(errors="replace")) > MAX_KERNEL_BYTES, *key)
+                ].append(launch)
             yield from map(_table, alike.values())
 
 
@@ -88,6 +91,8 @@ class HostTimer:
 
 
 def _snapshot(value: Any) -> int | float | str:
+    if isinstance(value, type):  # precision=np.float32
+        return value.__name__
     try:
         plain = value.item() if hasattr(value, "item") else value
         return plain if isinstance(plain, int) else float(plain)

@@ -53,7 +53,8 @@ class Outbox:
         self._used = {True: 0, False: 0}
         self._piece_bytes = min(TARGET_BYTES, budget_bytes // 4)
         self._wake = wake
-        self._changed = threading.Condition()
+        # The client's only lock, and reentrant, so that a signal handler can close it.
+        self.changed = threading.Condition()
         self._queued: dict[int, Piece] = {}  # by serial, oldest first
         self._queued_bytes = 0
         self._unsettled: dict[int, Piece] = {}  # queued or on their way
@@ -70,7 +71,7 @@ class Outbox:
         self.is_shut = False
 
     def stats(self, elsewhere: int) -> Stats:
-        with self._changed:
+        with self.changed:
             pending = elsewhere + sum(piece.rows for piece in self._unsettled.values())
             refusals = tuple(self._refusals)
             return Stats(self._acknowledged, pending, self.dropped, self._refused, refusals)
@@ -98,7 +99,7 @@ class Outbox:
         return complete
 
     def drop(self, rows: int, why: str | None = None) -> None:
-        with self._changed:
+        with self.changed:
             self.dropped += rows
         if why is None:
             why = "the client is closed" if self.is_shut else "the daemon is not keeping up or down"
@@ -107,7 +108,7 @@ class Outbox:
 
     def take(self, *, urgent_only: bool) -> list[Piece]:
         """The next batch, if one is due."""
-        with self._changed:
+        with self.changed:
             while self._urgent and self._urgent[0].serial not in self._queued:
                 self._urgent.popleft()
             if urgent_only:
@@ -119,7 +120,7 @@ class Outbox:
             return pieces
 
     def settle(self, pieces: Sequence[Piece], reply: Reply, reported_dropped: int) -> None:
-        with self._changed:
+        with self.changed:
             rows = sum(piece.rows for piece in pieces)
             self._release(pieces)
             self.answered_at = time.monotonic()
@@ -129,18 +130,18 @@ class Outbox:
             else:
                 self._refused += rows
                 self._refusals.append(Refusal(reply.reason, str(reply.detail), rows))
-            self._changed.notify_all()
+            self.changed.notify_all()
         if reply.reason is not None:
             self._warn(reply.reason, f"finitewatch refused {rows} records: {reply.detail}")
 
     def hurry(self) -> None:
-        with self._changed:
+        with self.changed:
             self._hurry_until = self._serial
         self._wake()
 
     def wait_settled(self, timeout: float | None) -> bool:
         """Whether all that was accepted before this call has an answer, and all drops are known."""
-        with self._changed:
+        with self.changed:
             serial, dropped = self._serial, self.dropped
 
             def settled() -> bool:
@@ -148,18 +149,18 @@ class Outbox:
                 return oldest > serial and self.reported_dropped >= dropped
 
             self.hurry()
-            self._changed.wait_for(lambda: settled() or self.is_shut, timeout)
+            self.changed.wait_for(lambda: settled() or self.is_shut, timeout)
             return settled()
 
     def shut(self) -> None:
         """Nothing more will be sent: what is still queued is dropped."""
-        with self._changed:
+        with self.changed:
             self.is_shut = True
             queued = list(self._queued.values())
             self._queued.clear()
             self._release(queued)
             self.dropped += sum(piece.rows for piece in queued)
-            self._changed.notify_all()
+            self.changed.notify_all()
 
     def _has_room(self, reserved: bool, size: int) -> bool:
         used = self._used[reserved]
@@ -168,12 +169,12 @@ class Outbox:
     def _offer(self, piece: Piece, has_invalid: bool, wait: bool, force: bool) -> bool:
         if len(piece.stream) > MAX_FRAME_BYTES:  # the daemon would hang up on it, for ever
             return False
-        with self._changed:
+        with self.changed:
             while not (self._has_room(piece.reserved, piece.size) or force) or self.is_shut:
                 if self.is_shut or not wait:
                     return False
                 self.hurry()
-                self._changed.wait()
+                self.changed.wait()
             piece.serial = self._serial = self._serial + 1
             piece.queued_at = time.monotonic()
             self._queued[piece.serial] = self._unsettled[piece.serial] = piece

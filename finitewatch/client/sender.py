@@ -14,11 +14,14 @@ from finitewatch.client.device_timers import DeviceTimers
 from finitewatch.client.launches import Launches
 from finitewatch.client.link import Link
 from finitewatch.client.outbox import LINGER_SECONDS, Outbox, Stats
+from finitewatch.client.pieces import make_piece
+from finitewatch.client.tables import to_table
 from finitewatch.wire.messages import MessageType
 
 _log = logging.getLogger("finitewatch")
 
 _LAST_WORD_SECONDS = 0.1
+_GRACE_SECONDS = 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,25 +39,31 @@ class Sender:
         self._outbox = Outbox(options.buffer_bytes, self._wake)
         self.launches = Launches(self._make_room, self._hurry_launches)
         self.device_timers = DeviceTimers(self.launches, self._outbox.drop)
-        self._converting = threading.RLock()
+        self._has_finished = False
         self._launches_due_at = 0.0
         self._closing_since: float | None = None
         self._refused_at_last_flush = 0
         self._thread = threading.Thread(target=self._run, name="finitewatch", daemon=True)
         self._woken = True  # and stays so unless the thread runs
+        # Arrow imports pandas, under a lock, at its first conversion. If the thread did that, a
+        # child forked meanwhile would inherit the lock and hang.
+        make_piece(to_table({"kernel": [""], "warm": [0.0]}))
         try:
             self._bell, self._ear = socket.socketpair()
             self._bell.setblocking(False)
             self._ear.setblocking(False)
             self._thread.start()
         except (OSError, RuntimeError) as error:
+            self._has_finished = True
             self._give_up(error)
 
     def send(self, table: pa.Table) -> bool:
         return self._outbox.put(table, wait=self._options.block)
 
     def stats(self) -> Stats:
-        with self._converting:
+        if self._outbox.is_shut:
+            self._queue_launches(force=False)  # which counts them as dropped
+        with self._outbox.changed:
             return self._outbox.stats(len(self.launches) + len(self.device_timers))
 
     def flush(self, timeout: float | None) -> bool:
@@ -78,8 +87,11 @@ class Sender:
         self._outbox.hurry()
 
     def finish_close(self) -> None:
-        while self._thread.is_alive() and (left := self._time_left() + 2 * _LAST_WORD_SECONDS) > 0:
-            self._thread.join(left)
+        # Not `join`: this may be a signal handler that interrupted a holder of the lock, and
+        # waiting on the condition lets go of it.
+        with self._outbox.changed:
+            while not self._has_finished and (left := self._time_left() + _GRACE_SECONDS) > 0:
+                self._outbox.changed.wait(left)
         self._outbox.shut()
         stats = self.stats()
         if stats.dropped or stats.pending:
@@ -119,7 +131,7 @@ class Sender:
     def _queue_launches(self, *, force: bool) -> None:
         # Forcing passes the budget by one list of launches at most, and only once per flush.
         force = force and (self._options.block or not self._outbox.is_half_full)
-        with self._converting:
+        with self._outbox.changed:
             for table in self.launches.take_tables():
                 self._outbox.put(table, force=force)
 
@@ -138,6 +150,9 @@ class Sender:
             self._woken = True
             self._bell.close()
             self._ear.close()
+            with self._outbox.changed:
+                self._has_finished = True
+                self._outbox.changed.notify_all()
 
     def _deliver(self, link: Link) -> None:
         while True:

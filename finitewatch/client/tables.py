@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from finitewatch.wire import columns
 from finitewatch.wire.batches import is_text
+from finitewatch.wire.limits import MAX_KERNEL_BYTES
 
 _CONVERSION_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
@@ -48,6 +49,9 @@ def has_sound_text(table: pa.Table) -> bool:
     """False if a value, rather than the schema, would get the table and its companions refused."""
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name == columns.KERNEL and column.null_count:
+            return False
+        may_be_long = is_text(column.type) and column.get_total_buffer_size() > MAX_KERNEL_BYTES
+        if may_be_long and (pc.max(pc.binary_length(column)).as_py() or 0) > MAX_KERNEL_BYTES:
             return False
         allowed = columns.ALLOWED_TEXT.get(name)
         if (
@@ -95,6 +99,9 @@ def _array(values: Any) -> pa.Array | pa.ChunkedArray:
         return pa.chunked_array(values)
     elif not isinstance(values, np.ndarray | list):
         values = values.tolist() if hasattr(values, "tolist") else list(values)
+    if isinstance(values, list) and np.float16 in set(map(type, values)):
+        # Beside an integer, Arrow would cut off its fraction.
+        values = [float(value) if type(value) is np.float16 else value for value in values]
     try:
         return pa.array(values)
     except _CONVERSION_ERRORS:

@@ -244,3 +244,26 @@ finitewatch.Client({peer.endpoint!r}, close_timeout=0).send({{"kernel": "k"}})
 assert not {{"polars", "pydantic", "finitewatch.daemon"}} & set(sys.modules)
 """)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_signal_handler_can_close_a_client_in_the_middle_of_a_send(peer, connect):
+    client = connect(close_timeout=60)
+    client.send({"kernel": "k"})
+    with ThreadPoolExecutor() as pool:
+        received = pool.submit(peer.listen().until_goodbye)
+        with client._sender._outbox.changed:  # as when the handler has interrupted `send`
+            client.close()
+    assert len(rows_of(received.result())) == client.stats.acknowledged == 1
+
+
+def test_the_background_thread_imports_nothing_that_a_fork_could_interrupt(peer):
+    result = run_python(f"""
+import sys, finitewatch
+client = finitewatch.Client({peer.endpoint!r}, close_timeout=0)
+before = set(sys.modules)
+with client.kernel("k", flops=1.0):
+    pass
+client.flush(0.3)
+assert set(sys.modules) == before, set(sys.modules) - before
+""")
+    assert result.returncode == 0, result.stderr

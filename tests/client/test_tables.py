@@ -54,6 +54,7 @@ def test_every_kind_of_table_keeps_its_nans_and_is_accepted(data):
         (np.ma.array([1, 2], mask=[0, 1]), [1, None]),
         (pd.Series([1, None], dtype="Int64"), [1, None]),
         (np.array([1, 2], "timedelta64[us]"), [1000, 2000]),
+        ([np.float16(1.5), 2], [1.5, 2.0]),
         ([1, "n/a"], ["1", "n/a"]),
     ],
 )

@@ -181,3 +181,28 @@ def test_routes(serve):
         ("/api/v1/jobs/nobody/roofline", 404),
     ]:
         assert daemon.get(path)[0] == status
+
+
+POOLED_JOB = """
+import multiprocessing, sys
+import finitewatch
+
+client = finitewatch.Client(job_id="job", close_timeout=30)
+
+def work():
+    client.send({"kernel": "worker"})
+
+if __name__ == "__main__":
+    for method in ("forkserver", "spawn"):
+        worker = multiprocessing.get_context(method).Process(target=work)
+        worker.start()
+        worker.join()
+"""
+
+
+def test_workers_that_import_the_job_anew_deliver_too(serve, tmp_path, monkeypatch):
+    daemon = serve()
+    monkeypatch.setenv("FINITEWATCH_ENDPOINT", daemon.endpoint)
+    (tmp_path / "job.py").write_text(POOLED_JOB)
+    subprocess.run([sys.executable, tmp_path / "job.py"], check=True, timeout=120)
+    assert daemon.jobs()["job"]["records"] == 2
