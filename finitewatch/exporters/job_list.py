@@ -21,7 +21,7 @@ def list_jobs(snapshot: Snapshot) -> list[dict[str, Any]]:
         {
             "job_id": job_id,
             "state": str(job.state),
-            "attempt": job.source.attempt,
+            "attempt": job.attempt,
             "gpu_model": job.source.gpu_model,
             "first_seen": timestamp(job.first_ns),
             "last_seen": timestamp(job.last_ns),

@@ -17,7 +17,8 @@ from finitewatch.wire.columns import KERNEL, QUANTITIES
 
 @dataclass(frozen=True, slots=True)
 class Gauges:
-    rows: list[tuple[str, str | None, str, str, float]]  # job, kernel, metric, unit, value
+    # Job, kernel, metric, unit, value, and the kind if the value is invalid.
+    rows: list[tuple[str, str | None, str, str, float, str | None]]
     omitted: int
 
 
@@ -56,9 +57,17 @@ def _values(snapshot: Snapshot, catalog: Catalog, share: int) -> Iterator[pl.Dat
         rows = merge_rows(rows, [JOB, KERNEL]).sort(FIRST)
         values = metric_values(rows, rules, variables) if rows.height else pl.DataFrame()
         if values.width:
-            yield pl.concat(
-                rows.select(
-                    JOB, KERNEL, metric=pl.lit(name), unit=pl.lit(units[name]), value=values[name]
+            yield (
+                pl.concat(
+                    rows.select(
+                        JOB,
+                        KERNEL,
+                        metric=pl.lit(name),
+                        unit=pl.lit(units[name]),
+                        value=values[name],
+                    )
+                    for name in values.columns
                 )
-                for name in values.columns
-            ).drop_nulls("value")
+                .unnest("value")
+                .drop_nulls("value")
+            )

@@ -54,7 +54,18 @@ class _Exporter(Collector):
                 ["job_id", "kernel", "metric", "unit"],
                 (
                     (label(job), label(kernel, KERNEL_CHARS), label(metric), unit, value)
-                    for job, kernel, metric, unit, value in gauges.rows
+                    for job, kernel, metric, unit, value, kind in gauges.rows
+                    if kind is None
+                ),
+            ),
+            _gauge(
+                "metric_invalid",
+                "1 in place of finitewatch_metric_value, while that value is invalid.",
+                ["job_id", "kernel", "metric", "kind"],
+                (
+                    (label(job), label(kernel, KERNEL_CHARS), label(metric), kind, 1)
+                    for job, kernel, metric, _, _, kind in gauges.rows
+                    if kind is not None
                 ),
             ),
         ]

@@ -28,11 +28,11 @@ def parse(formula: str) -> Node:
             f"the formula is longer than {grammar.MAX_CHARS} characters", grammar.MAX_CHARS
         )
     tree = _Parser(formula).whole()
-    check_depth(tree)
+    _check_depth(tree)
     return tree
 
 
-def check_depth(tree: Node) -> None:
+def _check_depth(tree: Node) -> None:
     """A long sum is a deep tree although the parser never recursed into it."""
     level = [tree]
     for _ in range(grammar.MAX_DEPTH):

@@ -4,10 +4,11 @@
 batch, and an outer formula that divides the two totals when someone asks.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from finitewatch.formula.grammar import is_aggregate
-from finitewatch.formula.tree import Call, Name, Node, rewrite, walk
+from finitewatch.formula.tree import Call, Name, Node, names, rewrite, walk
 
 
 class NotStreamableError(ValueError):
@@ -27,21 +28,22 @@ class Summary:
     parts: tuple[Part, ...]
 
 
-def has_aggregate(tree: Node) -> bool:
-    return any(is_aggregate(node) for node in walk(tree))
+def has_aggregate(tree: Node, summaries: Collection[str]) -> bool:
+    return any(map(is_aggregate, walk(tree))) or any(name in summaries for name in names(tree))
 
 
-def split_summary(tree: Node, prefix: str) -> Summary:
+def split_summary(tree: Node, prefix: str, summaries: Collection[str]) -> Summary:
+    """`summaries` are the names of other metrics that have aggregates."""
     parts: dict[Node, Part] = {}
 
     def extract(node: Node) -> Node | None:
-        if isinstance(node, Name):
+        if isinstance(node, Name) and node.name not in summaries:
             raise NotStreamableError(f"it mixes an aggregate with each record's {node.name}")
         if not isinstance(node, Call) or not is_aggregate(node):
             return None
         if node.function in ("MEDIAN", "QUANTILE"):
             raise NotStreamableError(f"{node.function} cannot be merged across batches")
-        if has_aggregate(node.operands[0]):
+        if has_aggregate(node.operands[0], summaries):
             raise NotStreamableError(f"it has an aggregate inside {node.function}")
         part = Part(f"{prefix}{len(parts)}", node.function, node.operands[0])
         return Name(parts.setdefault(node, part).name, offset=node.offset)

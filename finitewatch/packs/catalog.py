@@ -1,5 +1,6 @@
 """All the packs of one daemon: the built-in ones, then the user's."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -22,6 +23,16 @@ class Catalog:
         }
         self._for_others = merge([pack for pack in packs if not pack.architectures])
         self.for_unstated = merge(packs)
+        meaning = [
+            (
+                p.architectures,
+                p.variables,
+                p.counters,
+                [(n, m.tree, m.limits) for n, m in p.metrics.items()],
+            )
+            for p in packs
+        ]
+        self.fingerprint = hashlib.sha256(repr(meaning).encode()).hexdigest()
         self._used_variables = {ARCHITECTURE} | {
             node.name
             for pack in packs

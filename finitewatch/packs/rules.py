@@ -9,7 +9,6 @@ import polars as pl
 from finitewatch.formula import tree
 from finitewatch.formula.compiler import Compiler
 from finitewatch.formula.errors import FormulaError
-from finitewatch.formula.parser import check_depth
 from finitewatch.formula.program import Program
 from finitewatch.formula.summaries import NotStreamableError, Summary, has_aggregate, split_summary
 from finitewatch.formula.values import NOTHING, Type, Value
@@ -39,29 +38,25 @@ def merge(packs: Sequence[Pack]) -> Rules:
             rules.limits[name] = limits.over(rules.limits.get(name, Limits()))
     rules.metrics = {name: metrics[name] for name in _dependency_order(metrics)}
     _check_types(rules.metrics)
-    aggregated: dict[str, tree.Node] = {}
     for name, metric in rules.metrics.items():
         if metric.limits:
             rules.limits[name] = metric.limits.over(rules.limits.get(name, Limits()))
-        whole = tree.rewrite(
-            metric.tree, lambda n: aggregated.get(n.name) if isinstance(n, tree.Name) else None
-        )
-        if has_aggregate(whole):
-            aggregated[name] = whole
-            _add_summary(rules, metric, whole)
+        if has_aggregate(metric.tree, rules.summaries.keys() | rules.not_streamable.keys()):
+            _add_summary(rules, metric)
     return rules
 
 
-def _add_summary(rules: Rules, metric: Metric, whole: tree.Node) -> None:
+def _add_summary(rules: Rules, metric: Metric) -> None:
     if metric.name in QUANTITIES:
         raise SettingsError(
             f"{metric.place}: {metric.name} is a quantity of one launch, and cannot use aggregates"
         )
     try:
-        check_depth(whole)
-        rules.summaries[metric.name] = split_summary(whole, f"_{metric.name}#")
-    except FormulaError as error:
-        raise SettingsError(f"{metric.place}: metric {metric.name}: {error.cause}") from None
+        for used in tree.names(metric.tree):
+            if used in rules.not_streamable:
+                raise NotStreamableError(f"it uses {used}")
+        prefix = f"_{metric.name}#"
+        rules.summaries[metric.name] = split_summary(metric.tree, prefix, rules.summaries)
     except NotStreamableError as error:
         rules.not_streamable[metric.name] = str(error)
 

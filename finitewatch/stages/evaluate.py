@@ -8,16 +8,17 @@ from finitewatch.wire.columns import TEXT_COLUMNS
 
 
 def to_records(table: pa.Table) -> pl.DataFrame:
-    """Each column as String, Float64, Int64 or UInt64."""
-    frame = pl.DataFrame(table.combine_chunks())
+    """Each column as String, Float32, Float64, Int64 or UInt64."""
+    # Without the fields' metadata, in which Polars would look for extension types.
+    frame = pl.DataFrame(pa.table(table.combine_chunks().columns, names=table.column_names))
     casts = {}
     for name, dtype in frame.schema.items():
         if name in TEXT_COLUMNS:
             wanted: pl.DataType = pl.String()
-        elif dtype.is_integer() or dtype == pl.Boolean:
+        elif dtype.is_integer() or dtype in (pl.Boolean, pl.Null):
             wanted = dtype if dtype == pl.UInt64 else pl.Int64()
         else:
-            wanted = pl.Float64()
+            wanted = dtype if dtype == pl.Float32 else pl.Float64()
         if wanted != dtype:
             casts[name] = frame[name].cast(wanted)
     return frame.with_columns(casts.values()) if casts else frame

@@ -33,6 +33,11 @@ def filter_invalid(evaluated: pl.DataFrame, plan: Plan) -> Filtered:
     return Filtered(clean, _quarantine(suspects, dirty, plan))
 
 
+def non_finite_kind(value: pl.Expr) -> pl.Expr:
+    infinite = pl.when(value > 0).then(pl.lit("posinf")).otherwise(pl.lit("neginf"))
+    return pl.when(value.is_nan()).then(pl.lit("nan")).otherwise(infinite)
+
+
 def _quarantine(suspects: pl.DataFrame, dirty: list[str], plan: Plan) -> pl.DataFrame:
     scope = plan.tracing
     traced = [pl.coalesce(scope.lookup(name).cause, 0).alias(name) for name in dirty]
@@ -44,11 +49,7 @@ def _quarantine(suspects: pl.DataFrame, dirty: list[str], plan: Plan) -> pl.Data
     kind = (
         pl.when(cause.is_in(["sentinel", "bounds"]))
         .then(pl.lit("out_of_range"))
-        .when(value.is_nan())
-        .then(pl.lit("nan"))
-        .when(value > 0)
-        .then(pl.lit("posinf"))
-        .otherwise(pl.lit("neginf"))
+        .otherwise(non_finite_kind(value))
     )
     return (
         suspects.select(_CARRIED)[rows]

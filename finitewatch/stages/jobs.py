@@ -37,6 +37,7 @@ class Job:
     source: Source  # of its latest records, with the latest ceilings
     first_ns: int
     last_ns: int
+    attempt: int = 0  # the latest
     running_senders: int = 0
     silent_senders: int = 0
     idle_since_ns: int = 0  # in watched time
@@ -55,6 +56,7 @@ class Job:
 @dataclass(slots=True)
 class Sender:
     job_id: str
+    attempt: int = 0
     heard_ns: int = 0  # in watched time
     state: Liveness | None = None
     floor: int = 0  # every seq below this has been seen
@@ -74,6 +76,10 @@ class Sender:
             self.floor += 1
         return new
 
+    def newly_dropped(self, envelope: Envelope) -> int:
+        before, self.dropped = self.dropped, max(self.dropped, envelope.dropped)
+        return self.dropped - before
+
 
 @dataclass(slots=True)
 class Roster:
@@ -86,7 +92,7 @@ class Roster:
         if key not in self.senders:
             if len(self.senders) >= policy.max_senders and not self._evict_sender():
                 return None
-            self.senders[key] = Sender(source.job_id)
+            self.senders[key] = Sender(source.job_id, source.attempt)
         return self.senders[key]
 
     def longest_idle_job(self) -> str | None:
@@ -99,7 +105,10 @@ class Roster:
         self, sender: Sender, envelope: Envelope, source: Source, at_ns: int, watched_ns: int
     ) -> None:
         job = self.jobs.get(source.job_id) or Job(source, at_ns, at_ns)
-        self.jobs[source.job_id] = replace(job, last_ns=at_ns, idle_since_ns=watched_ns)
+        attempt = max(job.attempt, source.attempt)
+        self.jobs[source.job_id] = replace(
+            job, last_ns=at_ns, attempt=attempt, idle_since_ns=watched_ns
+        )
         sender.heard_ns = watched_ns
         if sender.state is not Liveness.ENDED:  # a resent batch can arrive behind the goodbye
             ended = envelope.type is MessageType.GOODBYE
@@ -124,10 +133,16 @@ class Roster:
         """Notes which senders have gone silent. Returns the jobs that are due to be forgotten."""
         for key, sender in list(self.senders.items()):
             quiet_ns = watched_ns - sender.heard_ns
-            if sender.state is Liveness.RUNNING:
+            if (
+                sender.state is Liveness.SILENT
+                and sender.attempt < self.jobs[sender.job_id].attempt
+            ):
+                self._release(sender)  # the job has started again without it
+            elif sender.state is Liveness.RUNNING:
                 if quiet_ns > policy.silent_after_seconds * SECOND_NS:
                     self._move(sender, Liveness.SILENT, watched_ns)
             elif quiet_ns > (_KEEP_ENDED_NS if sender.state is Liveness.ENDED else _KEEP_SILENT_NS):
+                self._release(sender)
                 del self.senders[key]
         oldest_ns = watched_ns - policy.expire_after_seconds * SECOND_NS
         return [
@@ -162,6 +177,12 @@ class Roster:
     def _evict_sender(self) -> bool:
         for key, sender in self.senders.items():
             if sender.state is not Liveness.RUNNING:
+                self._release(sender)
                 del self.senders[key]
                 return True
         return False
+
+    def _release(self, sender: Sender) -> None:
+        if sender.state is Liveness.SILENT:
+            job, sender.state = self.jobs[sender.job_id], None
+            self.jobs[sender.job_id] = replace(job, silent_senders=job.silent_senders - 1)

@@ -59,7 +59,7 @@ def describe_cells(cells: pl.DataFrame, plan: Plan) -> Iterator[tuple[int, Notic
 
 def describe_hints(job_id: str, plan: Plan) -> Iterator[Notice]:
     for metric, hint in plan.hints.items():
-        yield Notice(job_id, metric, "absent", f"{metric!r} is absent. {hint}")
+        yield Notice(job_id, metric, "absent", f"{metric!r}: {hint}")
 
 
 def _own_limits(value: float, cause: str, limits: Limits) -> str:

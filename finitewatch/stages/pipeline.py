@@ -18,6 +18,7 @@ from finitewatch.stages.notices import Notice
 from finitewatch.stages.policy import SECOND_NS, Policy
 from finitewatch.stages.state import Snapshot, State
 from finitewatch.stages.tally import Tally
+from finitewatch.stages.window import without_metrics
 from finitewatch.wire.batches import decode_batch
 from finitewatch.wire.messages import Envelope
 from finitewatch.wire.source import Source, decode_source
@@ -33,6 +34,9 @@ class Pipeline:
         self._roster = self._ledger.roster
         self._policy = policy
         self._tally = Tally(self.state, catalog, policy)
+        if self._ledger.packs != catalog.fingerprint:
+            self._ledger.packs = catalog.fingerprint
+            self.state.tables["window"] = without_metrics(self.state.tables["window"])
 
     def advance(self, entries: Iterable[Entry]) -> list[Notice]:
         for entry in entries:
@@ -86,6 +90,7 @@ class Pipeline:
         has_records = is_new and entry.kind is EntryKind.MESSAGE and entry.rows > 0
         if sender is None or not self._make_room(source.job_id):
             ledger.count("records:set_aside", entry.rows * has_records)
+            ledger.count("records:dropped", sender.newly_dropped(envelope) if sender else 0)
             return
         self._roster.hear(sender, envelope, source, entry.at_ns, ledger.watched_ns)
         refused = entry.rows if is_new and entry.kind is EntryKind.REFUSAL else 0
@@ -110,8 +115,7 @@ class Pipeline:
     def _count_losses(
         self, sender: Sender, envelope: Envelope, source: Source, refused: int
     ) -> None:
-        dropped = max(0, envelope.dropped - sender.dropped)
-        sender.dropped += dropped
+        dropped = sender.newly_dropped(envelope)
         self._ledger.count("records:dropped", dropped)
         self._tally.add_node(source, self._ledger.next_entry, dropped=dropped)
         if dropped or refused:

@@ -18,6 +18,7 @@ from finitewatch.wire.columns import FLOPS_BY_PRECISION, QUANTITIES, TEXT_COLUMN
 from finitewatch.wire.source import Variable
 
 _MAX_HINTS = 20
+_ALIKE = 0.8  # stricter than for syntax errors: most jobs lack most counters on purpose
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +79,8 @@ class Plan:
 
     @cached_property
     def hints(self) -> dict[str, str]:
-        """For each of the user's metrics that looks absent by mistake, what the mistake is."""
-        hints = dict(self.faults)
+        """For each of the user's metrics and limits that seems to miss by mistake, the mistake."""
+        hints = {name: f"it is absent. {fault}" for name, fault in self.faults.items()}
         absent = [
             output.metric
             for name, output in self.outputs.items()
@@ -87,7 +88,11 @@ class Plan:
         ]
         for metric in absent[:_MAX_HINTS]:
             if error := self._likely_mistake(metric):
-                hints.setdefault(metric.name, metric.fault(error))
+                hints.setdefault(metric.name, f"it is absent. {metric.fault(error)}")
+        unused = self.rules.limits.keys() - self._schema.keys() - self.rules.metrics.keys()
+        for name in sorted(unused - set(QUANTITIES))[:_MAX_HINTS]:
+            if near := nearest(name, self._schema.keys() - self.rules.limits.keys(), _ALIKE):
+                hints[name] = f"its limits apply to nothing in these records; did you mean {near}?"
         return hints
 
     def label(self, column: str) -> str:
@@ -134,13 +139,18 @@ class Plan:
 
     def _likely_mistake(self, metric: Metric) -> FormulaError | None:
         known = (self._schema.keys() | self.rules.metrics.keys()) - {metric.name}
+        used = set(tree.names(metric.tree))
         for node in tree.walk(metric.tree):
-            if isinstance(node, tree.Variable) and node.name not in self.variables:
+            if (
+                isinstance(node, tree.Variable)
+                and node.name not in self.variables
+                and used <= known
+            ):
                 hint = suggestion(f"${node.name}", (f"${name}" for name in self.variables))
                 return FormulaError(f"the sender gave no ${node.name}{hint}", node.offset)
             if isinstance(node, tree.Name) and node.name not in known:
                 # A name that the formula also uses is a sibling, not a correction.
-                near = nearest(node.name, known - set(tree.names(metric.tree)))
+                near = nearest(node.name, known - used, _ALIKE)
                 if near is not None:
                     cause = f"these records have no {node.name}; did you mean {near}?"
                     return FormulaError(cause, node.offset)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
 import polars as pl
 
 from finitewatch.stages.names import JOB, NODE, RANK, RECEIVED, RECORD
@@ -27,14 +28,15 @@ class Recent:
         self._bytes = 0
 
     def add(self, frame: pl.DataFrame) -> int:
-        """Returns the number of rows that had to go. The newest frame always stays."""
-        if not frame.height:
-            return 0
-        size = int(frame.estimated_size()) + frame.width * _COLUMN_OVERHEAD_BYTES
-        self._frames.append((frame, size))
-        self._bytes += size
+        """Returns the number of rows that had to go."""
         evicted = 0
-        while self._bytes > self._max_bytes and len(self._frames) > 1:
+        while frame.height and _size(frame) > self._max_bytes:
+            evicted += (gone := (frame.height + 1) // 2)
+            frame = frame[np.arange(gone, frame.height)]  # a copy: a slice would hold on to it all
+        if frame.height:
+            self._frames.append((frame, _size(frame)))
+            self._bytes += _size(frame)
+        while self._bytes > self._max_bytes:
             oldest, size = self._frames.popleft()
             self._bytes -= size
             evicted += oldest.height
@@ -44,6 +46,11 @@ class Recent:
         return tuple(frame for frame, _ in self._frames)
 
 
+def _size(frame: pl.DataFrame) -> int:
+    views = 16 * frame.height * frame.dtypes.count(pl.String())  # which the estimate leaves out
+    return int(frame.estimated_size()) + views + frame.width * _COLUMN_OVERHEAD_BYTES
+
+
 def records_of(
     frames: Sequence[pl.DataFrame], which: str, job_id: str, since_ns: int
 ) -> pl.DataFrame:
@@ -51,4 +58,6 @@ def records_of(
     mine = (pl.col(JOB) == job_id) & (pl.col(RECEIVED).dt.epoch("ns") >= since_ns)
     parts = [part.drop(JOB) for frame in frames if (part := frame.filter(mine)).height]
     empty = pl.DataFrame(schema=SCHEMAS[which])
-    return pl.concat([empty, *parts], how="diagonal_relaxed").sort(RECORD, maintain_order=True)
+    records = pl.concat([empty, *parts], how="diagonal_relaxed").sort(RECORD, maintain_order=True)
+    # A counter that came both signed and unsigned is now Int128, which Arrow does not have.
+    return records.cast({pl.Int128: pl.Decimal(38, 0)})

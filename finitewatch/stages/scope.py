@@ -15,6 +15,14 @@ from finitewatch.packs.pack import Limits
 from finitewatch.wire.source import Variable
 
 
+def _in_single_precision(limits: Limits) -> Limits:
+    """A float32 holds neither 0.1 nor -999.9, but their nearest neighbours."""
+    low, high, *sentinels = pl.Series(
+        [limits.min, limits.max, *limits.sentinels], dtype=pl.Float32, strict=False
+    )
+    return Limits(low, high, tuple(sentinels))
+
+
 class Scope:
     def __init__(
         self,
@@ -36,8 +44,10 @@ class Scope:
         if value.type is not Type.NOTHING:
             value = shared(self.program, value)
         limits = self._limits.get(name)
-        is_limited = limits is not None and value.type is Type.NUMBER
-        self._values[name] = self._limited(value, limits) if limits and is_limited else value
+        if limits and self._schema.get(name) == pl.Float32:
+            limits = _in_single_precision(limits)
+        is_number = value.type is Type.NUMBER
+        self._values[name] = self._limited(value, limits) if limits and is_number else value
         return value.expr
 
     def lookup(self, name: str) -> Value:

@@ -18,6 +18,7 @@ class Ledger:
     watched_ns: int = 0
     next_record: int = 0
     next_entry: int = 0
+    packs: str = ""  # the fingerprint of the formulas behind the window table
     roster: Roster = field(default_factory=Roster)
     counts: dict[str, int] = field(default_factory=dict)  # daemon-wide, as "what:label"
     noticed: dict[str, set[str]] = field(default_factory=dict)  # job -> "cause:metric"

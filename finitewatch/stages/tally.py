@@ -19,7 +19,7 @@ from finitewatch.wire.columns import BYTES, DURATION, FLOPS, KERNEL
 from finitewatch.wire.source import Source
 
 _MAX_PENDING_ROWS = 65_536
-_MAX_PENDING_CELLS = 4 << 20
+_MAX_PENDING_CELLS = 1 << 20  # each may become a row of the quarantine
 _MAX_NOTICES_PER_JOB = 500
 _LIFETIME = [JOB, KERNEL, FIRST, "launches"] + [
     f"{statistic}:{name}"
@@ -40,11 +40,16 @@ class Tally:
         self.recent = {which: Recent(policy.recent_bytes // len(SCHEMAS)) for which in SCHEMAS}
 
     def add_batch(self, arrival: Arrival) -> None:
-        self._pending[self._runner.shape(arrival)].append(arrival)
-        self._pending_rows += arrival.table.num_rows
-        self._pending_cells += arrival.table.num_rows * arrival.table.num_columns
-        if self._pending_rows >= _MAX_PENDING_ROWS or self._pending_cells >= _MAX_PENDING_CELLS:
-            self.settle()
+        shape, table = self._runner.shape(arrival), arrival.table
+        step = _MAX_PENDING_CELLS // table.num_columns
+        for start in range(0, table.num_rows, step):
+            part = table if table.num_rows <= step else table.slice(start, step)
+            first = arrival.first_record + start
+            self._pending[shape].append(replace(arrival, table=part, first_record=first))
+            self._pending_rows += part.num_rows
+            self._pending_cells += part.num_rows * part.num_columns
+            if self._pending_rows >= _MAX_PENDING_ROWS or self._pending_cells >= _MAX_PENDING_CELLS:
+                self.settle()
 
     def add_node(self, source: Source, order: int, *, records: int = 0, dropped: int = 0) -> None:
         self._node_rows.append((source.job_id, source.node, order, records, dropped))

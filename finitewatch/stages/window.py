@@ -8,6 +8,7 @@ from finitewatch.formula.errors import FormulaError
 from finitewatch.formula.summaries import Part
 from finitewatch.formula.values import Type
 from finitewatch.packs.rules import Rules
+from finitewatch.stages.filter import non_finite_kind
 from finitewatch.stages.scope import Scope
 from finitewatch.wire.columns import QUANTITIES
 from finitewatch.wire.source import Variable
@@ -16,7 +17,7 @@ from finitewatch.wire.source import Variable
 def metric_values(
     sums: pl.DataFrame, rules: Rules, variables: Mapping[str, Variable]
 ) -> pl.DataFrame:
-    """A column per metric, null where it is absent or invalid, and a row per row of `sums`.
+    """For each row of `sums` and each metric, a struct of its `value` and its `kind` if invalid.
 
     A formula without aggregates gives the mean of its finite values.
     """
@@ -33,14 +34,27 @@ def metric_values(
                 continue
             if value.type is not Type.NUMBER:
                 continue
-            scope.define(name, value)
+            raw = scope.define(name, value)
             result = scope.lookup(name).expr
         elif f"sum:{name}" in sums and name not in QUANTITIES:
-            result = pl.col(f"sum:{name}") / pl.col(f"n:{name}")
+            count = pl.col(f"n:{name}")
+            raw = result = pl.when(count > 0).then(pl.col(f"sum:{name}") / count)
         else:
             continue
-        outputs.append(pl.when(result.is_finite()).then(result).alias(name))
+        kind = (
+            pl.when(result.is_null() | result.is_finite())
+            .then(None)
+            .when(raw.is_finite())
+            .then(pl.lit("out_of_range"))
+            .otherwise(non_finite_kind(raw))
+        )
+        outputs.append(pl.struct(value=result, kind=kind).alias(name))
     return scope.program.run(finished, outputs) if outputs else pl.DataFrame()
+
+
+def without_metrics(window: pl.DataFrame) -> pl.DataFrame:
+    """Sums of other formulas must not be mixed with new ones. The roofline's quantities stay."""
+    return window.select(c for c in window.columns if c.partition(":")[2] in ("", *QUANTITIES))
 
 
 def _statistic(part: Part) -> str:

@@ -32,6 +32,8 @@ def decode_object(frame: bytes, what: str) -> dict[str, Any]:
 
 
 def check_text(name: str, value: object, max_chars: int) -> str:
+    if value is None:
+        raise FieldError(f"{name} is missing")
     if not isinstance(value, str) or not 0 < len(value) <= max_chars:
         raise FieldError(f"{name} must be text of 1 to {max_chars} characters, not {value!r:.60}")
     try:
@@ -42,8 +44,11 @@ def check_text(name: str, value: object, max_chars: int) -> str:
 
 
 def check_count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value <= _MAX_INTEGER:
-        raise FieldError(f"{name} must be a whole number from 0 up, not {value!r:.60}")
+    """Small enough that many of them can be added up in 64 bits."""
+    if value is None:
+        raise FieldError(f"{name} is missing")
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**48:
+        raise FieldError(f"{name} must be a whole number from 0 to 2**48 - 1, not {value!r:.60}")
     return value
 
 

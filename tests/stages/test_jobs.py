@@ -103,3 +103,19 @@ def test_recent_records_stay_within_their_bytes_and_count_what_left():
     assert kept.estimated_size() < 100_000
     assert kept["index"].max() == 19
     assert kept.height + run.metrics().total("evicted_rows_total", set="clean") == 10_000
+
+
+def test_a_flood_of_invalid_values_keeps_to_the_buffer_too():
+    run = Offline(recent_bytes=200_000)
+    run.send({"kernel": ["k"] * 20_000, "x": math.nan})
+    kept = run.records("quarantine")
+    assert 0 < kept.estimated_size() < 100_000
+    assert kept.height + run.metrics().total("evicted_rows_total", set="quarantine") == 20_000
+
+
+def test_a_killed_attempt_does_not_make_a_finished_job_silent():
+    run = Offline(silent_after_seconds=2)
+    run.send(ROW)
+    run.say("goodbye", node="n1", attempt=1)
+    run.idle(5)
+    assert states(run) == {"job": "ended"}

@@ -6,7 +6,8 @@ import pyarrow as pa
 import pytest
 
 from finitewatch.stages.batch import BatchRunner
-from tests.rig.offline import Offline
+from finitewatch.stages.pipeline import Pipeline
+from tests.rig.offline import Offline, catalog_of
 
 inf, nan = math.inf, math.nan
 
@@ -157,3 +158,60 @@ def test_a_batch_that_breaks_a_stage_is_set_aside_alone(monkeypatch):
     outcomes = run.metrics().by("records_total", "outcome")
     assert (outcomes["processed"], outcomes["set_aside"]) == (5, 2)
     assert "planted" in run.notices()[0].text
+
+
+def test_an_invalid_aggregate_is_shown_as_such_and_spoils_what_uses_it():
+    run = Offline("metrics: {share: {expr: SUM(a) / SUM(b), max: 1}, percent: {expr: share * 100}}")
+    run.send({"kernel": ["fine", "high", "idle"], "a": [1, 5, 1], "b": [2, 1, 0]})
+    scraped = run.metrics()
+    assert scraped.by("metric_value", "kernel", "metric") == {
+        ("fine", "share"): 0.5,
+        ("fine", "percent"): 50,
+    }
+    assert scraped.by("metric_invalid", "kernel", "kind", metric="share") == {
+        ("high", "out_of_range"): 1,
+        ("idle", "posinf"): 1,
+    }
+
+
+def test_sums_of_an_old_formula_are_not_mixed_with_a_new_one():
+    run = Offline("metrics: {m: {expr: SUM(a) / SUM(b)}}")
+    row = {"kernel": "k", "a": 1, "b": 4, "flops": 1}
+    run.send(row)
+    run.snapshot()
+    run.catalog = catalog_of("metrics: {m: {expr: SUM(b) / SUM(a)}}")
+    run.pipeline = Pipeline(run.catalog, run.policy, run.pipeline.state)
+    run.send(row)
+    assert run.metrics().total("metric_value") == 4
+    assert run.roofline()["kernels"][0]["counts"]["flops"]["finite"] == 2
+
+
+def test_a_column_of_nulls_does_not_cost_integers_their_exactness():
+    run = Offline("metrics: {d: {expr: 'COALESCE(better, end) - start'}}")
+    run.send({"kernel": "k", "better": None, "end": 2**60 + 100, "start": 2**60})
+    assert run.records("clean")["d"].to_list() == [100]
+
+
+def test_limits_of_float32_counters_are_float32_too():
+    run = Offline("counters: {x: {max: 0.1, sentinels: [-999.9]}}")
+    run.send({"kernel": ["edge", "blank"], "x": np.float32([0.1, -999.9])})
+    assert cells(run) == [("blank", "x", "out_of_range", "sentinel")]
+
+
+def test_flops_of_every_precision_are_never_negative():
+    run = Offline()
+    run.send({"kernel": "k", "flops_tf32": -5, "flops_fp64": 10})
+    assert [cell[1] for cell in cells(run)] == ["flops_tf32", "flops"]
+
+
+def test_a_counter_that_came_signed_and_unsigned_can_be_read_back():
+    run = Offline()
+    run.send({"kernel": "k", "x": np.uint64([2**64 - 1])})
+    run.send({"kernel": "k", "x": -1})
+    assert run.records("clean").to_arrow()["x"].to_pylist() == [2**64 - 1, -1]
+
+
+def test_a_misspelt_limit_gets_a_near_name():
+    run = Offline("counters: {SQ_WAVESS: {max: 1}}")
+    run.send({"kernel": "k", "SQ_WAVES": 2})
+    assert "did you mean SQ_WAVES?" in run.notices()[0].text

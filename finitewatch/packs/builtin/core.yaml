@@ -7,6 +7,22 @@ counters:
   l2_bytes: {min: 0}
   l1_bytes: {min: 0}
   lds_bytes: {min: 0}
+  flops_fp64: {min: 0}
+  flops_fp32: {min: 0}
+  flops_tf32: {min: 0}
+  flops_fp16: {min: 0}
+  flops_bf16: {min: 0}
+  flops_fp8: {min: 0}
+  flops_fp6: {min: 0}
+  flops_fp4: {min: 0}
+  flops_matrix_fp64: {min: 0}
+  flops_matrix_fp32: {min: 0}
+  flops_matrix_tf32: {min: 0}
+  flops_matrix_fp16: {min: 0}
+  flops_matrix_bf16: {min: 0}
+  flops_matrix_fp8: {min: 0}
+  flops_matrix_fp6: {min: 0}
+  flops_matrix_fp4: {min: 0}
 
 metrics:
   flops:

@@ -11,26 +11,23 @@ variables:
 metrics:
   flops_fp16:
     unit: FLOP
-    min: 0
     expr: >-
       64 * (SQ_INSTS_VALU_ADD_F16 + SQ_INSTS_VALU_MUL_F16 + SQ_INSTS_VALU_TRANS_F16
       + 2 * SQ_INSTS_VALU_FMA_F16)
   flops_fp32:
     unit: FLOP
-    min: 0
     expr: >-
       64 * (SQ_INSTS_VALU_ADD_F32 + SQ_INSTS_VALU_MUL_F32 + SQ_INSTS_VALU_TRANS_F32
       + 2 * SQ_INSTS_VALU_FMA_F32)
   flops_fp64:
     unit: FLOP
-    min: 0
     expr: >-
       64 * (SQ_INSTS_VALU_ADD_F64 + SQ_INSTS_VALU_MUL_F64 + SQ_INSTS_VALU_TRANS_F64
       + 2 * SQ_INSTS_VALU_FMA_F64)
-  flops_matrix_fp16: {unit: FLOP, min: 0, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_F16}
-  flops_matrix_bf16: {unit: FLOP, min: 0, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_BF16}
-  flops_matrix_fp32: {unit: FLOP, min: 0, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_F32}
-  flops_matrix_fp64: {unit: FLOP, min: 0, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_F64}
+  flops_matrix_fp16: {unit: FLOP, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_F16}
+  flops_matrix_bf16: {unit: FLOP, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_BF16}
+  flops_matrix_fp32: {unit: FLOP, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_F32}
+  flops_matrix_fp64: {unit: FLOP, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_F64}
 
   lds_bytes:
     unit: bytes
