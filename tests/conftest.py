@@ -43,6 +43,7 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(autouse=True)
 def _no_launcher(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     for name in list(os.environ):
         if name.startswith(("FINITEWATCH_", "SLURM", "TORCHELASTIC_", "KUBERNETES_", "NODE_NAME")):
             monkeypatch.delenv(name)

@@ -36,7 +36,11 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a kernel's name, in an ASCII locale
     app = typer.Typer(
-        callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+        callback=_root,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
     )
     for command in (serve, demo, send, roofline, ceilings, check):
         app.command()(command)

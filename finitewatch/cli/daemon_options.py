@@ -26,7 +26,12 @@ Http = Annotated[
     typer.Option(metavar="HOST:PORT", help="Where metrics are served.", show_default=DEFAULT_HTTP),
 ]
 DataDir = Annotated[
-    Path | None, typer.Option(metavar="FOLDER", help="Where the journal and the rooflines go.")
+    Path | None,
+    typer.Option(
+        metavar="FOLDER",
+        help="Where the journal and the rooflines go.",
+        show_default="~/.local/state/finitewatch",
+    ),
 ]
 Packs = Annotated[
     list[Path] | None,

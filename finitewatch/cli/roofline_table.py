@@ -4,6 +4,7 @@ from finitewatch.cli import terminal
 from finitewatch.roofline import captions
 from finitewatch.roofline.captions import LEVEL_NAMES, Json
 
+_WIDE = 110  # narrower terminals get one level only
 _OF_KERNEL = ("kernel", "launches", "mean_seconds", "mean_flops", "flop_rate", "precision")
 _SOURCES = ("flops_source", "bytes_source", "time_source")
 _OF_POINT = ("mean_bytes", "intensity", "roof", "above_roof", "excluded")
@@ -11,15 +12,21 @@ _OF_POINT = ("mean_bytes", "intensity", "roof", "above_roof", "excluded")
 
 def print_roofline(report: Json) -> None:
     kernels = sorted(report["kernels"], key=captions.total_seconds, reverse=True)
-    levels = list(kernels[0]["levels"]) if kernels else []
+    levels = [
+        level
+        for level in LEVEL_NAMES
+        if any(k["levels"].get(level, {}).get("intensity") is not None for k in kernels)
+    ]
+    if terminal.width() < _WIDE:
+        levels = levels[:1]
     numbers = [
         "launches",
         "mean time",
         "rate",
-        *(LEVEL_NAMES[level] for level in levels),
+        *(f"{LEVEL_NAMES[n]} F/B" for n in levels),
         "of roof",
     ]
-    name_width = max(16, terminal.width() - 46 - 9 * len(levels))
+    name_width = max(16, terminal.width() - 45 - 10 * len(levels))
     terminal.print_table(
         ["kernel", *numbers],
         (
@@ -35,11 +42,11 @@ def print_roofline(report: Json) -> None:
         ),
         numbers=numbers,
     )
-    terminal.say(f"{captions.provenance(report)} Under each level: FLOPs per byte.")
+    terminal.say(captions.provenance(report).replace("UTC. ", "UTC.\n") + " F/B: FLOPs per byte.")
+    if any(point["above_roof"] for kernel in kernels for point in kernel["levels"].values()):
+        terminal.say("Above 100%: the roof was measured low, or the bytes came from a cache.")
     for reason, where, names in captions.exclusions(kernels):
-        terminal.say(
-            f"No point for {where} of {len(names)} kernel{'s' * (len(names) > 1)}: {reason}."
-        )
+        terminal.say(f"No point for {where} of {captions.counted(len(names), 'kernel')}: {reason}.")
 
 
 def print_roofline_csv(report: Json) -> None:

@@ -94,7 +94,8 @@ def print_rows(form: Format, key: str, headers: Sequence[str], rows: list[dict[s
     elif form is Format.CSV:
         print_csv(headers, cells)
     else:
-        print_table(headers, cells)
+        numbers = [h for h in headers if rows and all(type(row[h]) is int for row in rows)]
+        print_table(headers, cells, numbers=numbers)
 
 
 def write_file(path: Path, content: bytes) -> None:

@@ -94,6 +94,8 @@ def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
     config = Config()
     if path is not None:
         document = read_yaml(path)
+        if keys := sorted({"metrics", "counters"} & document.content.keys()):
+            raise SettingsError(f"{document.place(keys[0])}: this is a pack; pass it with --pack")
         config = document.validate(Config)
         places |= {name: document.place(name) for name in places if name not in changes}
         found = {"packs": tuple(path.parent / pack.expanduser() for pack in config.packs)}

@@ -1,6 +1,7 @@
 """The words that go with a roofline, in pictures and in tables."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +9,10 @@ from typing import Any
 Json = Mapping[str, Any]
 
 LEVEL_NAMES = {"dram": "DRAM", "l2": "L2", "l1": "L1", "lds": "LDS"}
+_BOILERPLATE = re.compile(
+    r"^void | ?(\[clone \.kd\]|\(\.kd\)|\.kd)$|\b\w+::|\(anonymous namespace\)::"
+)
+_PARAMETERS = re.compile(r"\([^()]*\)$")
 _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 
 
@@ -17,7 +22,11 @@ def printable(text: str) -> str:
 
 
 def shorten(name: str, width: int) -> str:
-    """Kernels often differ only in their last template arguments, so both ends stay."""
+    """What every C++ kernel's name has goes first, and then the middle."""
+    if len(name) > width:
+        name = _BOILERPLATE.sub("", name[:4096]) or name
+    if len(name) > width and name.endswith(")"):
+        name = _PARAMETERS.sub("", name) or name
     name = name if len(name) <= 4 * width else name[: 2 * width] + name[-2 * width :]
     name = printable(name)
     tail = width // 3
@@ -41,6 +50,10 @@ def duration(seconds: float | None) -> str:
     return f"{seconds * 1e9:.3g} ns"
 
 
+def counted(count: int, one: str, many: str | None = None) -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
 def total_seconds(kernel: Json) -> float:
     return float((kernel["mean_seconds"] or 0.0) * kernel["launches"])
 
@@ -54,7 +67,9 @@ def provenance(report: Json) -> str:
         return "No kernel records yet"
     span = " to ".join(window[end][:19].replace("T", " ") for end in ("start", "end"))
     return (
-        f"{window['launches']:,} launches of {len(report['kernels']):,} kernels, {span} UTC. "
+        f"{counted(window['launches'], 'launch', 'launches')} of "
+        f"{counted(len(report['kernels']), 'kernel')}, "
+        f"{span} UTC. "
         f"FLOPs {sources('flops_source')}, bytes {sources('bytes_source')}, "
         f"{sources('time_source')} time."
     )

@@ -76,7 +76,7 @@ def _titles(figure: Figure, report: Json, height: float) -> None:
     on = f" on {captions.shorten(report['gpu_model'], 40)}" if report["gpu_model"] else ""
     title = f"Roofline of job {captions.shorten(report['job_id'], 50)}{on}"
     ceilings = report["ceilings"]
-    roof = "No roof is known for this machine."
+    roof = "No roof is known for this machine; `finitewatch ceilings` measures one."
     if ceilings:
         roof = f"Roof: {captions.shorten(ceilings['origin'] or 'as declared', 110)}."
     figure.text(0.03, 1 - 0.33 / height, title, size=14, weight="bold", color=_INK)
@@ -217,7 +217,7 @@ def _excluded(kernels: Sequence[Json]) -> list[_Line]:
     groups = captions.exclusions(kernels)
     lines = [("Points that cannot be drawn", _INK, True)] if groups else []
     for reason, levels, names in groups[:_REASONS]:
-        count = f"{len(names):,} kernel{'s' * (len(names) > 1)}"
+        count = captions.counted(len(names), "kernel")
         lines.append((f"{levels} of {count}: {reason}", _INK, False))
         shown = [captions.shorten(name, 130) for name in names[:_NAMES_PER_REASON]]
         if len(names) > len(shown):

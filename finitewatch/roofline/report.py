@@ -4,12 +4,13 @@ from datetime import UTC, datetime
 
 import polars as pl
 
+from finitewatch.packs.catalog import ARCHITECTURE
 from finitewatch.roofline.points import Json, kernel_entry
 from finitewatch.stages.names import FIRST, JOB, KINDS, SLICE
 from finitewatch.stages.state import Snapshot
 from finitewatch.stages.totals import merge_rows
 from finitewatch.wire.columns import BYTES, KERNEL
-from finitewatch.wire.source import Ceilings
+from finitewatch.wire.source import Ceilings, Source
 
 FORMAT_VERSION = 1
 
@@ -48,7 +49,7 @@ def roofline_report(snapshot: Snapshot, job_id: str) -> Json:
         },
         "ceilings": _ceilings(ceilings),
         "kernels": kernels,
-        "warnings": _warnings(kernels, unlisted),
+        "warnings": _warnings(kernels, unlisted) + _lacking_pack(kernels, job.source),
     }
 
 
@@ -64,6 +65,14 @@ def _ceilings(ceilings: Ceilings | None) -> Json:
             for precision, peak in ceilings.compute.items()
         },
     }
+
+
+def _lacking_pack(kernels: list[Json], source: Source) -> list[str]:
+    architecture = source.variables.get(ARCHITECTURE)
+    has_flops = any(k["counts"]["flops"]["absent"] < k["launches"] for k in kernels)
+    if architecture is None or has_flops or not kernels:
+        return []
+    return [f"no pack computes FLOPs from these {architecture} counters; `serve --pack` adds one"]
 
 
 def _warnings(kernels: list[Json], unlisted: int) -> list[str]:

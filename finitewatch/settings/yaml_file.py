@@ -5,7 +5,6 @@ Scalars reach the model as text and it converts them. YAML 1.1's own guesses are
 """
 
 import codecs
-from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -53,14 +52,16 @@ class Document:
         keys = tuple(key for key in fault["loc"] if key != "[key]")
         cause = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "extra_forbidden":
-            known = list(_keys_at(model, keys[:-1]))
+            known = list(_model_at(model, keys[:-1]).model_fields)
             near = get_close_matches(str(keys[-1]).lower(), known, n=1)
             hint = f"did you mean {near[0]}?" if near else f"there are {', '.join(known)}"
             cause = f"unknown key; {hint}"
         elif fault["type"] == "missing":
             cause = "this key is required"
         elif fault["type"] in ("model_type", "dict_type"):
-            cause = f"expected keys and values, found {fault['input']!r:.60}"
+            needed = _required_keys(model, keys) if fault["type"] == "model_type" else []
+            example = f" such as {{{needed[0]}: ...}}" if needed else ""
+            cause = f"expected keys and values{example}, found {fault['input']!r:.60}"
         elif fault["type"] in ("tuple_type", "list_type"):
             cause = f"expected a list such as [a, b], found {fault['input']!r:.60}"
         elif fault["type"] != "value_error":
@@ -127,10 +128,16 @@ def _plain(path: Path, node: yaml.Node, keys: KeyPath, lines: dict[KeyPath, int]
     return {key: value for key, value in (merged | own).items() if value is not None}
 
 
-def _keys_at(annotation: Any, keys: KeyPath) -> Iterator[str]:
+def _required_keys(model: type[BaseModel], keys: KeyPath) -> list[str]:
+    return [
+        key for key, field in _model_at(model, keys).model_fields.items() if field.is_required()
+    ]
+
+
+def _model_at(annotation: Any, keys: KeyPath) -> Any:
     for key in keys:
         if isinstance(annotation, type) and issubclass(annotation, BaseModel):
             annotation = annotation.model_fields[str(key)].annotation
         else:
             annotation = get_args(annotation)[-1]
-    yield from annotation.model_fields
+    return annotation

@@ -84,4 +84,5 @@ def test_another_architecture_gets_no_figures_from_the_gfx90a_pack(captures, ser
     (kernel,) = daemon.roofline("j")["kernels"]
     assert (kernel["launches"], kernel["mean_seconds"], kernel["mean_flops"]) == (3, 0, None)
     assert kernel["levels"]["dram"]["excluded"] == "zero_duration"
+    assert "no pack computes FLOPs from these gfx942" in daemon.roofline("j")["warnings"][0]
     eventually(lambda: list(daemon.data_dir.glob("rooflines/*/latest.svg")))
