@@ -7,9 +7,13 @@ The names in `__all__` are the whole Python API. Each is imported on first use, 
 from importlib import import_module
 from typing import Any
 
-__all__ = ["Client"]
+__all__ = ["Client", "census", "nan_to_num"]
 
-_HOMES = {"Client": "finitewatch.client.client"}
+_HOMES = {
+    "Client": "finitewatch.client.client",
+    "census": "finitewatch.tensors.census",
+    "nan_to_num": "finitewatch.tensors.replace",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,7 @@ from finitewatch.cli.ceilings import ceilings
 from finitewatch.cli.check import check
 from finitewatch.cli.demo import demo
 from finitewatch.cli.roofline import roofline
+from finitewatch.cli.scan import scan
 from finitewatch.cli.send import send
 from finitewatch.cli.serve import serve
 
@@ -35,6 +36,10 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a kernel's name, in an ASCII locale
+    make_app()(prog_name="finitewatch")
+
+
+def make_app() -> typer.Typer:
     app = typer.Typer(
         callback=_root,
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -42,6 +47,6 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, demo, send, roofline, ceilings, check):
+    for command in (serve, demo, send, roofline, scan, ceilings, check):
         app.command()(command)
-    app(prog_name="finitewatch")
+    return app

@@ -1,0 +1,1 @@
+"""Counting and replacing NaN and Inf in arrays. This runs inside jobs."""

@@ -1,0 +1,45 @@
+import math
+import time
+
+import pytest
+import torch
+
+from finitewatch import census, nan_to_num
+from finitewatch.tensors.readings import Readings
+from tests.rig.tensors import SMALL, WIDE, counts_of, expected_counts, random_bits
+from tests.tensors.kernel_checks import check_kernels
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dtype", SMALL + WIDE, ids=str)
+def test_the_kernels_agree_with_pytorch(dtype):
+    check_kernels("cuda:0", dtype)
+    tensor = random_bits(dtype).cuda()
+    assert counts_of(census(tensor, first=1)) == expected_counts(tensor)
+    assert census(nan_to_num(tensor, 1.0)).invalid == 0
+
+
+def test_more_elements_than_32_bits_can_count():
+    tensor = torch.full((2**32 + 5,), math.nan, dtype=torch.float16, device="cuda")
+    tensor[-1] = -3
+    assert counts_of(census(tensor)) == (2**32 + 4, 0, 0, 2**32 + 5, 3)
+
+
+def test_readings_wait_for_nothing_and_follow_their_stream():
+    readings, side = Readings(), torch.cuda.Stream()
+    tensors = [torch.ones(1000, device="cuda") for _ in range(3000)]
+    for is_warm in (False, True, True):
+        torch.cuda.synchronize()
+        torch.cuda.set_sync_debug_mode("error" if is_warm else "default")
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10**9)
+            tensors[0].fill_(math.inf)
+            taken = [readings.take(tensors[0]), *readings.take_many(tensors)]
+            tensors[0].fill_(1)
+        readings.seal()
+        torch.cuda.set_sync_debug_mode("default")
+        assert not (is_warm and readings.poll())
+        while not readings.poll():
+            time.sleep(0.01)
+        assert [r.counts for r in taken] == [(0, 1000, 0, 0)] * 2 + [(0, 0, 0, 1)] * 2999
