@@ -1,18 +1,22 @@
 PYTHON ?= python3
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-gpu test-install lint format clean
+.PHONY: help demo test gpu bench-watching test-install lint format clean
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 demo: .venv-demo/installed ## Run the daemon and a job that overflows (ARGS="--duration 5")
 	.venv-demo/bin/finitewatch demo $(ARGS)
 
 test: .venv/installed ## Run the tests (ARGS="tests/formula -x")
-	.venv/bin/python -m pytest $(ARGS)
+	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-test-gpu: ## Run the GPU tests in PYTHON, which needs PyTorch, pytest, hypothesis, pyarrow and pyzmq
-	$(PYTHON) -m pytest --gpu -s tests/gpu $(ARGS)
+gpu: ## Run every GPU check and benchmark in PYTHON, which needs finitewatch and PyTorch for the GPU
+	PYTHON=$(PYTHON) bash benchmarks/gpu/all.sh
+
+bench-watching: .venv/installed ## Measure the cost of a watched step, census and nan_to_num
+	.venv/bin/python benchmarks/tensors.py
+	.venv/bin/python benchmarks/step.py
 
 test-install: .venv/installed ## Install the last commit from a wheel and from git, and run each demo
 	bash .ci/try-install .venv/bin/python

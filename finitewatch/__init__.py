@@ -7,12 +7,14 @@ The names in `__all__` are the whole Python API. Each is imported on first use, 
 from importlib import import_module
 from typing import Any
 
-__all__ = ["Client", "census", "nan_to_num"]
+__all__ = ["Client", "census", "nan_to_num", "set_step", "watch"]
 
 _HOMES = {
     "Client": "finitewatch.client.client",
     "census": "finitewatch.tensors.census",
     "nan_to_num": "finitewatch.tensors.replace",
+    "set_step": "finitewatch.watching.api",
+    "watch": "finitewatch.watching.api",
 }
 
 

@@ -58,6 +58,24 @@ def captures():
 
 
 @pytest.fixture(scope="session")
+def training():
+    folder = ROOT.parent / "shared" / "training"
+    if not folder.is_dir():
+        pytest.skip("needs the training scripts in ../shared/training")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory):
+    """One real daemon for all the tests of a file."""
+    from tests.rig.daemon_process import DaemonProcess
+
+    process = DaemonProcess(tmp_path_factory.mktemp("daemon")).start()
+    yield process
+    process.kill()
+
+
+@pytest.fixture(scope="session")
 def program():
     def find(name):
         return shutil.which(name) or pytest.skip(f"needs {name} on the PATH")

@@ -10,10 +10,13 @@ import typer
 from finitewatch.cli.ceilings import ceilings
 from finitewatch.cli.check import check
 from finitewatch.cli.demo import demo
+from finitewatch.cli.explain import explain
 from finitewatch.cli.roofline import roofline
+from finitewatch.cli.run import run
 from finitewatch.cli.scan import scan
 from finitewatch.cli.send import send
 from finitewatch.cli.serve import serve
+from finitewatch.cli.status import status
 
 
 def _print_version(wanted: bool) -> None:
@@ -47,6 +50,7 @@ def make_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in (serve, demo, send, roofline, scan, ceilings, check):
+    app.command(context_settings={"allow_interspersed_args": False})(run)
+    for command in (status, explain, serve, demo, send, roofline, scan, ceilings, check):
         app.command()(command)
     return app

@@ -43,6 +43,8 @@ def print_roofline(report: Json) -> None:
         numbers=numbers,
     )
     terminal.say(captions.provenance(report).replace("UTC. ", "UTC.\n") + " F/B: FLOPs per byte.")
+    if coverage := captions.coverage(report):
+        terminal.say(coverage)
     if any(point["above_roof"] for kernel in kernels for point in kernel["levels"].values()):
         terminal.say("Above 100%: the roof was measured low, or the bytes came from a cache.")
     for reason, where, names in captions.exclusions(kernels):

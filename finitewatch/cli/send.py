@@ -66,13 +66,15 @@ def send(
 
 
 def _deliver(capture: "Capture", job_id: str, endpoint: str, timeout: float) -> None:
-    from finitewatch.client.client import Client
+    from finitewatch.client.client import OwnClient
 
     # The capture says where it was made; this machine's launcher and roof say nothing about it.
     identity: dict[str, Any] = asdict(capture.machine) | {"job_id": job_id, "attempt": 0}
     ceilings = None if capture.ceilings is None else asdict(capture.ceilings)
     os.environ.pop("FINITEWATCH_CEILINGS", None)
-    with Client(endpoint, ceilings=ceilings, buffer_bytes=_BUFFER_BYTES, **identity) as client:
+    with OwnClient(
+        endpoint, imported=True, ceilings=ceilings, buffer_bytes=_BUFFER_BYTES, **identity
+    ) as client:
         if not client.flush(timeout):
             fail(
                 f"no daemon answered at {endpoint} within {timeout:g} s. Start one with "

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
@@ -22,6 +22,7 @@ from finitewatch.wire.endpoints import check_endpoint
 from finitewatch.wire.fields import FieldError
 from finitewatch.wire.limits import DEFAULT_ENDPOINT
 from finitewatch.wire.source import Source, decode_source
+from finitewatch.wire.tensor_records import Row
 
 _log = logging.getLogger("finitewatch")
 
@@ -29,7 +30,7 @@ _MIN_BUFFER_BYTES = 64 << 10
 
 
 class Client:
-    """Sends kernel records to a daemon, from a background thread.
+    """Sends kernel and tensor records to a daemon, from a background thread.
 
     Unless `block` is set, no call waits for the daemon, and none raises because it is slow or
     down: what does not fit in `buffer_bytes` is dropped, counted and reported. What is not given
@@ -70,6 +71,7 @@ class Client:
         source = Source.from_fields(
             identity.launcher_fields(os.environ, socket.gethostname(), os.getpid())
             | identity.gpu_fields()
+            | self._more_of_the_source()
             | {name: _plain(value) for name, value in given.items() if value is not None}
         ).encode()
         self.job_id = decode_source(source).job_id
@@ -90,11 +92,24 @@ class Client:
     def kernel(
         self, name: str, /, *, stream: Any = None, **columns: Any
     ) -> AbstractContextManager[None]:
-        """Time a `with` block as one launch: on the host, or on a PyTorch or CuPy `stream`."""
+        """Time a `with` block as one launch: on the host, or on a `stream` of the device.
+
+        That is a PyTorch or CuPy stream, or a PyOpenCL queue with profiling enabled.
+        """
         sender = self._sender or self._start()
         if stream is None:
             return HostTimer(sender.launches, name, columns)
         return DeviceTimer(sender.device_timers, stream, name, columns)
+
+    def kernel_event(self, name: str, event: Any, /, **columns: Any) -> None:
+        """Record the launch behind a PyOpenCL event, with the device's own start and end."""
+        (self._sender or self._start()).device_timers.add_event(name, event, columns)
+
+    def observe(
+        self, name: str, array: Any, *, step: int | None = None, phase: str = "forward"
+    ) -> None:
+        """Send the census of a NumPy, PyTorch or PyOpenCL array. Its contents stay here."""
+        (self._sender or self._start()).observations.add(name, array, step, phase)
 
     def flush(self, timeout: float | None = 5.0) -> bool:
         """True once the daemon has acknowledged every record queued so far.
@@ -118,6 +133,9 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _more_of_the_source(self) -> dict[str, Any]:
+        return {}
+
     def _start(self) -> Sender:
         with self._starting:
             if self._sender is None:
@@ -125,6 +143,31 @@ class Client:
                 _open_clients.add(self)
                 _close_when_a_worker_exits()
             return self._sender
+
+
+class OwnClient(Client):
+    """What finitewatch's own commands and probes send beyond the public methods."""
+
+    def __init__(
+        self, *args: Any, world_size: int | None = None, imported: bool = False, **options: Any
+    ) -> None:
+        self._more = {"world_size": world_size, "imported": imported}
+        super().__init__(*args, **options)
+
+    def send_tensor_records(self, rows: Sequence[Row]) -> None:
+        (self._sender or self._start()).tensor_rows.add(rows)
+
+    def set_exit_code(self, code: int) -> None:
+        (self._sender or self._start()).exit_code = code
+
+    def abandon(self) -> None:
+        """Close without waiting. What is queued still has `close_timeout` to leave."""
+        _open_clients.discard(self)
+        if self._sender is not None:
+            self._sender.begin_close()
+
+    def _more_of_the_source(self) -> dict[str, Any]:
+        return self._more
 
 
 def _plain(value: Any) -> Any:

@@ -60,14 +60,48 @@ class _CupyEvents:
         return float(self.cuda.get_elapsed_time(start, end)) if end.done else None
 
 
+@dataclass(frozen=True, slots=True)
+class _OpenclEvents:
+    cl: Any
+    queue: Any
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def record(self) -> Any:
+        try:
+            marker = self.cl.enqueue_barrier(self.queue)
+            self.queue.flush()
+        except self.cl.Error as error:
+            raise RuntimeError(error) from None
+        return marker
+
+    def elapsed_ms(self, start: Any, end: Any) -> float | None:
+        try:
+            if end.command_execution_status > self.cl.command_execution_status.COMPLETE:
+                return None
+            began = end.profile.start if start is end else start.profile.end
+            return float(end.profile.end - began) / 1e6
+        except self.cl.Error as error:
+            raise RuntimeError(error) from None
+
+
 def _events_of(stream: Any) -> _Events:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and isinstance(stream, torch.cuda.Stream):
         return _TorchEvents(torch.cuda, stream)
     if cupy is not None and isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream):
         return _CupyEvents(cupy.cuda, stream)
+    if (cl := sys.modules.get("pyopencl")) is not None and isinstance(stream, cl.CommandQueue):
+        if not stream.properties & cl.command_queue_properties.PROFILING_ENABLE:
+            raise ValueError(
+                "the queue keeps no times; make it with "
+                "properties=pyopencl.command_queue_properties.PROFILING_ENABLE"
+            )
+        return _OpenclEvents(cl, stream)
     raise TypeError(
-        f"stream must be a torch.cuda.Stream or a cupy.cuda.Stream, not {type(stream).__name__}"
+        "stream must be a torch.cuda.Stream, a cupy.cuda.Stream or a pyopencl.CommandQueue, "
+        f"not {type(stream).__name__}"
     )
 
 
@@ -89,6 +123,14 @@ class DeviceTimers:
         else:
             self.drop(1, f"{MAX_WAITING} timed launches are already waiting for the GPU")
         self._collect()
+
+    def add_event(self, kernel: str, event: Any, rest: dict[str, Any]) -> None:
+        cl = sys.modules.get("pyopencl")
+        if cl is None or not isinstance(event, cl.Event):
+            raise TypeError(f"event must be a pyopencl.Event, not {type(event).__name__}")
+        timer = DeviceTimer(self, event.command_queue, kernel, rest)
+        timer.start = timer.end = event
+        self.add(timer)
 
     def wait(self, deadline: float) -> bool:
         try:
@@ -133,7 +175,8 @@ class DeviceTimer:
         self.events = _events_of(stream)
         self.kernel = kernel
         self.rest = rest
-        self.start = self.end = None
+        self.start: Any = None
+        self.end: Any = None
 
     def __enter__(self) -> None:
         self.start = self._record()

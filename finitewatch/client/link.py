@@ -41,6 +41,7 @@ class Link:
         self._sender = uuid.uuid4().hex
         self._flights = {0: _Flight(MessageType.HELLO)}  # by seq, oldest first
         self._next_seq = 1
+        self.exit_code: int | None = None
         self._sent_at = time.monotonic()
         self._connected = self._blocked = False
         # Its own context, because one that was inherited through fork has lost its threads.
@@ -84,7 +85,7 @@ class Link:
                 return
         while len(self._flights) < _URGENT_WINDOW and self._next_seq - self._floor < MAX_WINDOW - 1:
             pieces = self._outbox.take(urgent_only=len(self._flights) >= _WINDOW)
-            if not pieces or not self.launch(MessageType.KERNELS, pieces):
+            if not pieces or not self.launch(pieces[0].type, pieces):
                 break
         has_news = self._outbox.dropped > self._outbox.reported_dropped
         if self.is_idle and (has_news or now - self._sent_at >= HEARTBEAT_SECONDS):
@@ -108,7 +109,8 @@ class Link:
         if self._blocked:
             return False
         rows, dropped = sum(piece.rows for piece in flight.pieces), self._outbox.dropped
-        envelope = Envelope(flight.type, self._sender, seq, self._floor, rows, dropped)
+        exit_code = self.exit_code if flight.type is MessageType.GOODBYE else None
+        envelope = Envelope(flight.type, self._sender, seq, self._floor, rows, dropped, exit_code)
         batch = [join(flight.pieces)] if flight.pieces else []
         try:
             self._socket.send_multipart([envelope.encode(), self._source, *batch], zmq.NOBLOCK)

@@ -17,7 +17,8 @@ import pyarrow as pa
 from finitewatch.client.pieces import MAX_CELLS, TARGET_BYTES, Piece, cut, make_piece
 from finitewatch.client.tables import invalid_rows
 from finitewatch.wire.limits import MAX_FRAME_BYTES
-from finitewatch.wire.messages import Reply
+from finitewatch.wire.messages import MessageType, Reply
+from finitewatch.wire.tensor_records import evidence_rows
 
 _log = logging.getLogger("finitewatch")
 
@@ -84,15 +85,24 @@ class Outbox:
     def is_empty(self) -> bool:
         return not self._unsettled
 
-    def put(self, table: pa.Table, *, wait: bool = False, force: bool = False) -> bool:
+    def put(
+        self,
+        table: pa.Table,
+        kind: MessageType = MessageType.KERNELS,
+        *,
+        wait: bool = False,
+        force: bool = False,
+    ) -> bool:
         """False if any record was dropped. `force` goes over the budget instead."""
         complete = True
         for part in cut(table, self._piece_bytes) if table.num_rows else ():
-            invalid = invalid_rows(part)
+            invalid = invalid_rows(part) if kind is MessageType.KERNELS else evidence_rows(part)
             # With the budget spent, a job should not pay for encoding what will be dropped.
             hopeless = not (wait or force or self._has_room(False, part.num_rows * 8))
-            if hopeless or not self._offer(make_piece(part), invalid is not None, wait, force):
-                saved = 0 if invalid is None else self._reserve(part.filter(invalid))
+            if hopeless or not self._offer(
+                make_piece(part, kind), invalid is not None, wait, force
+            ):
+                saved = 0 if invalid is None else self._reserve(part.filter(invalid), kind)
                 if saved < part.num_rows:
                     self.drop(part.num_rows - saved)
                     complete = False
@@ -189,11 +199,11 @@ class Outbox:
                 self._wake()
             return True
 
-    def _reserve(self, invalid: pa.Table) -> int:
+    def _reserve(self, invalid: pa.Table, kind: MessageType) -> int:
         """How many of these records found room, counting from the first."""
         rows = invalid.num_rows
         while rows and self._has_room(True, 1024):
-            piece = make_piece(invalid.slice(0, rows))
+            piece = make_piece(invalid.slice(0, rows), kind)
             piece.reserved = True
             if self._offer(piece, has_invalid=True, wait=False, force=False):
                 return int(rows)

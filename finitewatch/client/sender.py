@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from finitewatch.client import tensor_rows
 from finitewatch.client.device_timers import DeviceTimers
 from finitewatch.client.launches import Launches
 from finitewatch.client.link import Link
+from finitewatch.client.observations import Observations
 from finitewatch.client.outbox import LINGER_SECONDS, Outbox, Stats
 from finitewatch.client.pieces import make_piece
 from finitewatch.client.tables import to_table
@@ -39,8 +41,11 @@ class Sender:
         self._outbox = Outbox(options.buffer_bytes, self._wake)
         self.launches = Launches(self._make_room, self._hurry_launches)
         self.device_timers = DeviceTimers(self.launches, self._outbox.drop)
+        self.tensor_rows = tensor_rows.TensorRows(self._make_room, self._hurry_tensor_rows)
+        self.observations = Observations(self.tensor_rows, self._outbox.drop)
+        self.exit_code: int | None = None
         self._has_finished = False
-        self._launches_due_at = 0.0
+        self._launches_due_at = self._tensor_rows_due_at = 0.0
         self._closing_since: float | None = None
         self._refused_at_last_flush = 0
         self._thread = threading.Thread(target=self._run, name="finitewatch", daemon=True)
@@ -62,14 +67,15 @@ class Sender:
 
     def stats(self) -> Stats:
         if self._outbox.is_shut:
-            self._queue_launches(force=False)  # which counts them as dropped
+            self._queue_waiting(force=False)  # which counts them as dropped
         with self._outbox.changed:
-            return self._outbox.stats(len(self.launches) + len(self.device_timers))
+            kernels = len(self.launches) + len(self.device_timers)
+            return self._outbox.stats(kernels + len(self.tensor_rows) + len(self.observations))
 
     def flush(self, timeout: float | None) -> bool:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        timed = self.device_timers.wait(deadline)
-        self._queue_launches(force=True)
+        timed = self.device_timers.wait(deadline) & self.observations.wait(deadline)
+        self._queue_waiting(force=True)
         left = None if deadline == math.inf else max(0.0, deadline - time.monotonic())
         if not (self._outbox.wait_settled(left) and timed):
             return False
@@ -80,9 +86,10 @@ class Sender:
         if self._closing_since is not None:
             return
         started = time.monotonic()
-        self.device_timers.wait(started + self._options.close_timeout / 2)
-        self.device_timers.abandon()
-        self._queue_launches(force=True)
+        for on_device in (self.device_timers, self.observations):
+            on_device.wait(started + self._options.close_timeout / 2)
+            on_device.abandon()
+        self._queue_waiting(force=True)
         self._closing_since = started
         self._outbox.hurry()
 
@@ -121,19 +128,25 @@ class Sender:
         self._launches_due_at = 0.0
         self._wake()
 
+    def _hurry_tensor_rows(self) -> None:
+        self._tensor_rows_due_at = 0.0
+        self._wake()
+
     def _make_room(self) -> None:
-        """The job times launches faster than the thread takes them."""
+        """The job makes records faster than the thread takes them."""
         while self._options.block and self._outbox.is_half_full and not self._outbox.is_shut:
             self._outbox.hurry()
             time.sleep(0.005)
-        self._queue_launches(force=self._options.block)
+        self._queue_waiting(force=self._options.block)
 
-    def _queue_launches(self, *, force: bool) -> None:
+    def _queue_waiting(self, *, force: bool, tensors: bool = True) -> None:
         # Forcing passes the budget by one list of launches at most, and only once per flush.
         force = force and (self._options.block or not self._outbox.is_half_full)
         with self._outbox.changed:
             for table in self.launches.take_tables():
                 self._outbox.put(table, force=force)
+            for table in self.tensor_rows.take_tables() if tensors else ():
+                self._outbox.put(table, MessageType.TENSORS, force=force)
 
     def _run(self) -> None:
         try:
@@ -159,9 +172,12 @@ class Sender:
             self._clear_bell()
             now = time.monotonic()
             must_wait = self._options.block and self._outbox.is_half_full
-            if now >= self._launches_due_at and not must_wait:
+            tensors = now >= self._tensor_rows_due_at
+            if (tensors or now >= self._launches_due_at) and not must_wait:
                 self._launches_due_at = now + LINGER_SECONDS
-                self._queue_launches(force=self._options.block)
+                if tensors:
+                    self._tensor_rows_due_at = now + tensor_rows.LINGER_SECONDS
+                self._queue_waiting(force=self._options.block, tensors=tensors)
             link.exchange()
             if self._closing_since is not None and (
                 self._outbox.is_empty or self._time_left() <= 0
@@ -171,6 +187,7 @@ class Sender:
 
     def _say_goodbye(self, link: Link) -> None:
         self._outbox.shut()
+        link.exit_code = self.exit_code
         link.launch(MessageType.GOODBYE)
         while not link.is_idle and self._time_left() > 0:
             self._clear_bell()

@@ -8,7 +8,6 @@ from finitewatch.journal.entry import Entry, EntryKind
 from finitewatch.wire.fields import FieldError
 from finitewatch.wire.messages import (
     Envelope,
-    MessageType,
     Reason,
     RefusedError,
     Reply,
@@ -31,12 +30,12 @@ def admit(frames: Sequence[bytes], at_ns: int, checker: BatchChecker) -> Admissi
         envelope = Envelope.decode(frames[0])
         if len(frames) > 1:
             source = decode_source(frames[1])
-        has_batch = envelope.type is MessageType.KERNELS
+        has_batch = envelope.type.has_batch
         if len(frames) != 2 + has_batch:
             raise FieldError(
                 f"a {envelope.type} message has {2 + has_batch} frames, not {len(frames)}"
             )
-        rows = checker.count_rows(frames[2]) if has_batch else 0
+        rows = checker.count_rows(frames[2], envelope.type) if has_batch else 0
         entry = Entry(EntryKind.MESSAGE, at_ns, rows, *frames)
         return Admission(entry, Reply(envelope.seq), source)
     except (RefusedError, FieldError) as error:

@@ -1,4 +1,4 @@
-"""Whether some bytes are a batch of kernel records that the stages can take."""
+"""Whether some bytes are a batch of records that the stages can take."""
 
 import struct
 from collections import Counter
@@ -7,9 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from finitewatch.collector.ipc_headers import check_headers
+from finitewatch.collector.tensor_checks import check_tensor_records
 from finitewatch.wire import columns, limits
 from finitewatch.wire.batches import decode_batch, is_text
-from finitewatch.wire.messages import Reason, RefusedError
+from finitewatch.wire.messages import MessageType, Reason, RefusedError
 
 _VALUE_BYTES = 8
 _REMEMBERED_SCHEMAS = 256
@@ -19,13 +20,15 @@ class BatchChecker:
     def __init__(self) -> None:
         self._good_schemas: dict[bytes, list[str]] = {}
 
-    def count_rows(self, stream: bytes) -> int:
+    def count_rows(self, stream: bytes, kind: MessageType = MessageType.KERNELS) -> int:
         """The number of records in a good batch. Raises RefusedError for any other."""
         _at_most(len(stream), limits.MAX_BATCH_BYTES, "bytes")
         try:
             if stream.startswith(b"ARROW1"):
                 raise ValueError("this is the IPC file format")
-            text_columns = self._check_schema(pa.ipc.open_stream(stream).schema)
+            schema = pa.ipc.open_stream(stream).schema
+            is_of_tensors = kind is MessageType.TENSORS
+            text_columns = _check_flat(schema) if is_of_tensors else self._check_schema(schema)
             check_headers(stream)
             table = decode_batch(stream)
             _at_most(table.num_rows, limits.MAX_ROWS, "rows")
@@ -35,6 +38,8 @@ class BatchChecker:
             table.validate(full=True)
             for name in text_columns:
                 size += _check_text(name, table[name], limits.MAX_DECODED_BYTES - size)
+            if is_of_tensors:
+                check_tensor_records(table)
         except (pa.ArrowException, OSError, ValueError, struct.error) as error:
             raise RefusedError(
                 Reason.NOT_ARROW, f"the batch is not a valid Arrow IPC stream: {error!s:.200}"
@@ -56,6 +61,21 @@ def _at_most(found: int, limit: int, what: str) -> None:
         raise RefusedError(
             Reason.TOO_LARGE, f"the batch has {found} {what}; the limit is {limit}. Split it."
         )
+
+
+def _check_flat(schema: pa.Schema) -> list[str]:
+    """Returns the text columns."""
+    _at_most(len(schema), limits.MAX_COLUMNS, "columns")
+    names = Counter(schema.names)
+    for field in schema:
+        dtype = field.type
+        is_flat = is_text(dtype) or pa.types.is_primitive(dtype) or pa.types.is_null(dtype)
+        if not is_flat or names[field.name] > 1:
+            raise RefusedError(
+                Reason.BAD_COLUMN,
+                f"column {field.name!r:.80} must occur once and hold plain text or numbers",
+            )
+    return [field.name for field in schema if is_text(field.type)]
 
 
 def _check_fields(schema: pa.Schema) -> None:

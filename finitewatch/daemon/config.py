@@ -9,11 +9,13 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from finitewatch.settings.yaml_file import SettingsError, Strict, read_yaml
+from finitewatch.stages.incidents.thresholds import Thresholds
 from finitewatch.stages.policy import Policy
 from finitewatch.wire.endpoints import check_endpoint, join_address, split_address
 from finitewatch.wire.limits import DEFAULT_ENDPOINT, DEFAULT_HTTP, HEARTBEAT_SECONDS
 
 _DEFAULTS = Policy()
+_THRESHOLDS = _DEFAULTS.thresholds
 _YEAR_SECONDS = 366 * 86_400
 
 
@@ -43,8 +45,8 @@ class JobsConfig(Strict):
 
 
 class SeriesConfig(Strict):
-    max_total: int = Field(_DEFAULTS.max_series, ge=200, le=10**8)
-    max_per_job: int = Field(_DEFAULTS.max_series_per_job, ge=100, le=10**8)
+    max_total: int = Field(_DEFAULTS.max_series, ge=400, le=10**8)
+    max_per_job: int = Field(_DEFAULTS.max_series_per_job, ge=200, le=10**8)
 
 
 class RooflineConfig(Strict):
@@ -60,6 +62,18 @@ class RecordsConfig(Strict):
     recent_bytes: int = Field(_DEFAULTS.recent_bytes, ge=0)
 
 
+class IncidentsConfig(Strict):
+    bad_losses: int = Field(_THRESHOLDS.bad_losses, ge=1)
+    skipped_steps: int = Field(_THRESHOLDS.skipped_steps, ge=1)
+    min_loss_scale: float = Field(_THRESHOLDS.min_loss_scale, ge=0, le=1e38)
+    burst_records: int = Field(_THRESHOLDS.burst_records, ge=1)
+    burst_seconds: float = Field(_THRESHOLDS.burst_seconds, ge=1, le=_YEAR_SECONDS)
+    burst_rise: float = Field(_THRESHOLDS.burst_rise, ge=1, le=1e9)
+    low_headroom: float = Field(_THRESHOLDS.low_headroom, ge=0, le=1e38)
+    keep_seconds: float = Field(_THRESHOLDS.keep_seconds, ge=0, le=_YEAR_SECONDS)
+    max_per_job: int = Field(_THRESHOLDS.max_per_job, ge=1, le=1000)
+
+
 class Config(Strict):
     listen: Annotated[str, AfterValidator(check_endpoint)] = DEFAULT_ENDPOINT
     http: Annotated[str, AfterValidator(_check_http)] = DEFAULT_HTTP
@@ -68,6 +82,7 @@ class Config(Strict):
     packs: tuple[Path, ...] = ()
     journal: JournalConfig = JournalConfig.model_construct()
     jobs: JobsConfig = JobsConfig.model_construct()
+    incidents: IncidentsConfig = IncidentsConfig.model_construct()
     series: SeriesConfig = SeriesConfig.model_construct()
     roofline: RooflineConfig = RooflineConfig.model_construct()
     records: RecordsConfig = RecordsConfig.model_construct()
@@ -84,6 +99,7 @@ class Config(Strict):
             max_kernels=self.roofline.max_kernels,
             max_kernels_per_job=self.roofline.max_kernels_per_job,
             recent_bytes=self.records.recent_bytes,
+            thresholds=Thresholds(**self.incidents.model_dump()),
         )
 
 

@@ -37,7 +37,8 @@ _ROOFLINE_POLL_SECONDS = 0.5
 
 
 class Daemon:
-    def __init__(self, config: Config, catalog: Catalog) -> None:
+    def __init__(self, config: Config, catalog: Catalog, *, saves_rooflines: bool = True) -> None:
+        self._saves_rooflines = saves_rooflines
         self.failed = threading.Event()
         self.rooflines_folder = config.data_dir / "rooflines"
         self._stop_ingest = threading.Event()
@@ -142,6 +143,8 @@ class Daemon:
         self._worker.drain(self._drain_until)
 
     def _write_rooflines(self) -> None:
+        if not self._saves_rooflines:
+            return
         while not self._stop_rooflines.wait(_ROOFLINE_POLL_SECONDS):
             if not self.board.is_replaying:
                 self._rooflines.write_due()

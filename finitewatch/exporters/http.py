@@ -15,7 +15,7 @@ from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, R
 from starlette.routing import Route
 
 from finitewatch.exporters.board import Board
-from finitewatch.exporters.job_list import list_jobs
+from finitewatch.exporters.job_list import list_incidents, list_jobs
 from finitewatch.roofline.painter import MEDIA_TYPES, Painter, PaintError
 from finitewatch.roofline.report import roofline_report
 from finitewatch.stages.recent import SCHEMAS, records_of
@@ -43,6 +43,7 @@ def make_app(board: Board, registry: CollectorRegistry, painter: Painter) -> Sta
             Route("/api/v1/jobs", routes.jobs),
             Route("/api/v1/jobs/{job_id:any_text}/roofline", routes.roofline),
             Route("/api/v1/jobs/{job_id:any_text}/records", routes.records),
+            Route("/api/v1/jobs/{job_id:any_text}/incidents", routes.incidents),
         ],
         exception_handlers={HTTPException: _as_json},
     )
@@ -108,9 +109,12 @@ class _Routes:
         frame.write_ipc_stream(stream, compat_level=pl.CompatLevel.oldest())
         return Response(stream.getvalue(), media_type="application/vnd.apache.arrow.stream")
 
-    def _job(self, request: Request) -> tuple[Snapshot, str]:
+    def incidents(self, request: Request) -> Response:
+        return JSONResponse(list_incidents(*self._job(request, or_its_findings=True)))
+
+    def _job(self, request: Request, *, or_its_findings: bool = False) -> tuple[Snapshot, str]:
         snapshot = self._board.caught_up(_CATCH_UP_SECONDS)
         job_id = request.path_params["job_id"]
-        if job_id not in snapshot.jobs:
+        if job_id not in snapshot.jobs and not (or_its_findings and job_id in snapshot.findings):
             raise HTTPException(404, f"there is no job {job_id!r:.200}; it may have expired")
         return snapshot, job_id

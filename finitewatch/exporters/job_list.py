@@ -1,7 +1,9 @@
-"""The jobs, as /api/v1/jobs lists them."""
+"""The jobs and their incidents, as the API lists them."""
 
 from collections import defaultdict
 from typing import Any
+
+import polars as pl
 
 from finitewatch.roofline.report import timestamp
 from finitewatch.stages.names import FIRST, JOB
@@ -21,6 +23,7 @@ def list_jobs(snapshot: Snapshot) -> list[dict[str, Any]]:
         {
             "job_id": job_id,
             "state": str(job.state),
+            **_findings(snapshot, job_id),
             "attempt": job.attempt,
             "gpu_model": job.source.gpu_model,
             "first_seen": timestamp(job.first_ns),
@@ -28,9 +31,48 @@ def list_jobs(snapshot: Snapshot) -> list[dict[str, Any]]:
             "running_senders": job.running_senders,
             "silent_senders": job.silent_senders,
             "records": job.records,
+            "tensor_records": job.tensor_records,
             "dropped_records": job.dropped_records,
             "refused_records": job.refused_records,
             "invalid_values": invalid[job_id],
         }
         for job_id, job in reversed(list(snapshot.jobs.items()))
     ]
+
+
+def list_incidents(snapshot: Snapshot, job_id: str) -> dict[str, Any]:
+    """Also for a job that has expired, while its incidents are kept."""
+    findings = snapshot.findings.get(job_id)
+    job = snapshot.jobs.get(job_id)
+    rows = snapshot.tables["tensors"].filter(pl.col(JOB) == job_id)
+    totals = rows.group_by("phase", "kind").agg(pl.col("count").sum()).sort("phase", "kind")
+    return {
+        "job_id": job_id,
+        "state": "expired" if job is None else str(job.state),
+        "incidents": [_public(each) for each in (findings.incidents if findings else ())],
+        "training": findings and findings.training,
+        "headroom": findings and findings.headroom,
+        "tensor_invalid_values": [row | {"count": int(row["count"])} for row in totals.to_dicts()],
+    }
+
+
+def _findings(snapshot: Snapshot, job_id: str) -> dict[str, Any]:
+    findings = snapshot.findings.get(job_id)
+    incidents = findings.incidents if findings else ()
+    gravest = incidents[0] if incidents else {}
+    return {
+        "severity": gravest.get("severity"),
+        "incident_state": gravest.get("state"),
+        "summary": gravest.get("summary"),
+        "incidents": len(incidents),
+        "training": findings and findings.training,
+        "headroom": findings and findings.headroom,
+    }
+
+
+def _public(incident: dict[str, Any]) -> dict[str, Any]:
+    times = {
+        "first_seen": timestamp(incident["first_ns"]),
+        "last_seen": timestamp(incident["last_ns"]),
+    }
+    return {key: value for key, value in incident.items() if not key.endswith("_ns")} | times

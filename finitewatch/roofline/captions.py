@@ -75,6 +75,15 @@ def provenance(report: Json) -> str:
     )
 
 
+def coverage(report: Json) -> str:
+    shares = report.get("coverage") or {}
+    drawn, profiled = shares.get("drawn_share"), shares.get("profiled_share")
+    if drawn is None:
+        return ""
+    sampled = "" if profiled is None else f", sampled from {profiled:.1%} of the job's time"
+    return f"The points cover {drawn:.0%} of the recorded kernel time{sampled}."
+
+
 def exclusions(kernels: Sequence[Json]) -> list[tuple[str, str, list[str]]]:
     """Reason, levels and kernel names of the points that cannot be drawn, invalid ones first."""
     groups: dict[tuple[bool, str, str], list[str]] = defaultdict(list)

@@ -81,6 +81,7 @@ def _titles(figure: Figure, report: Json, height: float) -> None:
         roof = f"Roof: {captions.shorten(ceilings['origin'] or 'as declared', 110)}."
     figure.text(0.03, 1 - 0.33 / height, title, size=14, weight="bold", color=_INK)
     figure.text(0.03, 1 - 0.55 / height, captions.provenance(report), size=9, color=_FAINT)
+    roof += f" {captions.coverage(report)}"
     figure.text(0.03, 1 - 0.72 / height, roof, size=9, color=_FAINT)
 
 

@@ -1,15 +1,17 @@
 """A job's roofline, as the JSON that docs/roofline.md describes."""
 
+import math
 from datetime import UTC, datetime
 
 import polars as pl
 
 from finitewatch.packs.catalog import ARCHITECTURE
 from finitewatch.roofline.points import Json, kernel_entry
+from finitewatch.stages.incidents.report import Findings
 from finitewatch.stages.names import FIRST, JOB, KINDS, SLICE
 from finitewatch.stages.state import Snapshot
 from finitewatch.stages.totals import merge_rows
-from finitewatch.wire.columns import BYTES, KERNEL
+from finitewatch.wire.columns import BYTES, DURATION, KERNEL
 from finitewatch.wire.source import Ceilings, Source
 
 FORMAT_VERSION = 1
@@ -47,9 +49,25 @@ def roofline_report(snapshot: Snapshot, job_id: str) -> Json:
             "launches": int(rows["launches"].sum()),
             "unlisted_launches": unlisted,
         },
+        "coverage": _coverage(kernels, rows, snapshot.findings.get(job_id)),
         "ceilings": _ceilings(ceilings),
         "kernels": kernels,
         "warnings": _warnings(kernels, unlisted) + _lacking_pack(kernels, job.source),
+    }
+
+
+def _coverage(kernels: list[Json], rows: pl.DataFrame, findings: Findings | None) -> Json:
+    name = f"sum:{DURATION}"
+    seconds = float(rows[name].sum()) / 1e9 if name in rows else 0.0
+    drawn = sum(
+        kernel["mean_seconds"] * kernel["counts"][DURATION]["finite"]
+        for kernel in kernels
+        if any(point["excluded"] is None for point in kernel["levels"].values())
+    )
+    training = findings.training if findings else None
+    return {
+        "drawn_share": min(drawn / seconds, 1.0) if 0 < seconds < math.inf else None,
+        "profiled_share": (training["profiled_share"] or None) if training else None,
     }
 
 

@@ -27,6 +27,8 @@ class Arrival:
     at_ns: int
     slice: int
     first_record: int
+    entry: int
+    group: str  # stands for its set of columns
 
 
 @dataclass(frozen=True, slots=True)

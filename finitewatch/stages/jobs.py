@@ -43,6 +43,7 @@ class Job:
     idle_since_ns: int = 0  # in watched time
     slices: tuple[Slice, ...] = ()
     records: int = 0
+    tensor_records: int = 0
     dropped_records: int = 0
     refused_records: int = 0
 

@@ -4,6 +4,7 @@ The state is a function of the entries alone. Whatever frees room in a table, su
 first settles the batches before it, so it does not matter how many entries each call is given.
 """
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -12,6 +13,9 @@ import polars as pl
 from finitewatch.journal.entry import Entry, EntryKind
 from finitewatch.packs.catalog import Catalog
 from finitewatch.stages.batch import Arrival
+from finitewatch.stages.incidents.detector import Detector
+from finitewatch.stages.incidents.tensor_batch import digest
+from finitewatch.stages.incidents.watch import Heard
 from finitewatch.stages.jobs import Sender
 from finitewatch.stages.names import JOB, SLICE
 from finitewatch.stages.notices import Notice
@@ -20,7 +24,7 @@ from finitewatch.stages.state import Snapshot, State
 from finitewatch.stages.tally import Tally
 from finitewatch.stages.window import without_metrics
 from finitewatch.wire.batches import decode_batch
-from finitewatch.wire.messages import Envelope
+from finitewatch.wire.messages import Envelope, MessageType
 from finitewatch.wire.source import Source, decode_source
 
 # The collector writes every second, so a longer gap means that it was not running.
@@ -33,7 +37,9 @@ class Pipeline:
         self._ledger = self.state.ledger
         self._roster = self._ledger.roster
         self._policy = policy
-        self._tally = Tally(self.state, catalog, policy)
+        self._detector = Detector(self._ledger.watches, policy.thresholds)
+        self._tally = Tally(self.state, catalog, policy, self._detector.kernel_batches)
+        self._notices: list[Notice] = []
         if self._ledger.packs != catalog.fingerprint:
             self._ledger.packs = catalog.fingerprint
             self.state.tables["window"] = without_metrics(self.state.tables["window"])
@@ -49,8 +55,9 @@ class Pipeline:
                 self._take(entry, Envelope.decode(entry.envelope), decode_source(entry.source))
             elif entry.kind is EntryKind.REFUSAL:
                 self._count_refusal(entry)
-        self._tally.settle()
-        return self._tally.take_notices()
+        self._settle()
+        notices, self._notices = self._notices, []
+        return notices
 
     def snapshot(self) -> Snapshot:
         return Snapshot(
@@ -59,7 +66,16 @@ class Pipeline:
             dict(self._ledger.counts),
             dict(self.state.tables),
             {which: recent.frames() for which, recent in self._tally.recent.items()},
+            self._detector.findings(self._roster.jobs),
         )
+
+    def _settle(self) -> None:
+        self._tally.settle()
+        self._notices += self._tally.take_notices() + self._detector.settle()
+
+    @property
+    def _seconds(self) -> float:
+        return self._ledger.watched_ns / SECOND_NS
 
     def _pass_time(self, at_ns: int) -> None:
         ledger = self._ledger
@@ -71,9 +87,14 @@ class Pipeline:
         ledger.watched_ns += min(max(gap_ns, 0), _MAX_WATCHED_GAP_NS)
         if ledger.watched_ns // SECOND_NS != second:
             self._forget(set(self._roster.sweep(ledger.watched_ns, self._policy)))
+            if self._detector.expired(self._seconds):
+                self._settle()  # which may bring one of them back
+                self._detector.expire(self._seconds)
 
     def _forget(self, job_ids: set[str]) -> None:
         if job_ids:
+            self._settle()
+            self._detector.forget(job_ids, self._seconds, self._policy.max_jobs)
             self._tally.keep_rows(list(self.state.tables), ~pl.col(JOB).is_in(list(job_ids)))
             self._roster.forget(job_ids)
             for job_id in job_ids:
@@ -95,8 +116,15 @@ class Pipeline:
         self._roster.hear(sender, envelope, source, entry.at_ns, ledger.watched_ns)
         refused = entry.rows if is_new and entry.kind is EntryKind.REFUSAL else 0
         self._count_losses(sender, envelope, source, refused)
-        if has_records:
-            self._take_records(entry, source)
+        heard = Heard(source, envelope.sender, ledger.next_entry, entry.at_ns, self._seconds)
+        if has_records and envelope.type is MessageType.KERNELS:
+            self._take_kernels(entry, heard)
+        elif has_records:
+            self._take_tensors(entry, heard)
+        elif is_new and envelope.type is MessageType.GOODBYE:
+            self._detector.hear_goodbye(heard, envelope.exit_code)
+        else:
+            self._detector.hear(heard)
 
     def _make_room(self, job_id: str) -> bool:
         jobs = self._roster.jobs
@@ -126,7 +154,8 @@ class Pipeline:
                 refused_records=job.refused_records + refused,
             )
 
-    def _take_records(self, entry: Entry, source: Source) -> None:
+    def _take_kernels(self, entry: Entry, heard: Heard) -> None:
+        source = heard.source
         index, pushed_out = self._roster.place(source, entry.at_ns, self._policy)
         if pushed_out:
             previous = self._roster.jobs[source.job_id].slices[0].index
@@ -135,4 +164,20 @@ class Pipeline:
             )
         first = self._ledger.next_record
         self._ledger.next_record += entry.rows
-        self._tally.add_batch(Arrival(decode_batch(entry.body), source, entry.at_ns, index, first))
+        table = decode_batch(entry.body)
+        group = f"{zlib.crc32(repr(sorted(table.column_names)).encode()):x}"
+        self._tally.add_batch(Arrival(table, source, entry.at_ns, index, first, heard.entry, group))
+        self._detector.hear_kernels(heard, group, entry.rows)
+
+    def _take_tensors(self, entry: Entry, heard: Heard) -> None:
+        job_id = heard.source.job_id
+        try:
+            batch = digest(decode_batch(entry.body))
+        except (Exception, pl.exceptions.PanicException) as error:
+            self._tally.set_aside(job_id, entry.rows, error)
+            return
+        job = self._roster.jobs[job_id]
+        self._roster.jobs[job_id] = replace(job, tensor_records=job.tensor_records + entry.rows)
+        self._ledger.count("records:processed", entry.rows)
+        self._tally.add_tensor_totals(heard.source, heard.entry, batch.totals)
+        self._detector.hear_tensors(heard, batch)

@@ -1,16 +1,26 @@
 """The bounds and times that the stages keep to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from finitewatch.stages.incidents.thresholds import Thresholds
 from finitewatch.stages.names import JOB, NODE, SLICE
 from finitewatch.stages.totals import Bound
 from finitewatch.wire.columns import KERNEL, LEVELS
+from finitewatch.wire.tensor_records import KINDS, PHASES
 
 SECOND_NS = 1_000_000_000
 _VERDICTS = 14  # three non-finite kinds by four causes, and out_of_range by two
 
 # How the series are shared out, so that a flood of kernel names cannot crowd out a NaN count.
-_SHARES = {"kernels": 0.40, "metrics": 0.25, "invalid": 0.20, "nodes": 0.10, "absent": 0.05}
+_SHARES = {
+    "kernels": 0.40,
+    "metrics": 0.15,
+    "invalid": 0.20,
+    "tensors": 0.08,
+    "nodes": 0.10,
+    "absent": 0.04,
+    "training": 0.03,
+}
 # What is held back from the total, so that a job that starts late still gets its `other` rows.
 _RESERVE = 0.2
 
@@ -27,6 +37,7 @@ class Policy:
     max_kernels: int = 200_000
     max_kernels_per_job: int = 10_000
     recent_bytes: int = 64 << 20
+    thresholds: Thresholds = field(default_factory=Thresholds)
 
     def series(self, family: str) -> tuple[int, int]:
         """How many series a family may have in one job, and in all."""
@@ -37,7 +48,12 @@ class Policy:
         return {
             "kernels": self._bound("kernels", (KERNEL,), series_per_row=3 + len(LEVELS)),
             "nodes": self._bound("nodes", (NODE,), series_per_row=2),
-            "invalid": self._bound("invalid", (NODE, "metric"), kept=("kind", "cause")),
+            "invalid": self._bound(
+                "invalid", (NODE, "metric"), kept=("kind", "cause"), others=_VERDICTS
+            ),
+            "tensors": self._bound(
+                "tensors", (NODE,), kept=("phase", "kind"), others=len(PHASES) * len(KINDS)
+            ),
             "absent": self._bound("absent", (NODE, "metric")),
             "window": Bound(
                 (KERNEL,),
@@ -55,8 +71,8 @@ class Policy:
         *,
         series_per_row: int = 1,
         kept: tuple[str, ...] = (),
+        others: int = 1,
     ) -> Bound:
         per_job, total = (series // series_per_row for series in self.series(family))
-        others = _VERDICTS if kept else 1
         reserve = int((total - others) * _RESERVE)
         return Bound(names, per_job - others, total - others - reserve, reserve, kept)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from finitewatch.stages.incidents.report import Findings
+from finitewatch.stages.incidents.watch import Watch
 from finitewatch.stages.jobs import Job, Roster
 from finitewatch.stages.names import FIRST, JOB, NODE, SLICE, TRAITS
 from finitewatch.wire.columns import KERNEL
@@ -21,6 +23,7 @@ class Ledger:
     packs: str = ""  # the fingerprint of the formulas behind the window table
     roster: Roster = field(default_factory=Roster)
     counts: dict[str, int] = field(default_factory=dict)  # daemon-wide, as "what:label"
+    watches: dict[str, Watch] = field(default_factory=dict)
     noticed: dict[str, set[str]] = field(default_factory=dict)  # job -> "cause:metric"
 
     def count(self, key: str, amount: int = 1) -> None:
@@ -39,6 +42,7 @@ def empty_tables() -> dict[str, pl.DataFrame]:
         "nodes": _table((NODE,), ("records", "dropped")),
         "invalid": _table((NODE, "metric", "kind", "cause"), ("count",)),
         "absent": _table((NODE, "metric"), ("count",)),
+        "tensors": _table((NODE, "phase", "kind"), ("count",)).cast({"count": pl.Float64}),
     }
 
 
@@ -57,3 +61,4 @@ class Snapshot:
     counts: Mapping[str, int]
     tables: Mapping[str, pl.DataFrame]
     recent: Mapping[str, tuple[pl.DataFrame, ...]]
+    findings: Mapping[str, Findings]  # also of expired jobs that had incidents

@@ -9,6 +9,7 @@ import polars as pl
 from finitewatch.packs.catalog import Catalog
 from finitewatch.stages import notices
 from finitewatch.stages.batch import Arrival, BatchRunner, Outcome, Shape
+from finitewatch.stages.incidents.kernel_batch import KernelBatch, add_sightings
 from finitewatch.stages.names import FIRST, JOB, NODE, PROVENANCE
 from finitewatch.stages.notices import Notice
 from finitewatch.stages.policy import Policy
@@ -29,7 +30,11 @@ _LIFETIME = [JOB, KERNEL, FIRST, "launches"] + [
 
 
 class Tally:
-    def __init__(self, state: State, catalog: Catalog, policy: Policy) -> None:
+    def __init__(
+        self, state: State, catalog: Catalog, policy: Policy, sightings: dict[int, KernelBatch]
+    ) -> None:
+        self._sightings = sightings
+        self._tensor_rows: list[tuple[str, str, int, str, str, float]] = []
         self._state = state
         self._bounds = policy.bounds()
         self._runner = BatchRunner(catalog)
@@ -54,6 +59,16 @@ class Tally:
     def add_node(self, source: Source, order: int, *, records: int = 0, dropped: int = 0) -> None:
         self._node_rows.append((source.job_id, source.node, order, records, dropped))
 
+    def add_tensor_totals(
+        self, source: Source, order: int, totals: Sequence[tuple[str, str, float]]
+    ) -> None:
+        self._tensor_rows += [(source.job_id, source.node, order, *total) for total in totals]
+
+    def set_aside(self, job_id: str, rows: int, error: BaseException) -> None:
+        self._state.ledger.count("records:set_aside", rows)
+        text = f"set aside {rows} records that a stage could not handle: {error!r:.500}"
+        self._notice(Notice(job_id, "", "set_aside", text))
+
     def keep_rows(self, tables: Sequence[str], condition: pl.Expr) -> None:
         self.settle()
         for name in tables:
@@ -71,6 +86,7 @@ class Tally:
         for shape, group in pending.items():
             for arrivals, outcome in self._outcomes(shape, group):
                 self._account(arrivals, outcome)
+                add_sightings(self._sightings, arrivals, outcome)
                 found += self._find_notices(arrivals, outcome)
                 kernels = outcome.sums.kernels
                 additions["window"].append(kernels)
@@ -81,6 +97,10 @@ class Tally:
             schema = [JOB, NODE, FIRST, "records", "dropped"]
             additions["nodes"].append(pl.DataFrame(self._node_rows, schema, orient="row"))
             self._node_rows = []
+        if self._tensor_rows:
+            schema = [JOB, NODE, FIRST, "phase", "kind", "count"]
+            additions["tensors"].append(pl.DataFrame(self._tensor_rows, schema, orient="row"))
+            self._tensor_rows = []
         tables = self._state.tables
         for name, frames in additions.items():
             tables[name] = add_rows(tables[name], frames, self._bounds[name])
@@ -99,10 +119,7 @@ class Tally:
                 yield from self._outcomes(shape, arrivals[:middle])
                 yield from self._outcomes(shape, arrivals[middle:])
                 return
-            rows, job_id = arrivals[0].table.num_rows, arrivals[0].source.job_id
-            self._state.ledger.count("records:set_aside", rows)
-            text = f"set aside {rows} records that a stage could not handle: {error!r:.500}"
-            self._notice(Notice(job_id, "", "set_aside", text))
+            self.set_aside(arrivals[0].source.job_id, arrivals[0].table.num_rows, error)
         else:
             yield arrivals, outcome
 

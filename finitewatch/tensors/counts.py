@@ -3,6 +3,11 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from finitewatch.tensors.formats import FORMATS
+
+_MAX_HEADROOM = 1e300
+_AT_THE_LIMIT = 1.01
+
 
 class Counts(NamedTuple):
     nan: int = 0
@@ -21,6 +26,19 @@ class Counts(NamedTuple):
             self.neginf + other.neginf,
             max(self.abs_max, other.abs_max),
         )
+
+
+def headroom(abs_max: float, dtype: str) -> float | None:
+    """How many times a magnitude can grow before it overflows.
+
+    None for one that sits at the limit, as masks of `finfo.min` and clamped values do for ever.
+    fp8 tensors have none either: they are scaled to fill their range.
+    """
+    form = FORMATS.get(dtype)
+    if form is None or form.bits == 8 or not abs_max:
+        return None
+    ratio = min(form.max / abs_max, _MAX_HEADROOM)
+    return ratio if ratio > _AT_THE_LIMIT else None
 
 
 def spell_counts(nan: int, posinf: int, neginf: int) -> str:

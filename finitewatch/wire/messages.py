@@ -17,8 +17,13 @@ from finitewatch.wire.limits import MAX_NAME_CHARS, MAX_WINDOW, VERSION
 class MessageType(StrEnum):
     HELLO = "hello"
     KERNELS = "kernels"
+    TENSORS = "tensors"
     HEARTBEAT = "heartbeat"
     GOODBYE = "goodbye"
+
+    @property
+    def has_batch(self) -> bool:
+        return self in (MessageType.KERNELS, MessageType.TENSORS)
 
 
 class Reason(StrEnum):
@@ -46,6 +51,7 @@ class Envelope:
     floor: int  # the sender will never again send a `seq` below this
     rows: int = 0
     dropped: int = 0  # records that the sender has dropped since it started
+    exit_code: int | None = None  # in a goodbye
 
     def encode(self) -> bytes:
         return encode_object({"v": VERSION} | {key: getattr(self, key) for key in self.__slots__})
@@ -62,13 +68,15 @@ class Envelope:
             raise FieldError(
                 f"type must be one of {', '.join(MessageType)}, not {fields.get('type')!r:.60}"
             )
+        exit_code = fields.get("exit_code")
         envelope = cls(
             MessageType(fields["type"]),
             check_text("sender", fields.get("sender"), MAX_NAME_CHARS),
             check_count("seq", fields.get("seq")),
             check_count("floor", fields.get("floor")),
-            check_count("rows", fields.get("rows", 0)),
-            check_count("dropped", fields.get("dropped", 0)),
+            check_count("rows", _or_zero(fields.get("rows"))),
+            check_count("dropped", _or_zero(fields.get("dropped"))),
+            None if exit_code is None else check_count("exit_code", exit_code),
         )
         if not envelope.floor <= envelope.seq < envelope.floor + MAX_WINDOW:
             raise FieldError(f"seq must lie from floor to floor + {MAX_WINDOW - 1}")
@@ -97,6 +105,10 @@ class Reply:
         if fields.get("type") == "refusal":
             return cls(seq, str(fields.get("reason")), str(fields.get("detail")))
         raise FieldError(f"unknown type of reply: {fields.get('type')!r:.60}")
+
+
+def _or_zero(value: object) -> object:
+    return 0 if value is None else value
 
 
 def salvage_seq(frame: bytes) -> int | None:

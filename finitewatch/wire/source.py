@@ -55,10 +55,14 @@ class Source:
     gpu_uuid: str | None = None
     variables: dict[str, Variable] = field(default_factory=dict)
     ceilings: Ceilings | None = None
+    world_size: int | None = None
+    imported: bool = False  # from a file, so it says nothing about a job that is running now
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
         given = {key: value for key, value in fields.items() if value is not None}
+        if not isinstance(given.get("imported", False), bool):
+            raise FieldError(f"imported must be true or false, not {given['imported']!r:.60}")
         return cls(
             job_id=check_text("job_id", given.get("job_id"), MAX_ID_CHARS),
             node=check_text("node", given.get("node"), MAX_NAME_CHARS),
@@ -68,6 +72,8 @@ class Source:
             gpu_uuid=_optional_text(given, "gpu_uuid"),
             variables=_variables(given.get("variables", {})),
             ceilings=Ceilings.from_fields(given["ceilings"]) if "ceilings" in given else None,
+            world_size=check_count("world_size", given.get("world_size", 0)) or None,
+            imported=given.get("imported", False),
         )
 
     def encode(self) -> bytes:

@@ -29,6 +29,24 @@ jobs:
   # How long a job's series and roofline are served after its last sender ends or goes silent.
   expire_after_seconds: 900
 
+incidents:
+  # Training has diverged after this many non-finite losses in a row,
+  bad_losses: 5
+  # or this many steps in a row skipped for their gradients, or with a loss scale under this.
+  skipped_steps: 25
+  min_loss_scale: 1
+  # A burst is this many records with NaN or Inf within this time,
+  burst_records: 10
+  burst_seconds: 60
+  # at odds that are this many times those of their series' past.
+  burst_rise: 4
+  # `status` and `explain` warn of a tensor that would overflow if it grew this many times.
+  low_headroom: 4
+  # How long incidents and their series outlive a job that has expired.
+  keep_seconds: 3600
+  # Past this a job's oldest warning is forgotten, or else its oldest critical incident.
+  max_per_job: 20
+
 # Caps on the series that have a job_id label. The rest add up under "other".
 series:
   max_total: 50000

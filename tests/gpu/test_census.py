@@ -4,6 +4,7 @@ import time
 import pytest
 import torch
 
+import finitewatch
 from finitewatch import census, nan_to_num
 from finitewatch.tensors.readings import Readings
 from tests.rig.tensors import SMALL, WIDE, counts_of, expected_counts, random_bits
@@ -43,3 +44,23 @@ def test_readings_wait_for_nothing_and_follow_their_stream():
         while not readings.poll():
             time.sleep(0.01)
         assert [r.counts for r in taken] == [(0, 1000, 0, 0)] * 2 + [(0, 0, 0, 1)] * 2999
+
+
+def test_observing_and_watching_never_make_the_host_wait(serve):
+    daemon, x = serve(), torch.randn(1 << 20, device="cuda")
+    x[5], x[7] = float("nan"), float("-inf")
+    readings = Readings()
+    with finitewatch.Client(daemon.endpoint, job_id="gpu") as client:
+        client.observe("warm", x[8:])
+        readings.take_many([x])
+        assert client.flush(30)
+        torch.cuda._sleep(2_000_000_000)  # about a second
+        client.observe("x", x, step=3)
+        readings.take_many([x])
+        readings.seal()
+        assert not readings.poll()
+        assert not torch.cuda.current_stream().query()
+        assert client.flush(30)
+    origin = daemon.report("gpu")["incidents"][0]["origin"]
+    assert (origin["module"], origin["step"], origin["nan"], origin["neginf"]) == ("x", 3, 1, 1)
+    assert origin["gpu_uuid"]

@@ -80,6 +80,9 @@ class DaemonProcess:
     def roofline(self, job_id):
         return json.loads(self._of_job(job_id, "roofline"))
 
+    def report(self, job_id):
+        return json.loads(self._of_job(job_id, "incidents"))
+
     def records(self, job_id, which):
         return pa.ipc.open_stream(self._of_job(job_id, f"records?set={which}")).read_all()
 

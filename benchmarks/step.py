@@ -1,0 +1,136 @@
+"""What watching costs a training step, beside `detect_anomaly` and plain hooks.
+
+Each round runs the same job once in each way, as a fresh process, in a shuffled order. A way's
+figure is the median over the rounds of its wall time divided by that round's plain time. The time
+covers all steps after the first two, so it includes the profiler's windows. The daemon is a real
+one on this machine.
+
+    python benchmarks/step.py [--device cuda] [--size large] [--rounds 9] [--ways run deep]
+"""
+
+import argparse
+import contextlib
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+WAYS = ("run", "hooks", "detect_anomaly", "deep")
+# Layers, width, vocabulary, batch and length.
+SIZES = {"small": (4, 384, 8192, 8, 128), "large": (12, 2048, 32768, 16, 2048)}
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.proj(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(self.norm2(x))
+
+
+class Transformer(nn.Module):
+    def __init__(self, layers, width, vocabulary):
+        super().__init__()
+        self.embed = nn.Embedding(vocabulary, width)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False)
+        self.head.weight = self.embed.weight
+        nn.init.normal_(self.embed.weight, std=0.02)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.blocks(self.embed(tokens))))
+
+
+def refuse_nan(_module, _inputs, output):
+    assert not output.isnan().any()
+
+
+def job(options):
+    *shape, batch, length = SIZES[options.size]
+    is_gpu = options.device == "cuda"
+    torch.manual_seed(0)
+    with torch.device(options.device):
+        model, tokens = Transformer(*shape), torch.randint(shape[2], (batch, length + 1))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=is_gpu or None)
+    if options.job == "hooks":
+        for module in model.modules():
+            module.register_forward_hook(refuse_nan)
+    torch.autograd.set_detect_anomaly(options.job == "detect_anomaly")
+    for step in range(options.steps + 2):
+        if step == 2:
+            is_gpu and torch.cuda.synchronize()
+            started = time.perf_counter()
+        optimizer.zero_grad()
+        with torch.autocast(options.device, torch.bfloat16, enabled=is_gpu):
+            loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        loss.backward()
+        optimizer.step()
+    loss.item()
+    print(
+        (time.perf_counter() - started) / options.steps, sum(map(torch.numel, model.parameters()))
+    )
+
+
+@contextlib.contextmanager
+def daemon():
+    with tempfile.TemporaryDirectory() as folder:
+        addresses = ["--listen", "tcp://127.0.0.1:0", "--http", "127.0.0.1:0"]
+        command = [sys.executable, "-m", "finitewatch", "serve", "--data-dir", folder, *addresses]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                yield re.search(r"taking records on (\S+),", process.stderr.readline())[1]
+            finally:
+                process.terminate()
+
+
+def time_one(way, endpoint):
+    run = [sys.executable, "-m", "finitewatch", "run", "--to", endpoint]
+    prefix = {"run": [*run, "--"], "deep": [*run, "--deep", "--"]}.get(way, [])
+    command = [*prefix, sys.executable, *sys.argv, "--job", way]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode or re.search("is off|cannot watch|plain PyTorch", result.stderr):
+        sys.exit(result.stderr)
+    return [float(number) for number in result.stdout.split()]
+
+
+def compare(options):
+    ways, shuffle = ["plain", *options.ways], random.Random(0).sample
+    with daemon() as endpoint:
+        rounds = [
+            {way: time_one(way, endpoint) for way in shuffle(ways, len(ways))}
+            for _ in range(options.rounds)
+        ]
+    plain = statistics.median(each["plain"][0] for each in rounds)
+    print(
+        f"{rounds[0]['plain'][1] / 1e6:.1f}M parameters on {options.device}: {plain * 1e3:.1f} ms a step"
+    )
+    for way in options.ways:
+        ratios = sorted(each[way][0] / each["plain"][0] for each in rounds)
+        print(f"{way:15}{statistics.median(ratios):6.3f}x  ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--size", choices=SIZES, default="small")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:3])
+    parser.add_argument("--job", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    (job if arguments.job else compare)(arguments)

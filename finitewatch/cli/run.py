@@ -1,0 +1,134 @@
+"""`finitewatch run`."""
+
+import errno
+import logging
+import os
+import shutil
+import socket
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from finitewatch.cli.terminal import fail, say
+from finitewatch.launch import process
+from finitewatch.launch.environment import job_environment, spans_machines
+from finitewatch.watching.options import parse_steps
+from finitewatch.wire.endpoints import check_endpoint
+from finitewatch.wire.limits import DEFAULT_ENDPOINT
+
+if TYPE_CHECKING:
+    from finitewatch.daemon.daemon import Daemon
+
+_ANSWER_SECONDS = 1.0
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+
+
+def run(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: torchrun train.py")
+    ],
+    job_id: Annotated[
+        str | None, typer.Option(help="The job's name.", show_default="Slurm's, or host and pid")
+    ] = None,
+    to: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ENDPOINT",
+            envvar="FINITEWATCH_ENDPOINT",
+            help="The daemon.",
+            show_default=f"{DEFAULT_ENDPOINT}, or one of its own",
+        ),
+    ] = None,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Also find the operator and the line. Slows the job.")
+    ] = False,
+    deep_steps: Annotated[
+        str | None, typer.Option(metavar="FIRST-LAST", help="--deep for these steps only.")
+    ] = None,
+    profile: Annotated[bool, typer.Option(help="Record kernels now and then.")] = True,
+) -> None:
+    """Watch an unmodified PyTorch job and its child processes. Exits as the job does."""
+    mask = process.hold_signals()
+    from finitewatch.client.client import OwnClient
+    from finitewatch.client.identity import launcher_fields
+
+    logging.getLogger("finitewatch").setLevel(logging.ERROR)  # the terminal is the job's
+    if job_id is None:
+        job_id = launcher_fields(os.environ, socket.gethostname(), os.getpid())["job_id"]
+    with ExitStack() as stack:
+        try:
+            if deep_steps is not None:
+                parse_steps(deep_steps)
+            endpoint = check_endpoint(to) if to else DEFAULT_ENDPOINT
+            client = OwnClient(endpoint, job_id=job_id, close_timeout=_ANSWER_SECONDS)
+        except ValueError as error:
+            fail(error)
+        daemon = None
+        if client.flush(_ANSWER_SECONDS):
+            say(f"finitewatch: job {job_id} reports to the daemon at {endpoint}")
+        elif to:
+            say(f"finitewatch: job {job_id} reports to {endpoint}, where no daemon answers yet")
+        elif daemon := _embed(stack, command):
+            client.abandon()
+            endpoint, client = daemon.endpoint, OwnClient(daemon.endpoint, job_id=job_id)
+            say(
+                f"finitewatch: no daemon answers at {DEFAULT_ENDPOINT}, so job {job_id} has one of "
+                f"its own at {daemon.url}"
+            )
+        steps = deep_steps or ("0-" if deep else None)
+        code = _run(command, job_environment(os.environ, endpoint, job_id, steps, profile), mask)
+        client.set_exit_code(code if code >= 0 else 128 - code)
+        client.close()
+        if daemon is not None:
+            _print_findings(daemon, job_id)
+    if code < 0:
+        sys.stdout.flush()
+        process.die_of(-code)
+    raise typer.Exit(code)
+
+
+def _run(command: list[str], environ: dict[str, str], mask: "set[int]") -> int:
+    try:
+        return process.wait(process.start(command, environ, mask))
+    except OSError as error:
+        say(f"error: cannot run {command[0]}: {error.strerror}")
+        return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
+
+
+def _embed(stack: ExitStack, command: list[str]) -> "Daemon | None":
+    from finitewatch.daemon.config import Config
+    from finitewatch.daemon.daemon import Daemon
+    from finitewatch.packs.catalog import load_catalog
+
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="finitewatch-run-"))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        config = Config(listen="tcp://127.0.0.1:0", http="127.0.0.1:0", data_dir=folder)
+        daemon = stack.enter_context(Daemon(config, load_catalog(), saves_rooflines=False))
+    except Exception as error:  # the job runs all the same
+        say(f"finitewatch: no daemon answers at {DEFAULT_ENDPOINT}, and none would start: {error}")
+        return None
+    if spans_machines(os.environ, command):
+        say(
+            "finitewatch: warning: this job has several tasks, and a daemon of its own sees only "
+            "those started here. To find the rank that was first, run `finitewatch serve` and set "
+            "FINITEWATCH_ENDPOINT."
+        )
+    return daemon
+
+
+def _print_findings(daemon: "Daemon", job_id: str) -> None:
+    from finitewatch.cli.explanation import explanation
+    from finitewatch.exporters.job_list import list_incidents
+
+    snapshot = daemon.board.caught_up(timeout_seconds=10)
+    if job_id in snapshot.findings:
+        say(f"\nfinitewatch: {explanation(list_incidents(snapshot, job_id))}")
+    elif job_id in snapshot.jobs and snapshot.jobs[job_id].records:
+        say(f"finitewatch: job {job_id} had no incident")
+    else:
+        say("finitewatch: saw no PyTorch training in this job")

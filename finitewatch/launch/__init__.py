@@ -1,0 +1,1 @@
+"""Starts a job so that each of its Python processes is watched."""

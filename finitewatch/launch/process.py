@@ -1,0 +1,51 @@
+"""Runs a job as if nothing stood between it and whoever started us."""
+
+import os
+import signal
+from collections.abc import Mapping
+from typing import NoReturn
+
+_PASSED_ON = {
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU),
+}
+_FROM_THE_KERNEL = 0x80  # SI_KERNEL
+_POLL_SECONDS = 0.2
+
+
+def hold_signals() -> set[int | signal.Signals]:
+    """Call this before any thread starts, so that each inherits it. Returns the old mask."""
+    return signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+
+
+def start(command: list[str], environ: Mapping[str, str], mask: set[int | signal.Signals]) -> int:
+    # Python ignores these two, and a child would inherit that.
+    defaults = (signal.SIGPIPE, signal.SIGXFSZ)
+    return os.posix_spawnp(command[0], command, environ, setsigmask=mask, setsigdef=defaults)
+
+
+def wait(pid: int) -> int:
+    """The exit code, or minus the signal that killed it."""
+    while True:
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            return os.waitstatus_to_exitcode(status)
+        info = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, _POLL_SECONDS)
+        if info is None or info.si_signo == signal.SIGCHLD:
+            continue
+        # A terminal sends Ctrl-C to the job too, and a second one may cut its clean-up short.
+        is_typed = info.si_code == _FROM_THE_KERNEL and info.si_signo != signal.SIGHUP
+        if not is_typed:
+            os.kill(pid, info.si_signo)
+
+
+def die_of(number: int) -> NoReturn:
+    """As the job did, but with no core file of ours."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if number != signal.SIGKILL:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+    os.kill(os.getpid(), number)
+    raise SystemExit(128 + number)

@@ -1,0 +1,1 @@
+"""Decides which invalid values are damage. docs/incidents.md has the rules."""

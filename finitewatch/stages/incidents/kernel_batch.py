@@ -1,0 +1,51 @@
+"""Finds, in the quarantine of a pass, what the burst rules need of each batch in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import polars as pl
+
+from finitewatch.stages.batch import Arrival, Outcome
+from finitewatch.stages.filter import COLUMN
+from finitewatch.stages.incidents.bursts import Kind, Sighting
+from finitewatch.stages.names import RECORD
+from finitewatch.wire.columns import KERNEL
+from finitewatch.wire.tensor_records import KINDS
+
+_KERNEL_CHARS = 1024
+
+
+@dataclass(slots=True)
+class KernelBatch:
+    sightings: dict[str, Sighting] = field(default_factory=dict)
+    invalid_records: int = 0
+
+
+def add_sightings(
+    batches: dict[int, KernelBatch], arrivals: Sequence[Arrival], outcome: Outcome
+) -> None:
+    """`batches` is by journal entry. A large one is seen in parts, in order."""
+    if not outcome.filtered.quarantine.height:
+        return
+    is_derived = pl.col(COLUMN).is_in(list(outcome.plan.outputs))
+    # A metric that a NaN counter has made NaN says nothing that the counter does not.
+    is_news = pl.col("kind").is_in(KINDS) & (is_derived != (pl.col("cause") == "input"))
+    starts = pl.Series([arrival.first_record for arrival in arrivals])
+    cells = outcome.filtered.quarantine.filter(is_news)
+    cells = cells.with_columns(
+        is_derived.alias("derived"), part=starts.search_sorted(cells[RECORD], side="right") - 1
+    )
+    inputs = cells.filter(~pl.col("derived")).group_by("part").agg(pl.col(RECORD).n_unique())
+    for part, records in inputs.rows():
+        batches.setdefault(arrivals[part].entry, KernelBatch()).invalid_records += records
+    series = cells.group_by("part", "derived", "metric", maintain_order=True).agg(
+        pl.len(), pl.col(KERNEL).first().str.head(_KERNEL_CHARS), pl.col("cause").first()
+    )
+    for part, derived, metric, records, kernel, cause in series.rows():
+        arrival, kind = arrivals[part], Kind.METRIC if derived else Kind.COUNTER
+        first = {"metric": metric, "kernel": kernel, "cause": cause}
+        new = Sighting(kind, metric, arrival.group, records, 0, first)
+        found = batches.setdefault(arrival.entry, KernelBatch()).sightings
+        if old := found.get(new.key):
+            new = replace(old, records=old.records + records)
+        found[new.key] = new

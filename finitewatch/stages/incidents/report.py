@@ -1,0 +1,194 @@
+"""A job's training and incidents as JSON, which docs/incidents.md describes."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from finitewatch.stages.incidents.ranks import Episode
+from finitewatch.stages.incidents.rises import precedence
+from finitewatch.stages.incidents.summary import summarise
+from finitewatch.stages.incidents.thresholds import Thresholds
+from finitewatch.stages.incidents.watch import Burst, Incident, Watch
+from finitewatch.wire.tensor_records import KINDS, PHASES
+
+Json = dict[str, Any]
+
+_LISTED = 16
+_SITE = (
+    *("step", "phase", "model", "module", "module_type", "tensor", "dtype", "op", "file", "line"),
+    *(*KINDS, "elements"),
+)
+_ORIGIN = ("step_source", "rank", "node", "gpu_uuid", *_SITE, "metric", "kernel", "cause")
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    """Never changed once made. An incident's `first_ns` and `last_ns` are for exporters."""
+
+    training: Json | None
+    headroom: Json | None
+    incidents: tuple[Json, ...]  # the gravest first, and then the newest
+
+
+def findings_of(watch: Watch, is_running: bool, thresholds: Thresholds) -> Findings:
+    incidents = [_incident(watch, each, is_running, thresholds) for each in watch.incidents[::-1]]
+    incidents.sort(key=lambda each: (each["state"] == "recovered", each["severity"] != "critical"))
+    return Findings(_training(watch), _headroom(watch, thresholds), tuple(incidents))
+
+
+def _training(watch: Watch) -> Json | None:
+    ranks = [rank for rank in watch.ranks.values() if rank.step is not None]
+    if not (ranks or watch.blind_spots):
+        return None
+    latest = max(ranks, key=lambda rank: rank.turn, default=None)
+    share = min(watch.profiled_seconds / watch.seconds, 1.0) if watch.seconds else None
+    return {
+        "step": latest and latest.step,
+        "step_source": latest and latest.step_source,
+        "ranks": len(ranks),
+        "loss_scale": latest and latest.loss_scale,
+        "skipped_steps": watch.skipped_steps,
+        "profiled_share": share,
+        "blind_spots": list(watch.blind_spots),
+    }
+
+
+def _headroom(watch: Watch, thresholds: Thresholds) -> Json | None:
+    sites: list[Json] = [
+        rank.headroom | {"rank": rank.place.rank} for rank in watch.ranks.values() if rank.headroom
+    ]
+    sites += [site | {"rank": None} for site in watch.observed_headroom.values()]
+    if not sites:
+        return None
+    least = dict(min(sites, key=lambda site: site["headroom"]))
+    ratio = least.pop("headroom")
+    return {"ratio": ratio, "is_low": ratio < thresholds.low_headroom} | least
+
+
+def _incident(watch: Watch, incident: Incident, is_running: bool, thresholds: Thresholds) -> Json:
+    members, burst = watch.members(incident), incident.burst
+    is_over = all(member.is_over for member in members) and (
+        burst is None or watch.heard_at - burst.active_at > thresholds.burst_seconds
+    )
+    is_current = is_running and incident.run == watch.run
+    report: Json = {
+        "incident_id": incident.incident_id,
+        "severity": "critical" if incident.is_critical else "warning",
+        "reason": incident.reason,
+        "state": "recovered" if is_over else "open" if is_current else "job_ended",
+        "attempt": incident.attempt,
+        "first_ns": incident.first_ns,
+        "last_ns": incident.last_ns,
+        "series": [] if burst is None else _series(burst),
+    }
+    if members:
+        report |= _divergence(watch, incident, members, thresholds)
+    elif burst is not None:
+        report |= _burst(burst, incident.is_critical)
+    return report | {"summary": summarise(report)}
+
+
+def _order(episode: Episode) -> tuple[bool, int, int, int, int]:
+    first: Json = episode.first or {"phase": None, "order": 0}
+    phase = PHASES.index(first["phase"]) if first["phase"] else len(PHASES)
+    place = first["order"] or 0, episode.place.rank or 0
+    return episode.is_received, episode.first_step, phase, *place
+
+
+def _divergence(
+    watch: Watch, incident: Incident, members: list[Episode], thresholds: Thresholds
+) -> Json:
+    members = sorted(members, key=_order)
+    first, step = members[0], min(member.first_step for member in members)
+    if first.first_step > step:  # all that is known of the first step was received
+        members.sort(key=lambda member: member.first_step)
+        first = members[0]
+    tied = [
+        member
+        for member in members
+        if _order(member)[:3] == _order(first)[:3]
+        or (member.first is None and member.first_step == step)
+    ]
+    unheard = watch.unheard_ranks(step) if incident.run == watch.run else incident.unheard
+    doubts = {
+        "tie": len(tied) > 1,
+        "gap": any(member.first is None for member in tied),
+        "ranks_not_heard": unheard > 0,
+        "received": first.is_received,
+        "blind_spot": bool(first.first and first.first["note"]),
+    }
+    damages: list[Json] = [dict(m.first_damage) for m in members if m.first_damage]
+    losses = [m.first_bad_loss_step for m in members if m.first_bad_loss_step is not None]
+    evidence = _unique(name for member in members for name in member.evidence(thresholds))
+    others = {m.place: m for m in reversed(members) if m.place != first.place}
+    return {
+        "evidence": evidence or ["invalid_loss"],
+        "origin": _origin(_first_of(first), [name for name, holds in doubts.items() if holds]),
+        "candidates": [_first_of(member) for member in tied[:_LISTED]] if len(tied) > 1 else [],
+        "unheard_ranks": unheard,
+        "last_clean_step": step - 1 if step else None,
+        "last_step": incident.last_step,
+        "first_invalid_loss_step": min(losses, default=None),
+        "weights_damaged": any(member.damaged for member in members),
+        "first_damage": min(map(_site, damages), key=lambda s: s["step"], default=None),
+        "spread": [_site(site) for site in first.trail],
+        "affected_ranks": len(others) + 1,
+        "other_ranks": [
+            _first_of(member) | {"received": member.is_received}
+            for member in sorted(others.values(), key=_order)[:_LISTED]
+        ],
+    }
+
+
+def _burst(burst: Burst, is_critical: bool) -> Json:
+    sites: list[Json] = sorted(burst.firsts.values(), key=precedence)
+    tied = [site for site in sites if precedence(site) == precedence(sites[0])]
+    tied.sort(key=lambda site: site["rank"] or 0)
+    first: Json = tied[0] | {"step_source": None if tied[0].get("step") is None else "job"}
+    evidence = "derived_rise" if first["kind"] == "metric" else "invalid_records"
+    return {
+        "evidence": ["burst" if is_critical else "imported" if burst.imported else evidence],
+        "origin": _origin(first, ["tie"] if len(tied) > 1 else []),
+        "candidates": [_pick(site, _ORIGIN) for site in tied[:_LISTED]] if len(tied) > 1 else [],
+        "unheard_ranks": 0,
+        "last_clean_step": first["step"] - 1 if first.get("step") else None,
+        "last_step": None,
+        "first_invalid_loss_step": None,
+        "weights_damaged": None,
+        "first_damage": None,
+        "spread": [],
+        "affected_ranks": len(sites),
+        "other_ranks": [
+            _pick(site, _ORIGIN) | {"received": False}
+            for site in sites[: _LISTED + 1]
+            if site is not tied[0]
+        ][:_LISTED],
+    }
+
+
+def _series(burst: Burst) -> list[Json]:
+    return [
+        {"name": key.partition(":")[2], "records": records, "usual_share": burst.usual[key]}
+        for key, records in sorted(burst.records.items(), key=lambda item: -item[1])[:_LISTED]
+    ]
+
+
+def _first_of(episode: Episode) -> Json:
+    when = {"step": episode.first_step, "step_source": episode.step_source}
+    return _pick((episode.first or {}) | when | asdict(episode.place), _ORIGIN)
+
+
+def _origin(site: Json, doubts: list[str]) -> Json:
+    return _pick(site, _ORIGIN) | {"certain": not doubts, "doubts": doubts}
+
+
+def _site(site: Json) -> Json:
+    return _pick(site, _SITE)
+
+
+def _pick(site: Json, names: Iterable[str]) -> Json:
+    return {name: site.get(name) for name in names}
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))

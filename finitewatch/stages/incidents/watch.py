@@ -1,0 +1,111 @@
+"""All that is remembered of one job to find its incidents."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from finitewatch.stages.incidents.bursts import Meter
+from finitewatch.stages.incidents.ranks import Episode, Rank, Site
+from finitewatch.stages.incidents.thresholds import Thresholds
+from finitewatch.wire.source import Source
+
+MAX_RANKS = 65_536
+
+
+@dataclass(frozen=True, slots=True)
+class Heard:
+    """Who sent one journal entry, and when."""
+
+    source: Source
+    sender: str
+    entry: int
+    at_ns: int
+    seconds: float  # of watched time
+
+
+@dataclass(slots=True)
+class Burst:
+    evidence_at: float  # in watched seconds: when a series was last well above its past
+    active_at: float  # and above its share from before the burst, though that is now its past
+    imported: bool
+    usual: dict[str, float] = field(default_factory=dict)  # by series
+    records: dict[str, int] = field(default_factory=dict)
+    firsts: dict[str, Site] = field(default_factory=dict)  # by sender
+
+
+@dataclass(slots=True)
+class Incident:
+    incident_id: str
+    run: int
+    attempt: int
+    reason: str
+    first_ns: int
+    last_ns: int  # of its latest evidence
+    is_critical: bool = False
+    first_step: int | None = None  # with the next, the steps of its episodes
+    last_step: int = 0
+    burst: Burst | None = None
+    unheard: int = 0  # ranks that never reported its first step; set once its run is over
+
+
+@dataclass(slots=True)
+class Watch:
+    run: int = 0  # rises with each attempt, and when a job id is used again
+    attempt: int = 0
+    world_size: int = 0
+    heard_at: float = 0.0
+    forgotten_at: float | None = None  # when its job expired
+    ranks: dict[str, Rank] = field(default_factory=dict)  # of this run, by sender
+    ended_ranks: set[int] = field(default_factory=set)
+    episodes: dict[str, Episode] = field(default_factory=dict)
+    incidents: list[Incident] = field(default_factory=list)
+    meter: Meter = field(default_factory=Meter)
+    skipped_steps: int = 0
+    seconds: float = 0.0  # of all ranks' steps
+    profiled_seconds: float = 0.0
+    observed_headroom: dict[str, Site] = field(default_factory=dict)
+    blind_spots: list[str] = field(default_factory=list)
+
+    def members(self, incident: Incident) -> list[Episode]:
+        return [e for e in self.episodes.values() if e.incident_id == incident.incident_id]
+
+    def unheard_ranks(self, step: int) -> int:
+        """Ranks of this run that may yet turn out to have gone wrong first."""
+        heard = {
+            rank.place.rank
+            for rank in self.ranks.values()
+            if rank.has_reported(step)
+            or any(
+                self.episodes[key].first_step <= step <= self.episodes[key].last_step
+                for key in rank.episodes
+                if key in self.episodes
+            )
+        }
+        known = {rank.place.rank for rank in self.ranks.values()}
+        return max(self.world_size, len(known)) - len(heard)
+
+    def start_run(self, attempt: int) -> None:
+        for incident in self.incidents:
+            if incident.run == self.run and incident.first_step is not None:
+                incident.unheard = self.unheard_ranks(incident.first_step)
+        self.run, self.attempt, self.world_size = self.run + 1, attempt, 0
+        self.ranks, self.ended_ranks, self.observed_headroom = {}, set(), {}
+        self.episodes = {key: e for key, e in self.episodes.items() if e.incident_id}
+        self.meter, self.blind_spots = Meter(), []
+        self.seconds = self.profiled_seconds = 0.0
+
+    def open_incident(self, heard: Heard, reason: str, thresholds: Thresholds) -> Incident:
+        while len(self.incidents) >= thresholds.max_per_job:
+            self.remove(min(self.incidents, key=lambda each: (each.is_critical, each.last_ns)))
+        seed = f"{heard.entry}:{heard.at_ns}:{len(self.episodes)}:{reason}:{heard.source.job_id}"
+        seed += "".join(incident.incident_id for incident in self.incidents[-1:])
+        incident_id = hashlib.sha256(seed.encode()).hexdigest()[:12]
+        incident = Incident(
+            incident_id, self.run, heard.source.attempt, reason, heard.at_ns, heard.at_ns
+        )
+        self.incidents.append(incident)
+        return incident
+
+    def remove(self, incident: Incident) -> None:
+        self.incidents.remove(incident)
+        gone = incident.incident_id
+        self.episodes = {key: e for key, e in self.episodes.items() if e.incident_id != gone}

@@ -1,0 +1,77 @@
+"""Which of a turn's invalid tensors began its fault, and which module is to blame for it."""
+
+import math
+from collections.abc import Sequence
+
+from finitewatch.tensors.formats import FORMATS
+from finitewatch.watching.names import Layer
+from finitewatch.watching.probes import Call, Probe, Sort, Tap
+
+_MAX_REMEMBERED = 10_000
+_FORWARD = (Sort.ACTIVATION, Sort.SENT, Sort.CONTRIBUTED, Sort.RECEIVED)
+
+_Key = tuple[Sort, str | None, str]
+
+
+class Expectations:
+    """Where healthy turns hold invalid values."""
+
+    def __init__(self) -> None:
+        self._masks: set[_Key] = set()  # for good, since only some batches have padding
+        self._others: set[_Key] = set()  # of the latest healthy turn
+
+    def learn(self, found: Sequence[Probe]) -> None:
+        self._others = {_key(probe) for probe in found if not _is_only_neginf(probe)}
+        if len(self._masks) < _MAX_REMEMBERED:
+            self._masks.update(_key(probe) for probe in found if _is_only_neginf(probe))
+
+    def unexpected(self, found: Sequence[Probe], *, is_loss_finite: bool) -> list[Probe]:
+        return [probe for probe in found if not self._is_expected(probe, is_loss_finite)]
+
+    def _is_expected(self, probe: Probe, is_loss_finite: bool) -> bool:
+        if probe.sort not in _FORWARD:
+            return probe.sort is Sort.GRADIENT and _key(probe) in self._others
+        if _key(probe) in self._others:
+            return True
+        return _is_only_neginf(probe) and (
+            is_loss_finite or _key(probe) in self._masks or _looks_like_a_mask(probe)
+        )
+
+
+def layer_to_blame(probe: Probe) -> Layer | None:
+    """A gradient is made by the code that used its tensor, not by the module that made that."""
+    if probe.sort is not Sort.GRADIENT or probe.subject is None:
+        return probe.layer
+    tap: Tap = probe.subject
+    ran = [call for call in tap.consumers if any(each.reading for each in call.output_taps)]
+    suspects = [call for call in ran if not call.layer.is_safe or _may_have_overflowed(call)]
+    return max(reversed(suspects), key=lambda call: call.depth).layer if suspects else tap.scope
+
+
+def _may_have_overflowed(call: Call) -> bool:
+    readings = [tap.reading for tap in call.output_taps if tap.reading]
+    return any(
+        each.counts.abs_max > math.sqrt(FORMATS[each.dtype].max)
+        for each in readings
+        if each.counts and each.dtype in FORMATS
+    )
+
+
+def _key(probe: Probe) -> _Key:
+    layer = layer_to_blame(probe)
+    return probe.sort, layer.name if layer else None, probe.label
+
+
+def _is_only_neginf(probe: Probe) -> bool:
+    return not (probe.counts.nan or probe.counts.posinf)
+
+
+def _looks_like_a_mask(probe: Probe) -> bool:
+    """For a fault in the first turn that has one. An overflow to -Inf has none of these marks."""
+    if probe.counts.abs_max == 0 and probe.counts.neginf < probe.elements:
+        return True
+    return any(
+        (call.layer.takes_masks and probe.counts.neginf > 1)
+        or (call.outputs and not any(output.counts.invalid for output in call.outputs))
+        for call in probe.subject or ()
+    )

@@ -1,0 +1,88 @@
+"""Gets the last findings out when the process ends, by return, exception or SIGTERM."""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+_GRACE_SECONDS = 1.0  # for the main thread to come back to Python and run the handler
+_LAST_SECONDS = 6.0
+_TERMINATED = 128 + signal.SIGTERM
+
+
+class Exits:
+    """`finish` takes the exit code if it is known, and may be called from any thread."""
+
+    def __init__(self, finish: Callable[[int | None], None]) -> None:
+        self._finish = finish
+        self._pid = os.getpid()
+        self._pipe: tuple[int, int] | None = None
+        self._handler = self._on_sigterm
+        atexit.register(self._at_exit)
+        if (util := sys.modules.get("multiprocessing.util")) is not None:
+            # A forked worker leaves without atexit. The client's own finalizer has priority 0.
+            util.Finalize(None, self._at_exit, exitpriority=1)
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            self._catch_sigterm()
+
+    def after_fork(self) -> None:
+        if self._pipe is not None:
+            with contextlib.suppress(ValueError):
+                if (previous := signal.set_wakeup_fd(-1)) != self._pipe[1]:
+                    signal.set_wakeup_fd(previous)
+                if signal.getsignal(signal.SIGTERM) is self._handler:
+                    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for descriptor in self._pipe:
+                os.close(descriptor)
+            self._pipe = None
+
+    def _at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            error = getattr(sys, "last_value", None)
+            has_raised = isinstance(error, Exception) and not hasattr(sys, "ps1")
+            self._finish(1 if has_raised else None)
+
+    def _catch_sigterm(self) -> None:
+        """A Python handler never runs while a collective hangs, so a thread stands behind it."""
+        read, write = os.pipe()
+        os.set_blocking(write, False)
+        if (previous := signal.set_wakeup_fd(write, warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(previous)  # an event loop has it, and with it the signals
+            os.close(read)
+            os.close(write)
+            return
+        self._pipe = read, write
+        threading.Thread(
+            target=self._stand_by, args=[read], name="finitewatch-exit", daemon=True
+        ).start()
+        signal.signal(signal.SIGTERM, self._handler)
+
+    def _on_sigterm(self, *_: object) -> None:
+        # A handler that the job set later may call this one, and has its own plans for the exit.
+        if signal.getsignal(signal.SIGTERM) is self._handler:
+            try:
+                self._finish(_TERMINATED)
+            finally:
+                _die()
+
+    def _stand_by(self, descriptor: int) -> None:
+        with contextlib.suppress(OSError):
+            while numbers := os.read(descriptor, 64):
+                if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is self._handler:
+                    time.sleep(_GRACE_SECONDS)
+                    last_word = threading.Thread(target=self._on_sigterm, daemon=True)
+                    last_word.start()
+                    last_word.join(_LAST_SECONDS)
+                    _die()
+
+
+def _die() -> None:
+    """As the process would have. Python lets only its main thread restore the default."""
+    ctypes.CDLL(None).signal(int(signal.SIGTERM), None)
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,174 @@
+"""Turns each finished turn into tensor records.
+
+Whether a fault is worth a page is the daemon's call. This only says which turns were faulty, and
+groups those that follow each other.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from finitewatch.tensors.counts import Counts
+from finitewatch.watching import blind_spots
+from finitewatch.watching.blame import Expectations, layer_to_blame
+from finitewatch.watching.names import Layer
+from finitewatch.watching.probes import Probe, Sort
+from finitewatch.watching.turns import Turn
+from finitewatch.wire.tensor_records import KINDS, MAX_COUNT, Record, Role
+
+Row = dict[str, Any]
+
+_UNSEEN = "no module was in view"
+_TRACED_TURNS = 2  # of a fault. Later ones travel as totals.
+_GRADIENTS = {Sort.WEIGHT_GRADIENT, Sort.REDUCED_GRADIENT}
+_FROM_OTHERS = (Sort.RECEIVED, Sort.REDUCED_GRADIENT)
+
+
+@dataclass(slots=True)
+class _Fault:
+    turn: int
+    step: int
+    is_slight: bool  # no more than skipped steps so far
+    has_damage: bool = False
+
+
+class Judge:
+    def __init__(self, on_healthy: Callable[[Sequence[Probe]], None]) -> None:
+        self._on_healthy = on_healthy
+        self._expectations = Expectations()
+        self._turn = self._bad_losses = self._skips = self._damaged = 0
+        self._fault: _Fault | None = None
+
+    def records(self, turn: Turn) -> list[Row]:
+        found = [probe for each in turn.passes for probe in each.found]
+        for each in turn.passes:
+            self._damaged = self._damaged if each.damaged is None else each.damaged
+        has_backward = any(each.has_backward for each in turn.passes)
+        has_loss = any(each.has_loss for each in turn.passes)
+        sorts = {probe.sort for probe in found}
+        news = self._expectations.unexpected(
+            found, is_loss_finite=has_loss and Sort.LOSS not in sorts
+        )
+        is_training = has_backward or any(each.graph for each in turn.passes)
+        # Evaluation is no step, unless the job may have died on it.
+        if turn.is_interlude or (turn.is_last and not is_training and not news):
+            return _totals(turn, [])
+
+        is_abandoned = not (has_backward or has_loss or turn.is_last)
+        has_bad_loss = Sort.LOSS in sorts or (is_abandoned and _has_nan_activation(news))
+        is_skip = bool(sorts & _GRADIENTS) and not (turn.was_updated or self._damaged)
+        self._bad_losses = self._bad_losses + 1 if has_bad_loss else 0
+        self._skips = self._skips + 1 if is_skip else 0
+        is_grave = has_bad_loss or self._damaged > 0
+        has_sent = any(probe.sort is Sort.SENT for probe in news)
+        is_cut_short = turn.is_last and not has_loss and bool(news)
+        if not (is_grave or is_skip or has_sent or is_cut_short):
+            self._fault = None
+            self._expectations.learn(found)
+            self._on_healthy(found)
+        elif self._fault is None or (is_grave and self._fault.is_slight):
+            # A skipped step leaves nothing behind, so it is not the cause of what follows it.
+            self._fault = _Fault(self._turn, turn.step, is_slight=not is_grave)
+
+        shared: Row = {"turn": self._turn, "step": turn.step}
+        rows = []
+        if self._fault is not None:
+            shared |= {"fault_turn": self._fault.turn, "fault_step": self._fault.step}
+            first_order = turn.passes[0].first_order
+            rows = [_row(p, role, first_order) for p, role in self._telling(news or found)]
+            if not any(each.graph for each in turn.passes) and blind_spots.has_compiled():
+                rows = [row | {"note": _UNSEEN} for row in rows]
+        self._turn += 1
+        rows = [row | shared for row in rows] + _totals(turn, rows)
+        return [*rows, self._summary(turn) | shared]
+
+    def _telling(self, news: list[Probe]) -> list[tuple[Probe, Role]]:
+        fault = self._fault
+        assert fault is not None
+        told: list[tuple[Probe, Role]] = []
+        if news and fault.turn == self._turn:
+            told.append((news[0], Role.RECEIVED if news[0].sort in _FROM_OTHERS else Role.ORIGIN))
+        if self._turn - fault.turn < _TRACED_TURNS:
+            first_nan = [probe for probe in news if probe.counts.nan][:1]
+            first_of_each = {probe.phase: probe for probe in reversed(news)}.values()
+            spread = dict.fromkeys([*news[: 2 * len(told)], *first_nan, *first_of_each])
+            told += [
+                (probe, Role.SPREAD)
+                for probe in sorted(spread, key=lambda probe: probe.order)[len(told) :]
+                if probe.sort is not Sort.WEIGHT
+            ]
+        damage = next((probe for probe in news if probe.sort is Sort.WEIGHT), None)
+        if damage is not None and not fault.has_damage:
+            fault.has_damage = True
+            told.append((damage, Role.DAMAGE))
+        return told
+
+    def _summary(self, turn: Turn) -> Row:
+        scales = [each.loss_scale for each in turn.passes if each.loss_scale is not None]
+        row: Row = {
+            "record": Record.STEP,
+            "step_source": turn.step_source,
+            "elements": min(sum(each.elements for each in turn.passes), MAX_COUNT),
+            "bad_losses": self._bad_losses,
+            "skips": self._skips,
+            "damaged": self._damaged,
+            "loss_scale": scales[-1] if scales else None,
+            "seconds": turn.seconds,
+            "profiled_seconds": turn.profiled_seconds,
+        }
+        tightest = [each.tightest for each in turn.passes if each.tightest]
+        if tightest:
+            ratio, probe = min(tightest, key=lambda pair: pair[0])
+            row |= {"headroom": ratio, "abs_max": probe.counts.abs_max, "tensor": probe.label}
+            row |= {"dtype": probe.reading.dtype, "module": probe.layer and probe.layer.name}
+        return row
+
+
+def _has_nan_activation(news: list[Probe]) -> bool:
+    return any(probe.sort is Sort.ACTIVATION for probe in news)
+
+
+def _row(probe: Probe, role: Role, first_order: int) -> Row:
+    layer, counts = layer_to_blame(probe), probe.counts
+    row: Row = {
+        "record": Record.TENSOR,
+        "role": role,
+        "order": max(0, probe.order - first_order),
+        "phase": probe.phase,
+        "tensor": probe.label,
+        "dtype": probe.reading.dtype,
+        "elements": probe.elements,
+    }
+    cause = probe.cause
+    if cause is not None and role is Role.ORIGIN and probe.phase != "input":
+        if cause.phase == "input":  # such as a label, which no module was given
+            layer, row["tensor"] = None, "input"
+        else:
+            row |= {"op": cause.op, "file": cause.file, "line": cause.line}
+            if cause.phase != "optimizer":
+                layer, row["tensor"] = cause.layer, f"result of {cause.op}"
+        row |= {"phase": cause.phase, "dtype": cause.dtype, "elements": cause.elements}
+        counts = cause.counts
+    return row | _place(layer) | counts._asdict()
+
+
+def _place(layer: Layer | None) -> Row:
+    if layer is None or layer.name is None:
+        return {}
+    return {"module": layer.name, "module_type": layer.type, "model": layer.model}
+
+
+def _totals(turn: Turn, told: list[Row]) -> list[Row]:
+    """What is left when the records in `told` have been counted."""
+    totals: dict[str, Counts] = {}
+    for each in turn.passes:
+        for phase, counts in each.totals.items():
+            totals[phase] = counts.plus(totals.get(phase, Counts()))
+    rows = []
+    for phase, counts in totals.items():
+        counted = [row for row in told if row["phase"] == phase]
+        rest = {kind: getattr(counts, kind) - sum(row[kind] for row in counted) for kind in KINDS}
+        rest = {kind: min(count, MAX_COUNT) for kind, count in rest.items() if count > 0}
+        if rest:
+            rows.append({"record": Record.TENSOR, "role": Role.COUNTED, "phase": phase} | rest)
+    return rows

@@ -1,0 +1,31 @@
+"""How a job is watched. `finitewatch run` hands these to its children in the environment."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+DEEP = "FINITEWATCH_DEEP"
+PROFILE = "FINITEWATCH_PROFILE"
+EVERY_STEP = range(2**62)
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    endpoint: str | None = None
+    job_id: str | None = None
+    deep: range = range(0)
+    profile: bool = True
+
+    @classmethod
+    def from_environment(cls, environ: Mapping[str, str]) -> Self:
+        deep = parse_steps(environ[DEEP]) if environ.get(DEEP) else range(0)
+        return cls(deep=deep, profile=environ.get(PROFILE) != "0")
+
+
+def parse_steps(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,15})(-([0-9]{1,15})?)?", text.strip())
+    if match is None or (match[3] and int(match[3]) < int(match[1])):
+        raise ValueError(f"{text!r} is no range of steps; write 120, 100-120 or 100-")
+    last = match[3] if match[2] else match[1]
+    return range(int(match[1]), EVERY_STEP.stop if last is None else int(last) + 1)

@@ -1,0 +1,181 @@
+"""One look at one tensor, and where the looks of a pass are gathered.
+
+A GPU answers later, so a probe is folded into its pass when its counts arrive. Only probes that
+found something are kept after that.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from finitewatch.tensors.counts import Counts, headroom
+from finitewatch.tensors.readings import Reading, Readings
+from finitewatch.watching.names import Layer
+
+if TYPE_CHECKING:
+    from finitewatch.watching.deep import Cause
+
+_KEPT_PER_PASS = 512
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+class Sort(Enum):
+    ACTIVATION = auto()
+    LOSS = auto()
+    GRADIENT = auto()  # of an activation
+    WEIGHT_GRADIENT = auto()
+    REDUCED_GRADIENT = auto()
+    SENT = auto()  # to one rank
+    CONTRIBUTED = auto()  # to a collective
+    RECEIVED = auto()
+    WEIGHT = auto()
+    SCALE = auto()
+
+
+_HAVE_HEADROOM = (Sort.ACTIVATION, Sort.WEIGHT)  # a scaler keeps gradients near the limit
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One call of a module."""
+
+    layer: Layer
+    depth: int
+    scope: Layer | None  # the innermost module, from this one out, that has code of its own
+    phase: str
+    outputs: list["Probe"] = field(default_factory=list)
+    output_taps: list["Tap"] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Tap:
+    """An activation whose gradient is probed."""
+
+    of_pass: "Pass"
+    scope: Layer | None
+    consumers: list[Call] = field(default_factory=list)
+    reading: Reading | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Probe:
+    sort: Sort
+    phase: str
+    layer: Layer | None
+    label: str
+    subject: Any = None  # the calls that took an activation, a gradient's tap, a weight's slot
+    reading: Reading = field(init=False)
+    elements: int = field(init=False)
+    order: int = field(init=False)
+    cause: "Cause | None" = None
+
+    @property
+    def counts(self) -> Counts:
+        return self.reading.counts or Counts()
+
+
+@dataclass(slots=True, eq=False)
+class Pass:
+    """One call of an outermost module, with all that follows it up to the next."""
+
+    site: int | None  # where in the job's code it was called from
+    first_order: int
+    found: list[Probe] = field(default_factory=list)
+    totals: dict[str, Counts] = field(default_factory=dict)  # by phase
+    sorts: set[Sort] = field(default_factory=set)  # of all that were found, kept or not
+    elements: int = 0
+    tightest: tuple[float, Probe] | None = None
+    damaged: int | None = None  # weights and buffers, if they were looked at
+    loss_scale: float | None = None
+    unfolded: int = 0
+    in_training_mode: bool = False
+    graph: list[Callable[[], object]] = field(default_factory=list)  # weak references into it
+    is_reached: bool = False  # by a backward pass
+    has_loss: bool = False
+    has_backward: bool = False
+
+    @property
+    def is_abandoned(self) -> bool:
+        return not self.is_reached and all(reference() is None for reference in self.graph)
+
+
+class Prober:
+    def __init__(self, on_weight: Callable[[Probe, Pass], bool]) -> None:
+        self._on_weight = on_weight  # says whether it has just turned non-finite
+        self._readings = Readings()
+        self._waiting: deque[tuple[Probe, Pass]] = deque()
+        self.order = 0
+        self.trace: Callable[[torch.Tensor], Cause | None] | None = None
+
+    def take(self, probe: Probe, tensor: torch.Tensor, into: Pass) -> Probe:
+        self._add(probe, tensor, self._readings.take(tensor), into)
+        return probe
+
+    def take_many(self, pairs: Sequence[tuple[Probe, torch.Tensor]], into: Pass) -> None:
+        readings = self._readings.take_many([tensor for _, tensor in pairs])
+        for (probe, tensor), reading in zip(pairs, readings, strict=True):
+            self._add(probe, tensor, reading, into)
+
+    def seal(self) -> None:
+        self._readings.seal()
+
+    def poll(self) -> None:
+        if self._waiting:
+            self._readings.poll()
+        while self._waiting and self._waiting[0][0].reading.counts is not None:
+            probe, into = self._waiting.popleft()
+            into.unfolded -= 1
+            self._fold(probe, into)
+
+    def _add(self, probe: Probe, tensor: torch.Tensor, reading: Reading, into: Pass) -> None:
+        probe.reading, probe.elements, probe.order = reading, tensor.numel(), self.order
+        self.order += 1
+        if self.trace is not None:
+            probe.cause = self.trace(tensor)
+        if reading.counts is None or self._waiting:
+            into.unfolded += 1
+            self._waiting.append((probe, into))
+        else:
+            self._fold(probe, into)
+
+    def _fold(self, probe: Probe, into: Pass) -> None:
+        counts, sort = probe.counts, probe.sort
+        if sort is Sort.SCALE:
+            into.loss_scale = counts.abs_max
+            return
+        into.elements += probe.elements
+        is_news = sort is not Sort.WEIGHT or self._on_weight(probe, into)
+        if counts.nan or counts.posinf or counts.neginf:
+            into.totals[probe.phase] = counts.plus(into.totals.get(probe.phase, Counts()))
+            if is_news and (len(into.found) < _KEPT_PER_PASS or sort not in into.sorts):
+                into.found.append(probe)
+                into.sorts.add(sort)
+        elif sort in _HAVE_HEADROOM:
+            ratio = headroom(counts.abs_max, probe.reading.dtype)
+            if ratio is not None and (into.tightest is None or ratio < into.tightest[0]):
+                into.tightest = ratio, probe
+
+
+def readable(value: Any) -> torch.Tensor | None:
+    """The tensor that holds this rank's values, if there are any that can be NaN."""
+    if type(value) not in _PLAIN:
+        value = getattr(value, "_local_tensor", value) if isinstance(value, torch.Tensor) else None
+        if value is None or isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+            return None
+        if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None  # a fake tensor, or a wrapper that runs code of its own
+    dtype = value.dtype
+    if dtype not in _DTYPES and not (dtype.is_complex or "float8" in str(dtype)):
+        return None
+    if not (value.is_cpu or value.is_cuda) or value._is_zerotensor():
+        return None
+    if value.layout is not torch.strided or value.is_nested:
+        return value
+    # FSDP frees the memory of a tensor and leaves its shape.
+    has_memory = torch._C._has_storage(value) and value.untyped_storage().nbytes()
+    return value if has_memory and value.numel() else None

@@ -1,0 +1,215 @@
+"""One process's watcher: what to probe at each event that the patches see.
+
+The events are called through `guard`.
+"""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from finitewatch.watching import blind_spots
+from finitewatch.watching.calls import Calls, tensors_in
+from finitewatch.watching.deep import Deep
+from finitewatch.watching.exits import Exits
+from finitewatch.watching.guard import Guard
+from finitewatch.watching.judge import Judge
+from finitewatch.watching.loop import Loop
+from finitewatch.watching.names import Layer, Names, Parents
+from finitewatch.watching.options import Options
+from finitewatch.watching.probes import Call, Probe, Prober, Sort, Tap, readable
+from finitewatch.watching.reporter import Reporter
+from finitewatch.watching.weights import Slot, Weights, gradient_probe
+from finitewatch.watching.windows import Windows
+
+
+class Watcher:
+    def __init__(
+        self,
+        options: Options,
+        parents: Parents,
+        optimizers: Callable[[], list[Any]],
+        *,
+        knows_all_optimizers: bool,
+    ) -> None:
+        self._options = options
+        self._thread = threading.get_ident()
+        self._reporter = Reporter(options)
+        self.windows = Windows(self._reporter, enabled=options.profile)
+        self.guard = Guard(self._reporter, self.windows, self._let_go)
+        self._weights = Weights(self.guard.hook(self._local_gradient))
+        self._names = Names(parents, self._new_module)
+        self._prober = Prober(self._weights.judge)
+        self._calls = Calls(self._prober, self.guard.hook(self._gradient))
+        self._deep = Deep(self.guard.call, self._position)
+        self._loop = Loop(
+            prober=self._prober,
+            weights=self._weights,
+            judge=Judge(self._deep.learn),
+            windows=self.windows,
+            reporter=self._reporter,
+            optimizers=optimizers,
+            knows_all_optimizers=knows_all_optimizers,
+            on_close=self._forget_turn,
+        )
+        self._is_scaler_stepping = self._is_loss_scaled = self._is_in_backward = False
+        self.exits = Exits(self._finish)
+
+    def configure(self, options: Options, model: Any) -> None:
+        self._options = options
+        self._reporter.configure(options)
+        if not options.profile:
+            self.windows.close(for_good=True)
+        self._names.add_model(model)
+
+    def enter(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
+        stack, is_repeat = self._calls.stack, _is_in_autograd()
+        if is_repeat and not (self._is_in_backward and torch.is_grad_enabled()):
+            return None
+        if not (is_repeat or self._is_on_own_thread()):
+            if next(module.parameters(), None) is not None:
+                self._reporter.blind_spot(blind_spots.THREADED)
+            return None
+        if isinstance(module, torch.fx.GraphModule) and not (module._parameters or module._modules):
+            return None  # torch.compile's own
+        layer = self._names.of(module, stack[-1].layer if stack else None)
+        if not (stack or is_repeat):
+            inputs = tensors_in((args, kwargs))
+            if not (layer.is_model or any(tensor.requires_grad for _, tensor in inputs)):
+                return None  # a transform of the data
+            self._loop.begin_pass().in_training_mode = module.training
+        return self._calls.enter(layer, args, kwargs, self._loop.current, is_repeat=is_repeat)
+
+    def leave(self, call: Call, output: Any) -> None:
+        is_repeat = _is_in_autograd()
+        self._calls.leave(call, output, self._loop.current, is_repeat=is_repeat)
+        if not (call.depth or is_repeat):
+            self._loop.end_forward()
+
+    def unwind(self, call: Call) -> None:
+        self._calls.unwind(call)
+
+    def begin_backward(self, tensors: Any, gradients: Any) -> bool:
+        if self._is_in_backward or self._calls.stack:  # checkpointing, or a model's own business
+            return False
+        self._thread, loop = threading.get_ident(), self._loop
+        if not self._is_loss_scaled:
+            loop.before_loss()
+        if self._reporter.is_distributed and not loop.turns.has_backward:
+            self._weights.hook_parameters()
+        if next(tensors_in(gradients), None):
+            loop.take(Sort.ACTIVATION, "forward", "output", tensors)
+            loop.take(Sort.GRADIENT, "backward", "given gradient", gradients)
+        elif self._is_loss_scaled:
+            loop.take(Sort.GRADIENT, "backward", "scaled loss", tensors)
+        else:
+            loop.take_loss(tensors)
+        self._is_loss_scaled, self._is_in_backward = False, True
+        return True
+
+    def end_backward(self) -> None:
+        self._is_in_backward = False
+        self._calls.stack.clear()
+        self._calls.forget_graphs()
+        self._loop.end_backward()
+
+    def optimizer_stepped(self, optimizer: Any) -> None:
+        if self._is_on_own_thread() and not (self._is_in_backward or self._calls.stack):
+            self._weights.check_updated(optimizer, self._prober, self._loop.current)
+            self._loop.note_step(optimizer, has_updated=not self._is_scaler_stepping)
+            self._loop.close_if_all_have_stepped()
+
+    def scaler_scales(self, loss: Any) -> None:
+        if not self._is_loss_scaled:
+            self._loop.before_loss()
+        self._loop.take_loss(loss)
+        self._is_loss_scaled = True
+
+    def scaler_steps(self, optimizer: Any, is_inside: bool) -> None:
+        """Optimizer hooks do not fire on a step that the scaler skips."""
+        self._is_scaler_stepping, self._loop.awaits_scaler = is_inside, True
+        if not is_inside:
+            self._loop.note_step(optimizer, has_updated=False)
+
+    def scaler_updated(self, scale: Any) -> None:
+        self._loop.awaits_scaler = self._is_loss_scaled = False
+        self._loop.take(Sort.SCALE, "optimizer", "loss scale", scale)
+        self._loop.close_if_all_have_stepped()
+
+    def sent(self, operation: str, tensors: Any) -> None:
+        self._exchanged(Sort.SENT if operation == "send" else Sort.CONTRIBUTED, operation, tensors)
+
+    def received(self, operation: str, tensors: Any) -> None:
+        self._exchanged(Sort.RECEIVED, operation, tensors)
+
+    def set_step(self, step: int) -> None:
+        self._loop.set_step(step)
+
+    def switch_modes(self) -> None:
+        """Not through the guard, which would undo it on its way out."""
+        deep, turns = self._deep, self._loop.turns
+        if not (self._options.deep or deep.is_on) or self._calls.stack or self.guard.is_busy:
+            return
+        if self._is_on_own_thread() and not _is_in_autograd():
+            # A turn may end only as the next begins, so the mode is on a turn early.
+            is_wanted = any(
+                n in self._options.deep for n in (turns.step, turns.step + turns.is_training)
+            )
+            deep.switch(is_wanted and not self.guard.is_off)
+            self._prober.trace = deep.cause_of if deep.is_on else None
+
+    def _exchanged(self, sort: Sort, operation: str, tensors: Any) -> None:
+        if not (self._is_on_own_thread() or self._is_in_backward):
+            return
+        if operation == "recv" and not (self._calls.stack or self._is_in_backward):
+            self._loop.begin_pass()
+        phase, layer = self._position()
+        label = f"tensor {'received by' if sort is Sort.RECEIVED else 'passed to'} {operation}"
+        self._loop.take(sort, "forward" if phase == "loss" else phase, label, tensors, layer)
+
+    def _is_on_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def _position(self) -> tuple[str, Layer | None]:
+        turns = self._loop.turns
+        if self._calls.stack:
+            return self._calls.stack[-1].phase, self._calls.stack[-1].layer
+        if self._is_in_backward or (turns.passes and turns.passes[-1].has_backward):
+            return "backward", None
+        return "loss" if turns.is_training else "input", None
+
+    def _new_module(self, module: Any, layer: Layer) -> None:
+        self._weights.add_module(module, layer)
+        for note in blind_spots.of_module(module):
+            self._reporter.blind_spot(note)
+
+    def _gradient(self, tap: Tap, gradient: Any) -> None:
+        tap.of_pass.is_reached = True
+        if (values := readable(gradient)) is not None:
+            probe = Probe(Sort.GRADIENT, "backward", None, "gradient of an activation", tap)
+            tap.reading = self._prober.take(probe, values, self._loop.current).reading
+
+    def _local_gradient(self, slot: Slot, gradient: Any) -> None:
+        if (values := readable(gradient)) is not None:
+            probe = gradient_probe(Sort.WEIGHT_GRADIENT, slot)
+            self._prober.take(probe, values, self._loop.current)
+
+    def _forget_turn(self) -> None:
+        self._calls.forget_graphs()
+        self._deep.forget()
+
+    def _let_go(self) -> None:
+        self._calls.stack.clear()
+        self._forget_turn()
+        self._loop.let_go()
+
+    def _finish(self, exit_code: int | None) -> None:
+        self.guard.call_last(self._loop.drain)
+        if exit_code is not None:
+            self._reporter.client.set_exit_code(exit_code)
+        self._reporter.client.close()
+
+
+def _is_in_autograd() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)

@@ -1,0 +1,83 @@
+"""The columns of a tensor record. docs/protocol.md says what each means."""
+
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Row = Mapping[str, Any]
+
+PHASES = ("input", "forward", "loss", "backward", "optimizer")
+KINDS = ("nan", "posinf", "neginf")
+MAX_TEXT_CHARS = 1024
+MAX_COUNT = 2**48 - 1
+
+
+class Record(StrEnum):
+    STEP = "step"
+    TENSOR = "tensor"
+    OBSERVED = "observed"
+    BLIND_SPOT = "blind_spot"
+
+
+class Role(StrEnum):
+    ORIGIN = "origin"  # the first of a fault on this rank
+    RECEIVED = "received"  # the same, but it came from another rank
+    SPREAD = "spread"
+    DAMAGE = "damage"  # a weight or buffer that has turned non-finite
+    COUNTED = "counted"  # only adds to the totals
+
+
+TEXT = (
+    *("record", "role", "step_source", "phase", "model", "module", "module_type", "tensor"),
+    *("dtype", "op", "file", "note"),
+)
+COUNTS = (
+    *("turn", "step", "order", "elements", *KINDS, "line"),
+    *("fault_turn", "fault_step", "bad_losses", "skips", "damaged"),
+)
+NUMBERS = ("abs_max", "headroom", "loss_scale", "seconds", "profiled_seconds")
+TYPES = (
+    dict.fromkeys(TEXT, pa.string())
+    | dict.fromkeys(COUNTS, pa.int64())
+    | dict.fromkeys(NUMBERS, pa.float64())
+)
+ALLOWED_TEXT = {"phase": PHASES, "step_source": ("inferred", "job")}
+REQUIRED = {
+    Record.STEP: ("turn", "step"),
+    Record.TENSOR: ("phase",),
+    Record.OBSERVED: ("phase", "module"),
+    Record.BLIND_SPOT: ("note",),
+}
+
+
+def to_tensor_table(rows: Sequence[Row]) -> pa.Table:
+    """With only the columns that some row has."""
+    used = {name for row in rows for name, value in row.items() if value is not None}
+    columns = {name: [row.get(name) for row in rows] for name in TYPES if name in used}
+    for name in used.intersection(TEXT):
+        columns[name] = [text and _sendable(text) for text in columns[name]]
+    return pa.table({name: pa.array(values, TYPES[name]) for name, values in columns.items()})
+
+
+def _sendable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()[:MAX_TEXT_CHARS]
+
+
+def is_evidence(row: Row) -> bool:
+    """Masks are not, or they would use up the room that is reserved for a fault."""
+    return row.get("fault_turn") is not None or (
+        row["record"] == Record.OBSERVED and bool(row["nan"] or row["posinf"])
+    )
+
+
+def evidence_rows(table: pa.Table) -> pa.ChunkedArray | None:
+    """The same for each row of a table, or None if it holds for none."""
+    names = table.column_names
+    is_observed = pc.equal(table["record"], Record.OBSERVED.value)
+    found = table["fault_turn"].is_valid() if "fault_turn" in names else pc.and_(is_observed, False)
+    for name in {"nan", "posinf"}.intersection(names):
+        found = pc.or_(found, pc.and_(is_observed, pc.greater(table[name].fill_null(0), 0)))
+    return found if pc.any(found).as_py() else None

@@ -1,0 +1,464 @@
+"""Training loops of many shapes, in one process. `python loops.py NAME` runs one."""
+
+import copy
+import io
+import math
+import os
+import signal
+import time
+import warnings
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from parts import DEVICE, NAN, Net, batch, main, show, train, with_sgd
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def fault(phase):
+    model, optimizer = with_sgd(Net())
+
+    def loss_at(step):
+        model.blocks[1].root.fault = phase if step == 3 else None
+        return model(batch(phase == "input" and step == 3)).square().mean()
+
+    train(model, optimizer, loss_at)
+
+
+def accumulation():
+    model, optimizer = with_sgd(Net())
+    for index in range(24):
+        model.blocks[0].root.fault = "forward" if index == 14 else None
+        loss = model(batch()).square().mean() / 4
+        loss.backward()
+        if index % 4 == 3:
+            optimizer.step()
+            model.zero_grad()
+            show(index, loss)
+
+
+def accumulation_that_skips_a_micro_batch():
+    model, optimizer = with_sgd(Net())
+    for step in range(6):
+        for micro in range(3):
+            model.blocks[0].root.fault = "backward" if (step, micro) == (5, 1) else None
+            loss = model(batch()).square().mean()
+            if (step, micro) not in ((1, 0), (2, 2)):
+                loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        show(step, loss)
+
+
+@dataclass
+class Output:
+    parts: dict
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 2)
+
+    def forward(self, *, features, shift):
+        mean, spread = self.linear(features).unbind(1)
+        return Output({"mean": mean, "more": [None, (spread.abs() + shift).log()]})  # fault: log
+
+
+def dict_outputs(where):
+    model, optimizer = with_sgd(nn.ModuleDict({"heads": Heads()}))
+
+    def loss_at(step):
+        shift = -9 if (where, step) == ("output", 4) else 1
+        parts = model["heads"](features=batch((where, step) == ("keyword", 4)), shift=shift).parts
+        return parts["mean"].square().mean() + parts["more"][1].mean()
+
+    train(model, optimizer, loss_at)
+
+
+def checkpointing(reentrant, phase):
+    class Checkpointed(Net):
+        def forward(self, x):
+            x = self.stem(x)
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=reentrant == "reentrant")
+            return self.head(x)
+
+    model, optimizer = with_sgd(Checkpointed())
+
+    def loss_at(step):
+        model.blocks[1].root.fault = phase if step == 2 else None
+        return model(batch()).square().mean()
+
+    train(model, optimizer, loss_at)
+
+
+def skipping(model, loss_at, steps=10):
+    model, optimizer = with_sgd(model)
+    for step in range(steps):
+        loss = loss_at(model, step)
+        show(step, loss)
+        if not torch.isfinite(loss):
+            continue
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+def batch_norm():
+    """The loop skips the bad batch, but the running mean has already taken it in."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+    skipping(model, lambda model, step: model(batch(step == 4)).square().mean())
+
+
+def batch_norm_overflows():
+    model, optimizer = with_sgd(nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 1)).half())
+    train(model, optimizer, lambda step: model(batch().half() * (3000 if step == 4 else 1)).mean())
+
+
+def skips_bad_batches(*bad):
+    skipping(Net(), lambda model, step: model(batch(str(step) in bad)).square().mean())
+
+
+def skips_bad_labels(*bad):
+    def loss_at(model, step):
+        return F.mse_loss(model(batch()).expand(4, 8), batch(str(step) in bad))
+
+    skipping(Net(), loss_at)
+
+
+def skips_bad_gradients():
+    """Clears the gradients between forward and backward, and skips step 2 by hand."""
+    model, optimizer = with_sgd(Net())
+    for step in range(8):
+        model.blocks[0].root.fault = "backward" if step == 2 else None
+        loss = model(batch(step == 5)).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        if step != 2:
+            optimizer.step()
+        show(step, loss)
+
+
+def raises(where):
+    model, optimizer = with_sgd(Net())
+
+    def loss_at(step):
+        out = model(batch(where == "input" and step == 3))
+        loss = (out.square() * (step != 3)).log().mean()  # fault: raises
+        if not math.isfinite(loss.item()):
+            raise FloatingPointError("the loss is not finite")
+        return loss
+
+    train(model, optimizer, loss_at)
+
+
+def raises_inside_the_model():
+    class Policy(Net):
+        def forward(self, x):
+            return torch.distributions.Normal(super().forward(x), 1.0, validate_args=True).mean
+
+    model, optimizer = with_sgd(Policy())
+
+    def loss_at(step):
+        model.blocks[0].root.fault = "forward" if step == 2 else None
+        return model(batch()).square().mean()
+
+    train(model, optimizer, loss_at)
+
+
+def raises_for_another_reason():
+    model, optimizer = with_sgd(Net())
+    train(model, optimizer, lambda step: model(batch()).square().mean() + 1 / (step - 3))
+
+
+def scaler(first_bad, init_scale, steps, fused="no"):
+    model = Net().to(DEVICE)
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused == "fused")
+    scale = torch.amp.GradScaler(DEVICE, init_scale=float(init_scale))
+    for step in range(int(steps)):
+        model.blocks[1].root.fault = "backward" if step >= int(first_bad) else None
+        optimizer.zero_grad()
+        loss = model(batch()).square().mean()
+        scale.scale(loss).backward()
+        scale.step(optimizer)
+        scale.update()
+        show(step, loss)
+
+
+def adversarial():
+    (maker, making), (critic, judging) = with_sgd(nn.Linear(8, 8)), with_sgd(Net())
+    for step in range(8):
+        judging.zero_grad()
+        critic(batch(step == 5)).mean().backward()
+        (-critic(maker(batch()).detach()).mean()).backward()
+        judging.step()
+        if step % 2:
+            making.zero_grad()
+            loss = critic(maker(batch())).mean()
+            loss.backward()
+            making.step()
+            show(step, loss)
+
+
+def no_optimizer():
+    model = Net().to(DEVICE)
+    for step in range(8):
+        loss = model(batch(step == 4)).square().mean()
+        model.zero_grad()
+        loss.backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= 0.01 * parameter.grad
+        show(step, loss)
+
+
+def closure():
+    model = Net().to(DEVICE)
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+    for step in range(5):
+        x = batch(step == 3)
+
+        def evaluate(x=x):
+            optimizer.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            return loss
+
+        show(step, optimizer.step(evaluate))
+
+
+def recurrent():
+    model, optimizer = with_sgd(nn.ModuleDict({"cell": nn.GRUCell(8, 8)}))
+
+    def loss_at(step):
+        state = None
+        for index in range(5):
+            state = model["cell"](batch((step, index) == (4, 3)), state)
+        return state.square().mean()
+
+    train(model, optimizer, loss_at)
+
+
+def evaluation():
+    """Validation, with and without no_grad, is no step."""
+    model, optimizer = with_sgd(Net())
+    model(batch())
+
+    def loss_at(step):
+        model.eval()
+        for _ in range(12):
+            show(step, model(batch()).mean())
+        with torch.inference_mode():
+            for _ in range(300):
+                model(batch())
+        return model.train()(batch(step == 3)).square().mean()
+
+    train(model, optimizer, loss_at, 5)
+
+
+def loss_module():
+    model, optimizer = with_sgd(Net())
+    criterion = nn.MSELoss()
+    train(model, optimizer, lambda step: criterion(model(batch()).expand(4, 8), batch(step == 2)))
+
+
+def missing_values():
+    """Healthy: NaN marks a missing feature. It also copies and pickles its model."""
+
+    class Imputing(Net):
+        def forward(self, x):
+            return super().forward(x.nan_to_num())
+
+    model, optimizer = with_sgd(Imputing())
+
+    def loss_at(step):
+        model.blocks[0].root.fault = (
+            "forward" if step == 6 and os.environ.get("THEN_FAIL") else None
+        )
+        with warnings.catch_warnings(action="error"):
+            torch.save(copy.deepcopy(model.blocks), io.BytesIO())
+        return model(batch(bad=True)).square().mean()
+
+    train(model, optimizer, loss_at)
+
+
+def cleans_its_gradients():
+    model, optimizer = with_sgd(Net())
+    model.blocks[0].root.fault = "backward"
+    for step in range(30):
+        optimizer.zero_grad()
+        loss = model(batch()).square().mean()
+        loss.backward()
+        for parameter in model.parameters():
+            parameter.grad.nan_to_num_(0, 0, 0)
+        optimizer.step()
+        show(step, loss)
+
+
+def masked_from_the_start():
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.softmax = nn.Linear(8, 8), nn.Softmax(-1)
+
+        def forward(self, x, padding):
+            return self.softmax(self.linear(x).masked_fill(padding, -math.inf))  # fault: softmax
+
+    model, optimizer = with_sgd(Attention())
+    padding = (torch.arange(8) >= torch.tensor([[3], [0], [5], [8]])).to(DEVICE)
+    train(model, optimizer, lambda _: model(batch(), padding).square().mean())
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model, optimizer = with_sgd(nn.TransformerEncoder(layer, 2, enable_nested_tensor=False))
+    mask = nn.Transformer.generate_square_subsequent_mask(4, DEVICE)
+
+    def loss_at(step):
+        if step == 4:
+            model.layers[1].linear2.weight.data.fill_(3e38)
+        return model(batch()[None], mask=mask).square().mean()
+
+    train(model, optimizer, loss_at)
+
+
+def sparse_and_transformed():
+    """Healthy, with sparse gradients, a lazy module, torch.func and a data loader's workers."""
+    model = nn.Sequential(nn.Embedding(9, 8, sparse=True), nn.LazyLinear(1))
+    model, optimizer = with_sgd(model)
+    tokens = iter(torch.utils.data.DataLoader(list(range(9)) * 4, 4, num_workers=1))
+
+    def loss_at(_):
+        loss = model(next(tokens).to(DEVICE)).square().mean()
+        return loss + torch.func.vmap(model[1])(batch()).mean()
+
+    train(model, optimizer, loss_at)
+
+
+def grows():
+    model, optimizer = with_sgd(nn.Sequential(nn.Identity(), nn.Linear(8, 1)).half())
+    model[1].weight.data.fill_(4)
+    x = torch.ones(4, 8, device=DEVICE).half()
+    train(model, optimizer, lambda step: model(x * 4.0**step).float().mean() * 0, 6)
+
+
+def resumes(every):
+    import finitewatch
+
+    model, optimizer = with_sgd(Net())
+    finitewatch.set_step(1000)
+
+    def loss_at(step):
+        if every == "step":
+            finitewatch.set_step(1000 + 10 * step)
+        return model(batch(step == 3)).square().mean()
+
+    train(model, optimizer, loss_at)
+
+
+def watches_itself():
+    import finitewatch
+
+    model, optimizer = with_sgd(Net())
+    finitewatch.watch(model, optimizer, job_id="from code", deep=range(3, 4))
+
+    def loss_at(step):
+        model.blocks[1].root.fault = "forward" if step == 3 else None
+        return model.head(model.blocks[1](model.stem(batch()))).square().mean()
+
+    train(model, optimizer, loss_at)
+
+
+def terminated(how):
+    model, optimizer = with_sgd(Net())
+    train(model, optimizer, lambda step: model(batch()).square().mean(), 2)
+    if how == "own handler":
+        before = signal.getsignal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, lambda *args: callable(before) and before(*args))
+    loss = model(batch(bad=True)).square().mean()
+    show(2, loss)
+    if how == "stuck":
+        import ctypes
+
+        # A signal does not interrupt the wait for a mutex, as with a collective that hangs.
+        libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+        libc.pthread_mutex_lock(mutex)
+        os.system(f"(sleep 0.3; kill {os.getpid()}) &")
+        libc.pthread_mutex_lock(mutex)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(2)
+
+
+def watcher_breaks():
+    from finitewatch.watching import calls
+
+    model, optimizer = with_sgd(Net())
+
+    def loss_at(step):
+        if step == 3:
+            calls.readable = None
+        return model(batch()).square().mean()
+
+    train(model, optimizer, loss_at)
+
+
+def profiles_itself():
+    model, optimizer = with_sgd(Net())
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+
+    def loss_at(step):
+        loss = model(batch()).square().mean()
+        if step == 2:  # inside the first window
+            profiler.start()
+        return loss
+
+    train(model, optimizer, loss_at)
+    profiler.stop()
+    print(sum(event.name == "aten::addmm" for event in profiler.events()))
+
+
+def multiplies(stop_file):
+    model, optimizer = with_sgd(nn.Sequential(nn.Linear(96, 160), nn.GELU(), nn.Linear(160, 32)))
+    while not os.path.exists(stop_file):  # noqa: PTH110
+        train(model, optimizer, lambda _: model(torch.ones(48, 96, device=DEVICE)).mean() * 0, 1)
+        time.sleep(0.01)
+
+
+def compiled(what):
+    from torch._dynamo.utils import counters
+
+    model, optimizer = with_sgd(Net())
+
+    def loss_of(x):
+        return model(x).square().mean()
+
+    def whole_step(x):
+        optimizer.zero_grad()
+        loss = loss_of(x)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    options = {"backend": "aot_eager", "fullgraph": what != "step"}
+    if what == "model":
+        model = torch.compile(model, **options)
+    elif what == "block":
+        model.blocks[1].compile(**options)
+    if what == "step":
+        whole_step = torch.compile(whole_step, **options)
+    elif what == "loss":
+        loss_of = torch.compile(loss_of, **options)
+    for step in range(8):
+        x = batch()
+        if what == "block" and step == 4:
+            model.blocks[1].linear.weight.data.fill_(3e38)
+        elif step == 4:
+            x[0, 0] = NAN
+        show(step, whole_step(x))
+    print("graphs", counters["stats"]["unique_graphs"])
+
+
+if __name__ == "__main__":
+    main(globals())

@@ -1,0 +1,117 @@
+"""Jobs of several processes, over gloo on loopback. `python ranks.py NAME` runs one."""
+
+import os
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from parts import Net, batch, main, show, train, with_sgd
+from torch import nn
+
+
+def _start(rank, work, size, store, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    patience = timedelta(seconds=60)
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=size, timeout=patience)
+    work(rank, *arguments)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _fork(work, size, *arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        shared = work, size, Path(folder, "store").as_uri(), arguments
+        torch.multiprocessing.start_processes(_start, shared, size, start_method="fork")
+
+
+def _stage(rank, guilty, phase):
+    net = Net()
+    model, optimizer = with_sgd(net.blocks[0] if rank < 2 else net)
+    root = (model if rank < 2 else model.blocks[0]).root
+    for step in range(6):
+        root.fault = phase if (rank, step) == (int(guilty), 3) else None
+        optimizer.zero_grad()
+        x = batch()
+        if rank:
+            dist.recv(x, rank - 1)
+        x = (x * 1).requires_grad_()  # no longer the tensor that was received
+        out = model(x)
+        if rank == 2:
+            (loss := out.square().mean()).backward()
+            show(step, loss)
+        else:
+            dist.send(out.detach(), rank + 1)
+            dist.irecv(gradient := torch.empty_like(out), rank + 1).wait()
+            out.backward(gradient)
+        if rank:
+            dist.send(x.grad, rank - 1)
+        optimizer.step()
+
+
+def pipeline(guilty, phase):
+    _fork(_stage, 3, guilty, phase)
+
+
+def _replica(rank, reducer, phase):
+    net = Net()
+    model, optimizer = with_sgd(
+        nn.parallel.DistributedDataParallel(net) if reducer == "ddp" else net
+    )
+
+    def reduce(*_):
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+
+    def loss_at(step):
+        net.blocks[1].root.fault = phase if (rank, step) == (2, 3) else None
+        return model(batch()).square().mean()
+
+    if reducer == "by hand":
+        optimizer.register_step_pre_hook(reduce)
+    train(model, optimizer, loss_at, 6)
+
+
+def data_parallel(reducer, phase):
+    _fork(_replica, 3, reducer, phase)
+
+
+def _shard(rank):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    net, mesh = Net(), init_device_mesh("cpu", (2,))
+    for module in (*net.blocks, net):
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+
+    def loss_at(step):
+        net.blocks[1].root.fault = "backward" if (rank, step) == (1, 3) else None
+        return net(batch()).square().mean()
+
+    train(net, optimizer, loss_at, 6)
+
+
+def fully_sharded():
+    _fork(_shard, 2)
+
+
+def under_torchrun():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo")
+    model, optimizer = with_sgd(nn.parallel.DistributedDataParallel(Net()))
+
+    def loss_at(step):
+        loss = model(batch((dist.get_rank(), step) == (1, 2))).square().mean()
+        if loss.isnan():
+            raise SystemExit(7)
+        return loss
+
+    train(model, optimizer, loss_at)
+
+
+if __name__ == "__main__":
+    main(globals())

@@ -1,0 +1,56 @@
+"""Runs training scripts in forks of one process, which spares each the import of PyTorch."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+
+class ForkServer:
+    def __init__(self):
+        self._process = subprocess.Popen(
+            [sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def run(self, script, *arguments, watched=True, **environ):
+        with tempfile.TemporaryDirectory() as folder:
+            argv = [str(script), *map(str, arguments)]
+            print(
+                json.dumps([argv, watched, environ, folder]), file=self._process.stdin, flush=True
+            )
+            code = int(self._process.stdout.readline())
+            out, err = (Path(folder, name).read_text() for name in "12")
+        return SimpleNamespace(returncode=code, stdout=out, stderr=err)
+
+    def close(self):
+        self._process.kill()
+        self._process.communicate()
+
+
+def _serve():
+    import pandas  # noqa: F401
+    import torch._dynamo  # noqa: F401
+
+    for line in sys.stdin:
+        argv, watched, environ, folder = json.loads(line)
+        if pid := os.fork():
+            print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+            continue
+        for descriptor in (1, 2):
+            os.dup2(os.open(f"{folder}/{descriptor}", os.O_WRONLY | os.O_CREAT), descriptor)
+        os.environ.update(environ)
+        sys.argv, sys.path[0] = argv, str(Path(argv[0]).parent)
+        if watched:
+            from finitewatch.watching.api import attach
+
+            attach()
+        runpy.run_path(argv[0], run_name="__main__")
+        return
+
+
+if __name__ == "__main__":
+    _serve()

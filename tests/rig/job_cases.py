@@ -1,0 +1,88 @@
+"""What each job in tests/jobs does wrong, and where."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+JOBS = Path(__file__).parent.parent / "jobs"
+
+
+class Case(NamedTuple):
+    arguments: tuple[str, ...]
+    evidence: str
+    step: int
+    phase: str
+    module: str | None = None
+    marker: str | None = None  # of the line that --deep names
+    rank: int = 0
+    state: str = "job_ended"
+    doubts: tuple[str, ...] = ()
+
+    def __str__(self):
+        return " ".join(self.arguments)
+
+
+def case(command, *expected, **more):
+    return Case(tuple(command.split(",")), *expected, **more)
+
+
+DAMAGE, ROOT = "damaged_weights", "blocks.1.root"
+LOOPS = [
+    case("fault,input", DAMAGE, 3, "input"),
+    case("fault,forward", DAMAGE, 3, "forward", ROOT, "root"),
+    case("fault,backward", DAMAGE, 3, "backward", ROOT, "root"),
+    case("accumulation", DAMAGE, 3, "forward", "blocks.0.root", "root"),
+    case("accumulation_that_skips_a_micro_batch", DAMAGE, 5, "backward", "blocks.0.root", "root"),
+    case("dict_outputs,output", "invalid_loss", 4, "forward", "heads", "log", state="recovered"),
+    case("dict_outputs,keyword", DAMAGE, 4, "input"),
+    *(
+        case(f"checkpointing,{kind},{phase}", DAMAGE, 2, phase, ROOT, "root")
+        for kind in ("reentrant", "plain")
+        for phase in ("forward", "backward")
+    ),
+    case("batch_norm", DAMAGE, 4, "input"),
+    case("batch_norm_overflows", DAMAGE, 4, "forward", "0"),
+    case("skips_bad_batches,4", "invalid_loss", 4, "input", state="recovered"),
+    case("skips_bad_batches,0,1", "invalid_loss", 0, "input", state="recovered"),
+    case("skips_bad_batches,9", "invalid_loss", 9, "input"),
+    case("skips_bad_batches,3,4,5,6,7,8,9", "loss_stays_invalid", 3, "input"),
+    case("skips_bad_labels,5,6", "invalid_loss", 5, "loss", state="recovered"),
+    case("skips_bad_gradients", DAMAGE, 5, "input"),
+    case("raises,input", "job_died", 3, "input"),
+    case("raises,loss", "job_died", 3, "loss", None, "raises"),
+    case("raises_inside_the_model", "job_died", 2, "forward", "blocks.0.root", "root"),
+    case("scaler,3,1e12,30", "steps_keep_being_skipped", 3, "backward", ROOT, "root"),
+    case("scaler,3,1e12,30,fused", "steps_keep_being_skipped", 3, "backward", ROOT, "root"),
+    case("scaler,2,8,6", "loss_scale_collapsed", 2, "backward", ROOT, "root"),
+    case("adversarial", DAMAGE, 5, "input"),
+    case("no_optimizer", DAMAGE, 4, "input"),
+    case("closure", DAMAGE, 3, "input"),
+    case("recurrent", DAMAGE, 4, "input"),
+    case("evaluation", DAMAGE, 3, "input"),
+    case("loss_module", DAMAGE, 2, "input"),
+    case("masked_from_the_start", "loss_stays_invalid", 0, "forward", "softmax", "softmax"),
+    case("transformer", DAMAGE, 4, "forward", "layers.1.linear2"),
+    case("resumes,once", DAMAGE, 1003, "input"),
+    case("resumes,step", DAMAGE, 1030, "input"),
+]
+COMPILED = [
+    case("compiled,model", DAMAGE, 4, "input"),
+    case("compiled,block", DAMAGE, 4, "forward", "blocks.1"),
+    case("compiled,loss", DAMAGE, 4, "loss", doubts=("blind_spot",)),
+    case("compiled,step", DAMAGE, 4, "loss", doubts=("blind_spot",)),
+]
+RANKS = [
+    case("pipeline,2,forward", DAMAGE, 3, "forward", "blocks.0.root", rank=2),
+    case("pipeline,2,backward", DAMAGE, 3, "backward", "blocks.0.root", rank=2),
+    case("pipeline,1,forward", DAMAGE, 3, "forward", "blocks.0.root", rank=1),
+    case("data_parallel,ddp,backward", DAMAGE, 3, "backward", ROOT, rank=2),
+    case("data_parallel,by hand,backward", DAMAGE, 3, "backward", ROOT, rank=2),
+    case("fully_sharded", DAMAGE, 3, "backward", ROOT, rank=1),
+]
+HEALTHY = [
+    "missing_values",
+    "cleans_its_gradients",
+    "sparse_and_transformed",
+    "scaler,3,1e12,27",
+    "raises_for_another_reason",
+    "grows",
+]

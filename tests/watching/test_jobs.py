@@ -1,0 +1,167 @@
+"""Real training loops, a real daemon, and the fault that each loop is known to have."""
+
+import signal
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+from tests.jobs.parts import line_of
+from tests.rig.job_cases import COMPILED, HEALTHY, JOBS, LOOPS, RANKS
+from tests.rig.waiting import eventually
+
+
+@pytest.fixture
+def watch(forks, daemon):
+    def run(*arguments, script="loops.py", **environ):
+        job_id = uuid.uuid4().hex
+        environ |= {"FINITEWATCH_ENDPOINT": daemon.endpoint, "FINITEWATCH_JOB_ID": job_id}
+        result = forks.run(JOBS / script, *arguments, **environ)
+        plain = forks.run(JOBS / script, *arguments, watched=False, **environ)
+        assert result.returncode == plain.returncode, result.stderr
+        assert sorted(result.stdout.split("\n")) == sorted(plain.stdout.split("\n"))
+        assert plain.stdout, plain.stderr
+        report = daemon.report(job_id)
+        assert arguments == ("watcher_breaks",) or "is off" not in result.stderr, result.stderr
+        return report, result
+
+    return run
+
+
+def check(report, case):
+    [incident] = report["incidents"]
+    origin = incident["origin"]
+    found = incident["evidence"][0], *(origin[key] for key in ("step", "phase", "module", "rank"))
+    assert found == (case.evidence, case.step, case.phase, case.module, case.rank)
+    assert incident["severity"] == ("warning" if case.evidence == "invalid_loss" else "critical")
+    assert (incident["state"], tuple(origin["doubts"])) == (case.state, case.doubts)
+    return origin
+
+
+@pytest.mark.parametrize("case", LOOPS, ids=str)
+def test_the_origin_is_found_and_no_loss_changes(watch, case):
+    assert check(watch(*case.arguments)[0], case)["line"] is None
+
+
+@pytest.mark.parametrize("case", [case for case in LOOPS if case.marker], ids=str)
+def test_deep_names_the_line(watch, case):
+    origin = check(watch(*case.arguments, FINITEWATCH_DEEP="0-")[0], case)
+    assert (origin["file"], origin["line"]) == line_of(case.marker)
+
+
+@pytest.mark.parametrize(("steps", "op"), [("3", "aten.sqrt"), ("0-1", None), ("5-", None)])
+def test_deep_keeps_to_its_steps(watch, steps, op):
+    report, _ = watch("fault", "forward", FINITEWATCH_DEEP=steps)
+    assert report["incidents"][0]["origin"]["op"] == op
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("case", RANKS, ids=str)
+def test_the_guilty_rank_is_named_and_the_others_only_received_it(watch, case):
+    report, _ = watch(*case.arguments, script="ranks.py")
+    check(report, case)
+    others = report["incidents"][0]["other_ranks"]
+    assert others
+    assert all(other["received"] for other in others)
+
+
+@pytest.mark.parametrize("case", COMPILED, ids=str)
+def test_a_compiled_job_keeps_its_graphs_and_reports_the_blind_spot(watch, case):
+    report, result = watch(*case.arguments)
+    check(report, case)
+    assert "graphs 0" not in result.stdout
+    assert any("torch.compile" in note for note in report["training"]["blind_spots"])
+
+
+@pytest.mark.parametrize("case", COMPILED, ids=str)
+def test_deep_leaves_a_compiled_job_compiled(watch, case):
+    report, _ = watch(*case.arguments, FINITEWATCH_DEEP="0-")
+    assert [each["origin"]["step"] for each in report["incidents"]] == [case.step]
+
+
+@pytest.mark.parametrize("deep", ["", "0-"])
+@pytest.mark.parametrize("command", HEALTHY)
+def test_a_healthy_job_has_no_incident(watch, command, deep):
+    report, _ = watch(*command.split(","), FINITEWATCH_DEEP=deep)
+    assert report["incidents"] == []
+    assert report["training"]["step"] >= 3
+
+
+def test_steady_missing_values_are_counted_and_not_blamed_for_a_later_fault(watch):
+    report, _ = watch("missing_values", THEN_FAIL="1")
+    assert report["incidents"][0]["origin"]["module"] == "blocks.0.root"
+    assert {"phase": "input", "kind": "nan", "count": 8} in report["tensor_invalid_values"]
+
+
+def test_each_skipped_batch_counts_as_a_step(watch):
+    report, _ = watch("skips_bad_batches", "2", "6")
+    assert sorted(each["origin"]["step"] for each in report["incidents"]) == [2, 6]
+    assert report["training"]["step"] == 9
+
+
+def test_headroom_warns_before_an_overflow(watch, daemon):
+    report, _ = watch("grows")
+    headroom = report["headroom"]
+    assert (headroom["module"], headroom["dtype"], headroom["is_low"]) == ("1", "float16", True)
+    assert headroom["ratio"] == pytest.approx(65504 / 32768)
+    exported = daemon.metrics().total("headroom_ratio", job_id=report["job_id"])
+    assert exported == headroom["ratio"]
+
+
+def test_watch_does_the_same_from_code(forks, daemon):
+    result = forks.run(
+        JOBS / "loops.py", "watches_itself", watched=False, FINITEWATCH_ENDPOINT=daemon.endpoint
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    origin = daemon.report("from code")["incidents"][0]["origin"]
+    assert (origin["step"], origin["module"], origin["op"]) == (3, "blocks.1.root", "aten.sqrt")
+
+
+@pytest.mark.parametrize(
+    ("how", "code"), [("plain", -signal.SIGTERM), ("stuck", -signal.SIGTERM), ("own handler", 0)]
+)
+def test_sigterm_ends_the_job_as_before_and_what_was_pending_arrives(watch, how, code):
+    report, result = watch("terminated", how)
+    assert (result.returncode, report["state"]) == (code, "ended")
+    assert {"phase": "input", "kind": "nan", "count": 1} in report["tensor_invalid_values"]
+
+
+def test_a_fault_of_ours_turns_watching_off_and_the_job_goes_on(watch):
+    report, result = watch("watcher_breaks")
+    assert result.returncode == 0
+    assert result.stderr.count("watching is off") == 1
+    assert "watching is off" in report["training"]["blind_spots"][0]
+
+
+def test_a_running_job_has_a_roofline_with_2mnk_flops(daemon, tmp_path):
+    command = [sys.executable, JOBS / "loops.py", "multiplies", tmp_path / "stop"]
+    run = [sys.executable, "-m", "finitewatch", "run", "--to", daemon.endpoint, "--job-id", "live"]
+    with subprocess.Popen([*run, *command], stdout=subprocess.DEVNULL) as job:
+        try:
+            eventually(lambda: daemon.jobs().get("live", {}).get("records"), 120)
+            eventually(lambda: daemon.roofline("live")["coverage"]["profiled_share"])
+            roofline = daemon.roofline("live")
+            assert daemon.jobs()["live"]["state"] == "running"
+        finally:
+            (tmp_path / "stop").touch()
+    assert job.returncode == 0
+    kernels = {kernel["kernel"]: kernel for kernel in roofline["kernels"]}
+    assert {name: each["mean_flops"] for name, each in kernels.items() if "mm [" in name} == {
+        "aten::addmm [48x96, 96x160] fp32": 2 * 48 * 96 * 160,
+        "aten::addmm [48x160, 160x32] fp32": 2 * 48 * 160 * 32,
+        "aten::mm [48x32, 32x160] fp32": 2 * 48 * 160 * 32,
+        "aten::mm [32x48, 48x160] fp32": 2 * 48 * 160 * 32,
+        "aten::mm [160x48, 48x96] fp32": 2 * 48 * 96 * 160,
+    }
+    assert kernels["aten::gelu fp32"]["flops_source"] == "estimated"
+    assert None in {each["mean_flops"] for each in kernels.values()}
+    assert not [name for name in kernels if "aminmax" in name or "finitewatch" in name]
+    assert 0 < roofline["coverage"]["drawn_share"] < 1
+    assert 0 < roofline["coverage"]["profiled_share"] < 1
+
+
+def test_the_job_s_own_profiler_loses_no_event(watch):
+    report, result = watch("profiles_itself")
+    assert result.stdout.endswith("\n20\n")
+    assert "profiler of its own" in report["training"]["blind_spots"][0]
