@@ -116,9 +116,8 @@ def compare(options):
             for _ in range(options.rounds)
         ]
     plain = statistics.median(each["plain"][0] for each in rounds)
-    print(
-        f"{rounds[0]['plain'][1] / 1e6:.1f}M parameters on {options.device}: {plain * 1e3:.1f} ms a step"
-    )
+    millions = rounds[0]["plain"][1] / 1e6
+    print(f"{millions:.1f}M parameters on {options.device}: {plain * 1e3:.1f} ms a step")
     for way in options.ways:
         ratios = sorted(each[way][0] / each["plain"][0] for each in rounds)
         print(f"{way:15}{statistics.median(ratios):6.3f}x  ({ratios[0]:.2f} to {ratios[-1]:.2f})")

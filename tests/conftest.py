@@ -65,6 +65,15 @@ def training():
     return folder
 
 
+@pytest.fixture(scope="session")
+def forks():
+    from tests.rig.fork_server import ForkServer
+
+    server = ForkServer()
+    yield server
+    server.close()
+
+
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
     """One real daemon for all the tests of a file."""

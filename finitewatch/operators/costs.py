@@ -34,8 +34,12 @@ class Cost(NamedTuple):
     shapes: tuple[Shape, ...] = ()  # of the operands, if it multiplies matrices
 
 
+def rule_for(name: str) -> Callable[[Operator], Cost] | None:
+    return _RULES.get(name.removeprefix("aten::").removesuffix("_"))
+
+
 def cost_of(operator: Operator) -> Cost | None:
-    rule = _RULES.get(operator.name.removeprefix("aten::").removesuffix("_"))
+    rule = rule_for(operator.name)
     try:
         cost = rule(operator) if rule and operator.shapes else None
     except (IndexError, KeyError, TypeError, ValueError, ZeroDivisionError):

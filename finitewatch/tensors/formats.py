@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     """`specials` says where the non-finite values are:
 
@@ -47,6 +47,16 @@ class Format:
     @cached_property
     def signed(self) -> np.dtype[np.signedinteger]:
         return np.dtype(f"i{self.bits // 8}")
+
+    @cached_property
+    def floating(self) -> np.dtype[np.floating]:
+        return np.dtype(self.name)
+
+    @cached_property
+    def infinities(self) -> NDArray[np.unsignedinteger]:
+        """The bits of +Inf and -Inf."""
+        first = self.largest_finite + 1
+        return np.array([first, first + self.magnitude_mask + 1], self.unsigned)
 
     @cached_property
     def table(self) -> NDArray[np.float64]:

@@ -51,7 +51,8 @@ def _replace(source: NDArray[Any], target: NDArray[Any], fills: _Fills) -> None:
     form = _format_of(source.dtype)
     is_dense = source.flags.forc and source.strides == target.strides
     if form and is_dense and source.dtype.isnative:
-        old, new = (each.ravel("K").view(form.unsigned) for each in (source, target))
+        new = target.ravel("K").view(form.unsigned)
+        old = new if source is target else source.ravel("K").view(form.unsigned)
         step = BLOCK_BYTES // old.itemsize
         for start in range(0, old.size, step):
             block = new[start : start + step]
@@ -79,25 +80,41 @@ def _format_of(dtype: np.dtype[Any]) -> Format | None:
 
 
 def _replace_bits(bits: NDArray[Any], form: Format, dtype: np.dtype[Any], fills: _Fills) -> None:
+    if form.bits >= 32:  # NumPy's own test is vectorised for these
+        flags = np.isfinite(bits.view(form.floating))
+        if np.count_nonzero(flags) < flags.size:
+            _fill(
+                bits, np.logical_not(flags, flags), form, _patterns(form, dtype, repr(fills), fills)
+            )
+        return
     if form.specials != "fnuz" and largest_magnitude(bits, form) <= form.largest_finite:
         return
-    nan, posinf, neginf = _patterns(form, dtype, repr(fills), fills)
+    patterns = _patterns(form, dtype, repr(fills), fills)
     if form.bits == 8:
         kinds = [np.isnan(form.table), form.table == math.inf, form.table == -math.inf]
-        bits[:] = np.select(kinds, [nan, posinf, neginf], np.arange(256, dtype=np.uint8))[bits]
+        bits[:] = np.select(kinds, list(patterns), np.arange(256, dtype=np.uint8))[bits]
         return
     as_bits = form.unsigned.type
-    places = ((bits & as_bits(form.magnitude_mask)) > as_bits(form.largest_finite)).nonzero()[0]
-    found, infinity = bits[places], form.largest_finite + 1
-    otherwise = np.where(found == as_bits(infinity + form.magnitude_mask + 1), neginf, nan)
-    bits[places] = np.where(found == as_bits(infinity), posinf, otherwise)
+    _fill(
+        bits, (bits & as_bits(form.magnitude_mask)) > as_bits(form.largest_finite), form, patterns
+    )
+
+
+def _fill(
+    bits: NDArray[Any], is_invalid: NDArray[Any], form: Format, patterns: NDArray[Any]
+) -> None:
+    places = is_invalid.nonzero()[0]
+    found = bits.take(places)
+    replaced = patterns.take((found == form.infinities[0]).view(np.uint8))
+    np.putmask(replaced, found == form.infinities[1], patterns[2])
+    bits[places] = replaced
 
 
 @lru_cache(maxsize=64)
-def _patterns(form: Format, dtype: np.dtype[Any], _key: str, fills: _Fills) -> tuple[Any, ...]:
+def _patterns(form: Format, dtype: np.dtype[Any], _key: str, fills: _Fills) -> NDArray[Any]:
     """The key tells 0.0 from -0.0, which compare equal."""
     nan, posinf, neginf = fills
     values = [nan, form.max if posinf is None else posinf, -form.max if neginf is None else neginf]
     with np.errstate(over="ignore"):
         wide = np.array(values, np.float64 if form.bits == 64 else np.float32)  # as PyTorch rounds
-        return tuple(wide.astype(form.name if dtype.kind == "c" else dtype).view(form.unsigned))
+        return wide.astype(form.name if dtype.kind == "c" else dtype).view(form.unsigned)

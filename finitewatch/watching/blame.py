@@ -43,7 +43,7 @@ def layer_to_blame(probe: Probe) -> Layer | None:
     if probe.sort is not Sort.GRADIENT or probe.subject is None:
         return probe.layer
     tap: Tap = probe.subject
-    ran = [call for call in tap.consumers if any(each.reading for each in call.output_taps)]
+    ran = [call for call in tap.consumers if any(each.is_reached for each in call.output_taps)]
     suspects = [call for call in ran if not call.layer.is_safe or _may_have_overflowed(call)]
     return max(reversed(suspects), key=lambda call: call.depth).layer if suspects else tap.scope
 

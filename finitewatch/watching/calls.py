@@ -1,4 +1,11 @@
-"""Probes what goes into and comes out of each module, and taps the gradients of both."""
+"""Probes what goes into and comes out of each module, and taps the gradients of both.
+
+Reading a tensor is most of the cost, so none is read that another vouches for:
+
+- the output of a bounded module, such as ReLU, whose input was read;
+- on the CPU, the input of a built-in module whose output is finite;
+- the gradient between two built-in modules, which make no NaN, unless an overflow is near.
+"""
 
 import dataclasses
 import weakref
@@ -66,6 +73,7 @@ class Calls:
         self._seen: dict[int, tuple[Callable[[], object], int, Probe]] = {}
         self._taps: dict[tuple[int, int], Tap] = {}
         self._leaf_hooks: list[Any] = []
+        self.untapped: dict[Layer, Layer] = {}  # built-in modules, and whose code used their output
 
     def enter(
         self, layer: Layer, args: Any, kwargs: Mapping[str, Any], into: Pass, *, is_repeat: bool
@@ -81,17 +89,9 @@ class Calls:
             for path, tensor in tensors_in(value):
                 if isinstance(tensor, torch.nn.Parameter):
                     continue
-                if not is_repeat and (probe := self._known(tensor)) is None:
-                    label = f"argument {key!r}{path} of {layer.name or layer.type}"
-                    if caller is not None:
-                        probe = Probe(Sort.ACTIVATION, phase, caller.scope or caller.layer, label)
-                    elif tensor.grad_fn is not None:
-                        probe = Probe(Sort.ACTIVATION, phase, None, label)
-                    else:
-                        probe = Probe(Sort.ACTIVATION, "input", None, f"input ({label})")
-                    probe = self._probe(probe, tensor, into)
-                if not is_repeat and probe is not None:
-                    probe.subject.append(call)
+                if not is_repeat:
+                    self._take_input(call, caller, f"argument {key!r}{path}", tensor, into)
+                call.has_input_gradient |= tensor.requires_grad
                 if tap := self._tap(tensor, outer_scope, into, may_add=not layer.is_safe):
                     tap.consumers.append(call)
         self.stack.append(call)
@@ -100,19 +100,21 @@ class Calls:
     def leave(self, call: Call, output: Any, into: Pass, *, is_repeat: bool) -> None:
         del self.stack[call.depth :]
         scope = self.stack[-1].scope if self.stack else None
+        is_at_a_border = not (call.layer.is_safe and call.has_input_gradient and scope)
         for path, tensor in tensors_in(output):
             if isinstance(tensor, torch.nn.Parameter):
                 continue
             if not is_repeat:
-                probe = self._known(tensor) or self._probe(
-                    Probe(Sort.ACTIVATION, call.phase, call.layer, f"output{path}"), tensor, into
-                )
-                if probe is not None and call not in probe.subject:
-                    call.outputs.append(probe)
-            if tap := self._tap(tensor, scope, into, may_add=True):
+                self._take_output(call, f"output{path}", tensor, into)
+            may_add = is_at_a_border or tensor.dtype is torch.float16 or into.is_near_overflow
+            if tap := self._tap(tensor, scope, into, may_add=may_add):
                 tap.scope = scope
                 if call not in tap.consumers:
                     call.output_taps.append(tap)
+                self.untapped.pop(call.layer, None)
+            elif scope and tensor.requires_grad:
+                self.untapped[call.layer] = scope
+        call.unread_inputs, call.only_input = [], None
         if not self.stack:
             self._seen.clear()
 
@@ -123,8 +125,46 @@ class Calls:
 
     def forget_graphs(self) -> None:
         self._taps.clear()
+        self.untapped.clear()
         while self._leaf_hooks:
             self._leaf_hooks.pop().remove()
+
+    def _take_input(
+        self, call: Call, caller: Call | None, place: str, tensor: torch.Tensor, into: Pass
+    ) -> None:
+        layer, probe = call.layer, self._known(tensor)
+        if probe is None:
+            label = f"{place} of {layer.name or layer.type}"
+            if caller is not None:
+                probe = Probe(Sort.ACTIVATION, call.phase, caller.scope or caller.layer, label)
+            elif tensor.grad_fn is not None:
+                probe = Probe(Sort.ACTIVATION, call.phase, None, label)
+            else:
+                probe = Probe(Sort.ACTIVATION, "input", None, f"input ({label})")
+            shows_in_output = not (layer.may_write_input or layer.is_bounded or layer.takes_masks)
+            if caller is not None and shows_in_output and tensor.is_cpu:
+                probe.order = self._prober.next_order()
+                call.unread_inputs.append((probe, tensor))
+                return
+            if (probe := self._probe(probe, tensor, into)) is None:
+                return
+        probe.subject.append(call)
+        if layer.is_bounded and not probe.counts.invalid:
+            call.only_input = probe
+
+    def _take_output(self, call: Call, label: str, tensor: torch.Tensor, into: Pass) -> None:
+        if call.only_input is not None:
+            self._seen[id(tensor)] = weakref.ref(tensor), _version(tensor), call.only_input
+            return
+        probe = self._known(tensor) or self._probe(
+            Probe(Sort.ACTIVATION, call.phase, call.layer, label), tensor, into
+        )
+        if probe is None or call in probe.subject:
+            return
+        call.outputs.append(probe)
+        while probe.counts.invalid and call.unread_inputs:
+            if taken := self._probe(*call.unread_inputs.pop(0), into):
+                taken.subject.append(call)
 
     def _known(self, tensor: torch.Tensor) -> Probe | None:
         seen = self._seen.get(id(tensor))

@@ -41,6 +41,7 @@ class Judge:
 
     def records(self, turn: Turn) -> list[Row]:
         found = [probe for each in turn.passes for probe in each.found]
+        found.sort(key=lambda probe: probe.order)
         for each in turn.passes:
             self._damaged = self._damaged if each.damaged is None else each.damaged
         has_backward = any(each.has_backward for each in turn.passes)

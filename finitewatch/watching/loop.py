@@ -46,7 +46,7 @@ class Loop:
         self._closed_at = self._flushed_at = time.monotonic()
         self._stepped: set[int] = set()  # optimizers, in this turn
         self._was_updated = False
-        self.awaits_scaler = False
+        self.awaits_scaler = self.was_last_updated = False
         self._frames: list[FrameType] = []  # of the latest pass, while its loss may be in them
         self._frames_since = self._loss_searches = 0
 
@@ -101,7 +101,7 @@ class Loop:
             self.begin_pass()
 
     def end_backward(self) -> None:
-        self._weights.check_gradients(self._prober, self.current)
+        self._weights.forget_checks()
         self.turns.note_backward()
         self._close_skipped_turns()
 
@@ -189,6 +189,7 @@ class Loop:
         if is_whole or any(each.has_backward for each in turns.passes[:count]):
             was_updated, self._was_updated, self.awaits_scaler = self._was_updated, False, False
             self._stepped.clear()
+            self.was_last_updated = was_updated
         now, self._loss_searches = time.monotonic(), 0
         seconds, self._closed_at = now - self._closed_at, now
         self._closed.append(

@@ -13,6 +13,10 @@ from torch import nn
 
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_BOUNDED = (
+    *(nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity, nn.Flatten),
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
+)
 _DIVIDING = ("distance", "loss", "transformer")
 
 
@@ -23,7 +27,8 @@ class Layer:
     model: str
     is_safe: bool = False  # its backward pass makes no NaN or Inf, short of an overflow
     takes_masks: bool = False
-    is_loss: bool = False
+    is_bounded: bool = False  # its output is finite if its input is, and no larger or small
+    may_write_input: bool = True
     is_model: bool = True  # it, or a module that holds it, has parameters
 
 
@@ -94,7 +99,10 @@ class Names:
                     model,
                     is_safe=type(module) is kind and _is_safe(kind),
                     takes_masks=is_loss or _takes_masks(module),
-                    is_loss=is_loss,
+                    is_bounded=type(module) in _BOUNDED and not module._forward_hooks,
+                    may_write_input=not _is_safe(kind)
+                    or kind is nn.Sequential
+                    or bool(vars(module).get("inplace")),
                     is_model=is_model,
                 )
                 self._layers.set(module, layer)

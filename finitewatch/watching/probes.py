@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from finitewatch.watching.deep import Cause
 
 _KEPT_PER_PASS = 512
+_NEAR_OVERFLOW = 1e30
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -48,6 +49,9 @@ class Call:
     depth: int
     scope: Layer | None  # the innermost module, from this one out, that has code of its own
     phase: str
+    only_input: "Probe | None" = None  # of a bounded module
+    unread_inputs: list[tuple["Probe", torch.Tensor]] = field(default_factory=list)
+    has_input_gradient: bool = False
     outputs: list["Probe"] = field(default_factory=list)
     output_taps: list["Tap"] = field(default_factory=list)
 
@@ -59,6 +63,7 @@ class Tap:
     of_pass: "Pass"
     scope: Layer | None
     consumers: list[Call] = field(default_factory=list)
+    is_reached: bool = False
     reading: Reading | None = None
 
 
@@ -71,7 +76,7 @@ class Probe:
     subject: Any = None  # the calls that took an activation, a gradient's tap, a weight's slot
     reading: Reading = field(init=False)
     elements: int = field(init=False)
-    order: int = field(init=False)
+    order: int = -1  # set when it is taken, unless it stands for an earlier moment
     cause: "Cause | None" = None
 
     @property
@@ -100,6 +105,11 @@ class Pass:
     has_backward: bool = False
 
     @property
+    def is_near_overflow(self) -> bool:
+        """In float16, or with values of a hundred million. Only the CPU answers in time to tell."""
+        return self.tightest is not None and self.tightest[0] < _NEAR_OVERFLOW
+
+    @property
     def is_abandoned(self) -> bool:
         return not self.is_reached and all(reference() is None for reference in self.graph)
 
@@ -121,6 +131,10 @@ class Prober:
         for (probe, tensor), reading in zip(pairs, readings, strict=True):
             self._add(probe, tensor, reading, into)
 
+    def next_order(self) -> int:
+        self.order += 1
+        return self.order
+
     def seal(self) -> None:
         self._readings.seal()
 
@@ -133,8 +147,9 @@ class Prober:
             self._fold(probe, into)
 
     def _add(self, probe: Probe, tensor: torch.Tensor, reading: Reading, into: Pass) -> None:
-        probe.reading, probe.elements, probe.order = reading, tensor.numel(), self.order
-        self.order += 1
+        probe.reading, probe.elements = reading, tensor.numel()
+        if probe.order < 0:
+            probe.order = self.next_order()
         if self.trace is not None:
             probe.cause = self.trace(tensor)
         if reading.counts is None or self._waiting:

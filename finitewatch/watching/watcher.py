@@ -13,14 +13,15 @@ from finitewatch.watching import blind_spots
 from finitewatch.watching.calls import Calls, tensors_in
 from finitewatch.watching.deep import Deep
 from finitewatch.watching.exits import Exits
+from finitewatch.watching.gradients import Gradients
 from finitewatch.watching.guard import Guard
 from finitewatch.watching.judge import Judge
 from finitewatch.watching.loop import Loop
 from finitewatch.watching.names import Layer, Names, Parents
 from finitewatch.watching.options import Options
-from finitewatch.watching.probes import Call, Probe, Prober, Sort, Tap, readable
+from finitewatch.watching.probes import Call, Prober, Sort, Tap
 from finitewatch.watching.reporter import Reporter
-from finitewatch.watching.weights import Slot, Weights, gradient_probe
+from finitewatch.watching.weights import Slot, Weights
 from finitewatch.watching.windows import Windows
 
 
@@ -42,6 +43,7 @@ class Watcher:
         self._names = Names(parents, self._new_module)
         self._prober = Prober(self._weights.judge)
         self._calls = Calls(self._prober, self.guard.hook(self._gradient))
+        self._gradients = Gradients(self._prober, self._weights, self._calls.untapped)
         self._deep = Deep(self.guard.call, self._position)
         self._loop = Loop(
             prober=self._prober,
@@ -106,17 +108,21 @@ class Watcher:
         else:
             loop.take_loss(tensors)
         self._is_loss_scaled, self._is_in_backward = False, True
+        self._gradients.begin_backward()
         return True
 
     def end_backward(self) -> None:
         self._is_in_backward = False
         self._calls.stack.clear()
+        expects_update = self._loop.was_last_updated and not self._deep.is_on
+        self._gradients.end_backward(self._loop.current, expects_update=expects_update)
         self._calls.forget_graphs()
         self._loop.end_backward()
 
     def optimizer_stepped(self, optimizer: Any) -> None:
         if self._is_on_own_thread() and not (self._is_in_backward or self._calls.stack):
             self._weights.check_updated(optimizer, self._prober, self._loop.current)
+            self._gradients.after_update(self._loop.current)
             self._loop.note_step(optimizer, has_updated=not self._is_scaler_stepping)
             self._loop.close_if_all_have_stepped()
 
@@ -185,15 +191,10 @@ class Watcher:
             self._reporter.blind_spot(note)
 
     def _gradient(self, tap: Tap, gradient: Any) -> None:
-        tap.of_pass.is_reached = True
-        if (values := readable(gradient)) is not None:
-            probe = Probe(Sort.GRADIENT, "backward", None, "gradient of an activation", tap)
-            tap.reading = self._prober.take(probe, values, self._loop.current).reading
+        self._gradients.take_tapped(tap, gradient, self._loop.current)
 
     def _local_gradient(self, slot: Slot, gradient: Any) -> None:
-        if (values := readable(gradient)) is not None:
-            probe = gradient_probe(Sort.WEIGHT_GRADIENT, slot)
-            self._prober.take(probe, values, self._loop.current)
+        self._gradients.take_local(slot, gradient, self._loop.current)
 
     def _forget_turn(self) -> None:
         self._calls.forget_graphs()

@@ -1,4 +1,4 @@
-"""Probes parameters, their gradients and buffers. Only a turn from finite to not is damage."""
+"""Probes parameters and buffers. Only a turn from finite to not is damage."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -76,6 +76,9 @@ class Weights:
             prober, into, lambda slot, each: slot not in checked and _may_have_changed(slot, each)
         )
 
+    def forget_checks(self) -> None:
+        self._checked.clear()
+
     def check_buffers(self, prober: Prober, into: Pass) -> None:
         self._check(prober, into, lambda slot, _: slot.is_buffer)
 
@@ -88,17 +91,16 @@ class Weights:
                     hook = partial(self._on_local_gradient, slot)
                     tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
 
-    def check_gradients(self, prober: Prober, into: Pass) -> None:
+    def gradients(self) -> list[tuple[Slot, torch.Tensor]]:
+        """In the order in which a backward pass reaches them, as far as can be told."""
         pairs = []
         self._witness = None
-        self._checked.clear()
         for owner, key, slot, tensor in self._tensors():
             gradient = tensor.grad if tensor.is_leaf else None
             if gradient is not None and (values := readable(gradient)) is not None:
                 self._witness = owner, key, tensor._version, id(gradient), gradient._version
-                sort = Sort.REDUCED_GRADIENT if slot.hooked else Sort.WEIGHT_GRADIENT
-                pairs.append((gradient_probe(sort, slot), values))
-        prober.take_many(pairs[::-1], into)  # as the backward pass reaches them
+                pairs.append((slot, values))
+        return pairs[::-1]
 
     def were_gradients_used(self, *, or_weights_changed: bool) -> bool:
         """Since the last backward pass. Between micro-batches nothing touches them."""
@@ -154,10 +156,6 @@ class Weights:
                             slot = Slot(owner.layer, name, is_buffer, owner.reference)
                             owner.slots[key] = slot
                         yield owner, key, slot, tensor
-
-
-def gradient_probe(sort: Sort, slot: Slot) -> Probe:
-    return Probe(sort, "backward", slot.layer, f"gradient of {slot.name}")
 
 
 def _tensors_of(owner: _Owner) -> list[tuple[object, bool, torch.Tensor]]:

@@ -1,6 +1,7 @@
 """Runs PyTorch's profiler for a turn now and then, and sends what it saw as kernel records."""
 
 import contextlib
+import gc
 import os
 import threading
 import time
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch._C._profiler import RecordScope
 
+from finitewatch.operators.costs import rule_for
 from finitewatch.operators.events import Kernel, Operator
 from finitewatch.operators.records import kernel_records
 from finitewatch.watching.reporter import Reporter
@@ -92,7 +94,8 @@ class Windows:
                 results = torch.autograd._disable_profiler()
         finally:
             self._is_closed.set()
-        self._send(results)
+        with _collector_paused():
+            self._send(results)
         now, seconds = time.monotonic(), stopped_at - self._opened_at
         self._seconds += seconds
         self._due_at = now + max(
@@ -134,9 +137,23 @@ def read_events(events: Any) -> tuple[list[Operator], list[Kernel]]:
                 kernels.append(Kernel(name, event.duration_ns(), event.linked_correlation_id()))
         elif not event.linked_correlation_id() and "::" in name:  # not a call of the runtime
             when = event.start_thread_id(), event.start_ns(), event.duration_ns()
-            inputs = event.shapes(), event.dtypes(), event.concrete_inputs()
+            inputs = (
+                (event.shapes(), event.dtypes(), event.concrete_inputs()) if rule_for(name) else ()
+            )
             operators.append(Operator(name, event.correlation_id(), *when, *inputs))
     return operators, kernels
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Thousands of short-lived objects would set off a collection of the job's whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -55,7 +55,11 @@ def test_series_stay_within_their_caps_and_still_add_up(jobs, total, per_job):
             run.send(row, f"job{job}", node=f"n{random.integers(50)}")
             records, invalid = records + 60, invalid + 40 * len(counters)
         scraped = run.metrics()
-        of_jobs = [sample for sample in scraped.all if "job_id" in sample.labels]
+        of_jobs = [
+            sample
+            for sample in scraped.all
+            if "job_id" in sample.labels and "incident" not in sample.name
+        ]
         assert len(of_jobs) == scraped.total("job_series") <= total
         assert max(Counter(sample.labels["job_id"] for sample in of_jobs).values()) <= per_job
         for name in ("kernel_records", "kernel_launches", "kernel_flops"):

@@ -26,6 +26,47 @@ def fault(phase):
     train(model, optimizer, loss_at)
 
 
+def between_builtins(where, width):
+    """The fault is in the model's own code or in the loss, and clipping spreads it everywhere."""
+
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+            self.head = nn.Linear(8, int(width))
+
+        def forward(self, x, scale):
+            hidden = (self.second(self.first(x)).square() * scale).sqrt()  # fault: wide
+            return self.head(hidden)
+
+    model, optimizer = with_sgd(nn.ModuleDict({"wide": Wide()}))
+
+    def clip(*_):
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+
+    def loss_at(step):
+        out = model["wide"](batch(), scale=(where, step) != ("model", 3))
+        loss = (out.square() * ((where, step) != ("loss", 3))).sqrt().mean()
+        penalty = model["wide"].second.bias.square() * ((where, step) != ("penalty", 3))
+        return loss + penalty.sqrt().sum()
+
+    if where != "penalty":
+        optimizer.register_step_pre_hook(clip)
+    train(model, optimizer, loss_at)
+
+
+def gradient_overflows():
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(3))).half()
+    model, optimizer = with_sgd(nn.ModuleDict({"stack": model}))
+
+    def loss_at(step):
+        if step == 3:
+            model["stack"][1].weight.data.fill_(3e4)
+        return model["stack"](batch().half() * 1e-3).float().sum() * (1000 if step == 3 else 1)
+
+    train(model, optimizer, loss_at)
+
+
 def accumulation():
     model, optimizer = with_sgd(Net())
     for index in range(24):

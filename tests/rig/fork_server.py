@@ -1,5 +1,6 @@
 """Runs training scripts in forks of one process, which spares each the import of PyTorch."""
 
+import gc
 import json
 import os
 import runpy
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 
 class ForkServer:
     def __init__(self):
+        self._plain = {}
         self._process = subprocess.Popen(
             [sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
@@ -26,6 +28,12 @@ class ForkServer:
             out, err = (Path(folder, name).read_text() for name in "12")
         return SimpleNamespace(returncode=code, stdout=out, stderr=err)
 
+    def plain(self, script, *arguments, **environ):
+        key = script, arguments, *environ.items()
+        if key not in self._plain:
+            self._plain[key] = self.run(script, *arguments, watched=False, **environ)
+        return self._plain[key]
+
     def close(self):
         self._process.kill()
         self._process.communicate()
@@ -35,6 +43,9 @@ def _serve():
     import pandas  # noqa: F401
     import torch._dynamo  # noqa: F401
 
+    import finitewatch.watching.watcher  # noqa: F401
+
+    gc.freeze()  # or each fork copies the whole heap, and walks it at exit
     for line in sys.stdin:
         argv, watched, environ, folder = json.loads(line)
         if pid := os.fork():

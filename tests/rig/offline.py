@@ -9,7 +9,9 @@ from prometheus_client import generate_latest
 from finitewatch.client.tables import to_table
 from finitewatch.collector.admission import admit
 from finitewatch.collector.batch_checks import BatchChecker
+from finitewatch.daemon.checkpoint import load_checkpoint, save_checkpoint
 from finitewatch.exporters.board import Board
+from finitewatch.exporters.job_list import list_incidents
 from finitewatch.exporters.prometheus import make_registry
 from finitewatch.journal.entry import Entry, EntryKind
 from finitewatch.packs.catalog import load_catalog
@@ -20,6 +22,7 @@ from finitewatch.stages.recent import records_of
 from finitewatch.wire.batches import encode_batch
 from finitewatch.wire.messages import Envelope, MessageType
 from finitewatch.wire.source import Source
+from finitewatch.wire.tensor_records import to_tensor_table
 from tests.rig.samples import Samples
 
 START_NS = 1_800_000_000 * 10**9
@@ -45,11 +48,15 @@ class Script:
     def send(self, records, job_id="job", **options):
         return self.say("kernels", job_id, table=to_table(records), **options)
 
+    def tensors(self, rows, job_id="job", **options):
+        return self.say("tensors", job_id, table=to_tensor_table(rows), **options)
+
     def say(self, kind, job_id="job", *, table=None, node="n0", dropped=0, **source):
-        seq = self._seqs[job_id, node] = self._seqs.get((job_id, node), -1) + 1
+        sender, exit_code = source.pop("sender", node), source.pop("exit_code", None)
+        seq = self._seqs[job_id, sender] = self._seqs.get((job_id, sender), -1) + 1
         rows = 0 if table is None else table.num_rows
         frames = [
-            Envelope(MessageType(kind), node, seq, 0, rows, dropped).encode(),
+            Envelope(MessageType(kind), sender, seq, 0, rows, dropped, exit_code).encode(),
             Source.from_fields({"job_id": job_id, "node": node} | source).encode(),
             *([] if table is None else [encode_batch(table).to_pybytes()]),
         ]
@@ -81,6 +88,15 @@ class Offline(Script):
 
     def metrics(self):
         return scrape(self.snapshot(), self.catalog, self.policy)
+
+    def incidents(self, job_id="job"):
+        return list_incidents(self.snapshot(), job_id)["incidents"]
+
+    def restart(self, folder):
+        self.snapshot()
+        save_checkpoint(folder / "checkpoint.zip", self.pipeline.state, 0)
+        state, _ = load_checkpoint(folder / "checkpoint.zip")
+        self.pipeline = Pipeline(self.catalog, self.policy, state)
 
     def roofline(self, job_id="job"):
         return roofline_report(self.snapshot(), job_id)

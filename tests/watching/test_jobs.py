@@ -18,7 +18,8 @@ def watch(forks, daemon):
         job_id = uuid.uuid4().hex
         environ |= {"FINITEWATCH_ENDPOINT": daemon.endpoint, "FINITEWATCH_JOB_ID": job_id}
         result = forks.run(JOBS / script, *arguments, **environ)
-        plain = forks.run(JOBS / script, *arguments, watched=False, **environ)
+        its_own = {key: value for key, value in environ.items() if "FINITEWATCH" not in key}
+        plain = forks.plain(JOBS / script, *arguments, **its_own)
         assert result.returncode == plain.returncode, result.stderr
         assert sorted(result.stdout.split("\n")) == sorted(plain.stdout.split("\n"))
         assert plain.stdout, plain.stderr

@@ -1,0 +1,189 @@
+import random
+
+import pytest
+
+from finitewatch.stages.incidents.thresholds import Thresholds
+from tests.rig.offline import Offline
+
+
+def steps(count, fault=None, *, role="origin", phase="forward", until=None, **evidence):
+    """A rank's records, as a list for each step. Without `evidence` its weights are damaged."""
+    batches = []
+    for step in range(count):
+        row = {"turn": step, "step": step}
+        if fault is None or not fault <= step < (until or count):
+            batches.append([row | {"record": "step"}])
+            continue
+        row |= {"fault_turn": fault, "fault_step": fault}
+        runs = {k: step - fault + 1 if v is True else v for k, v in evidence.items()}
+        first = {
+            "record": "tensor",
+            "role": role,
+            "phase": phase,
+            "module": "m",
+            "tensor": "output",
+            "nan": 2,
+        }
+        summary = row | {"record": "step"} | (runs or {"damaged": 1})
+        batches.append([row | first, summary] if step == fault else [summary])
+    return batches
+
+
+def send(run, rank, batches, world_size=None, **source):
+    for batch in batches:
+        run.tensors(batch, node=f"n{rank}", rank=rank, world_size=world_size, **source)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_origin_is_the_same_in_any_order_and_under_any_clock(seed):
+    ranks = {
+        0: steps(12, 5, role="received", phase="input"),
+        1: steps(12, 9),
+        2: steps(12, 5, phase="backward"),
+        3: steps(12, 5, phase="forward"),
+        4: steps(12, 2, until=3, skips=True, loss_scale=1024.0),
+    }
+    batches = [(rank, batch) for rank, its in ranks.items() for batch in its]
+    chance = random.Random(seed)
+    chance.shuffle(batches)
+    run = Offline()
+    for rank, batch in batches:
+        run.now_ns += chance.randint(-3 * 10**9, 3 * 10**9)
+        send(run, rank, [batch], 5)
+    [incident] = run.incidents()
+    origin = incident["origin"]
+    assert (origin["rank"], origin["step"], origin["phase"], origin["certain"]) == (
+        3,
+        5,
+        "forward",
+        True,
+    )
+    assert (incident["affected_ranks"], incident["last_clean_step"]) == (4, 4)
+
+
+def test_a_late_rank_corrects_the_origin_of_the_same_incident():
+    run = Offline()
+    send(run, 0, steps(8, 5, role="received"), 2)
+    [before] = run.incidents()
+    assert before["origin"]["doubts"] == ["ranks_not_heard", "received"]
+    run.say("goodbye", node="n0", rank=0)
+    send(run, 1, steps(8, 5), 2)
+    [after] = run.incidents()
+    assert after["incident_id"] == before["incident_id"]
+    assert (after["origin"]["rank"], after["origin"]["certain"]) == (1, True)
+
+
+def test_a_tie_lists_its_candidates():
+    run = Offline()
+    for rank in (2, 1):
+        send(run, rank, steps(8, 5))
+    [incident] = run.incidents()
+    assert incident["origin"]["doubts"] == ["tie"]
+    assert [each["rank"] for each in incident["candidates"]] == [1, 2]
+    assert "uncertain" in incident["summary"]
+
+
+def test_a_gap_in_the_data_keeps_the_step_and_says_so():
+    run = Offline()
+    send(run, 0, steps(9, 5)[7:])
+    origin = run.incidents()[0]["origin"]
+    assert (origin["step"], origin["phase"], origin["doubts"]) == (5, None, ["gap"])
+
+
+@pytest.mark.parametrize(
+    ("evidence", "length", "severity"),
+    [
+        ({"bad_losses": True}, 4, "warning"),
+        ({"bad_losses": True}, 5, "critical"),
+        ({"skips": True, "loss_scale": 1.0}, 24, None),
+        ({"skips": True, "loss_scale": 1.0}, 25, "critical"),
+        ({"skips": True, "loss_scale": 0.5}, 1, "critical"),
+    ],
+)
+def test_thresholds_decide_and_a_clean_step_is_recovery(evidence, length, severity):
+    run = Offline()
+    batches = steps(length + 3, 2, until=length + 2, **evidence)
+    send(run, 0, batches[:-1])
+    assert [(i["severity"], i["state"]) for i in run.incidents()] == [(severity, "open")] * bool(
+        severity
+    )
+    send(run, 0, batches[-1:])
+    assert [each["state"] for each in run.incidents()] == ["recovered"] * bool(severity)
+
+
+@pytest.mark.parametrize(
+    ("evidence", "code", "severities"),
+    [
+        ({"bad_losses": True}, 1, ["critical"]),
+        ({"bad_losses": True}, 0, ["warning"]),
+        ({"bad_losses": True}, 143, ["warning"]),
+        ({"skips": True, "loss_scale": 8.0}, 1, []),
+    ],
+)
+def test_a_job_dies_on_a_fault_only_if_it_fails_during_one(evidence, code, severities):
+    run = Offline()
+    send(run, 0, steps(3, 2, **evidence))
+    run.say("goodbye", node="n0", sender="launcher", exit_code=code)
+    assert [each["severity"] for each in run.incidents()] == severities
+
+
+@pytest.mark.parametrize("attempt", [0, 1])
+def test_a_restart_or_a_reused_id_gets_its_own_incident(attempt):
+    run = Offline()
+    send(run, 0, steps(8, 5))
+    if not attempt:
+        run.say("goodbye", node="n0", rank=0)
+    send(run, 0, steps(8, 6), attempt=attempt, sender="again")
+    found = [
+        (each["origin"]["step"], each["state"], each["origin"]["certain"])
+        for each in run.incidents()
+    ]
+    assert found == [(6, "open", True), (5, "job_ended", True)]
+
+
+def test_incident_series_pass_the_caps_and_outlive_their_job():
+    thresholds = Thresholds(keep_seconds=20)
+    run = Offline(
+        expire_after_seconds=5, max_series=400, max_series_per_job=200, thresholds=thresholds
+    )
+    for job in range(30):
+        send(run, 1, steps(7, 5)[5:], job_id=f"job{job}")
+        run.say("goodbye", f"job{job}", node="n1")
+    assert run.metrics().total("tensor_invalid_values_total", phase="forward", kind="nan") == 60
+    run.idle(10)
+    scraped = run.metrics()
+    assert not run.snapshot().jobs
+    assert (
+        len(
+            scraped.matching(
+                "incident_last_timestamp_seconds", severity="critical", reason="divergence"
+            )
+        )
+        == 30
+    )
+    assert scraped.total("incident_info", rank="1", step="5", module="m", state="job_ended") == 30
+    run.idle(20)
+    assert not run.metrics().matching("incident_info")
+    assert not run.pipeline.state.ledger.watches
+
+
+def test_a_job_with_many_bad_batches_keeps_a_bounded_number_of_incidents():
+    run = Offline(thresholds=Thresholds(max_per_job=3))
+    for fault in range(0, 60, 3):
+        batches = steps(fault + 3, fault, until=fault + 1, bad_losses=9 if fault == 6 else 1)
+        send(run, 0, batches[fault:])
+    assert [each["origin"]["step"] for each in run.incidents()] == [6, 57, 54]
+    assert len(run.pipeline.state.ledger.watches["job"].episodes) == 3
+    assert sum("critical incident" in notice.text for notice in run.notices()) == 1
+
+
+def test_an_incident_goes_on_after_a_restart_of_the_daemon(tmp_path):
+    run = Offline()
+    send(run, 0, steps(8, 5, role="received"), 2)
+    before = run.incidents()
+    run.restart(tmp_path)
+    assert run.incidents() == before
+    send(run, 1, steps(8, 5), 2)
+    assert [(i["incident_id"], i["origin"]["rank"]) for i in run.incidents()] == [
+        (before[0]["incident_id"], 1)
+    ]
