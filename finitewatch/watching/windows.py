@@ -56,6 +56,8 @@ class Windows:
         if self.is_open and (now - self._opened_at > _MAX_OPEN_SECONDS or not self._is_enabled):
             self.close()
         elif may_open and self._is_enabled and not self.is_open and now >= self._due_at:
+            if torch._C._len_torch_dispatch_stack():  # such as --deep, whose times are its own
+                return
             age, self._is_on_gpu = now - self._born_at, torch.cuda.is_initialized()
             is_warm = self._turns >= _WARM_TURNS or age > _WARM_SECONDS
             if torch.autograd._profiler_enabled():

@@ -28,6 +28,21 @@ def test_the_python_examples_deliver_their_records(serve, page, records):
     assert (job["records"], job["state"]) == (records, "ended")
 
 
+def test_the_example_of_watching_finds_its_bad_input(serve):
+    daemon = serve()
+    environ = os.environ | {"FINITEWATCH_ENDPOINT": daemon.endpoint}
+    code = example("docs/watching.md", "python")
+    subprocess.run([sys.executable, "-c", code], env=environ, check=True, timeout=120)
+    origin = daemon.report("4711")["incidents"][0]["origin"]
+    assert (origin["step"], origin["step_source"], origin["phase"]) == (48_206, "job", "input")
+
+
+def test_the_example_of_tensors_prints_what_it_shows():
+    code = example("docs/tensors.md", "python")
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed == example("docs/tensors.md", "text")
+
+
 def test_the_example_pack_loads():
     assert "ipc" in catalog_of(example("docs/formulas.md", "yaml")).for_unstated.summaries
 

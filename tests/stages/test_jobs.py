@@ -57,7 +57,9 @@ def test_an_ended_job_and_a_silent_one_are_told_apart_and_both_expire():
     assert states(run).keys() == {"dies", "lives"}
     wait(21)
     scraped = run.metrics()
-    assert {sample.labels.get("job_id") for sample in scraped.all} == {None, "lives"}
+    assert {
+        sample.labels.get("job_id") for sample in scraped.all if "incident" not in sample.name
+    } == {None, "lives"}
     assert scraped.total("records_total", outcome="processed") == 6
 
 

@@ -124,7 +124,7 @@ def test_each_new_cause_is_logged_once_with_formula_and_reason():
         run.send({"kernel": ["ok", "idle", "later"], "a": [1.0, 0.0, 1.0], "b": [1, 0, 0]}, job_id)
         run.snapshot()
     run.send({"kernel": "broken", "a": nan, "b": 1}, "one")
-    notices = run.notices()
+    notices = [notice for notice in run.notices() if notice.cause != "incident"]
     assert [(n.job_id, n.metric, n.cause) for n in notices] == [
         ("one", "ratio", "zero_division"),
         ("two", "ratio", "zero_division"),
