@@ -1,11 +1,12 @@
 """What watching costs a training step, beside `detect_anomaly` and plain hooks.
 
-Each round runs the same job once in each way, as a fresh process, in a shuffled order. A way's
-figure is the median over the rounds of its wall time divided by that round's plain time. The time
-covers all steps after the first two, so it includes the profiler's windows. The daemon is a real
-one on this machine.
+Each round starts the same job once in each way, as fresh processes. They take turns, a few steps
+at a time, so that a machine whose speed drifts slows them all alike. A way's figure is the median
+over the rounds of its wall time divided by that round's plain time. The time covers all steps after
+the first two, the profiler's windows among them. The daemon is a real one on this machine, and what
+it takes from the jobs falls on all ways.
 
-    python benchmarks/step.py [--device cuda] [--size large] [--rounds 9] [--ways run deep]
+    python benchmarks/step.py [--device cuda] [--size large] [--rounds 5] [--ways run deep]
 """
 
 import argparse
@@ -71,19 +72,17 @@ def job(options):
         for module in model.modules():
             module.register_forward_hook(refuse_nan)
     torch.autograd.set_detect_anomaly(options.job == "detect_anomaly")
-    for step in range(options.steps + 2):
-        if step == 2:
-            is_gpu and torch.cuda.synchronize()
-            started = time.perf_counter()
-        optimizer.zero_grad()
-        with torch.autocast(options.device, torch.bfloat16, enabled=is_gpu):
-            loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
-        loss.backward()
-        optimizer.step()
-    loss.item()
-    print(
-        (time.perf_counter() - started) / options.steps, sum(map(torch.numel, model.parameters()))
-    )
+    print(sum(map(torch.numel, model.parameters())), flush=True)
+    for steps in sys.stdin:
+        started = time.perf_counter()
+        for _ in range(int(steps)):
+            optimizer.zero_grad()
+            with torch.autocast(options.device, torch.bfloat16, enabled=is_gpu):
+                loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+            loss.backward()
+            optimizer.step()
+        loss.item()
+        print(time.perf_counter() - started, flush=True)
 
 
 @contextlib.contextmanager
@@ -98,28 +97,51 @@ def daemon():
                 process.terminate()
 
 
-def time_one(way, endpoint):
+def start(way, endpoint, log):
     run = [sys.executable, "-m", "finitewatch", "run", "--to", endpoint]
     prefix = {"run": [*run, "--"], "deep": [*run, "--deep", "--"]}.get(way, [])
     command = [*prefix, sys.executable, *sys.argv, "--job", way]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode or re.search("is off|cannot watch|plain PyTorch", result.stderr):
-        sys.exit(result.stderr)
-    return [float(number) for number in result.stdout.split()]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True)
+
+
+def take_steps(process, steps):
+    print(steps, file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def one_round(options, endpoint, chance):
+    """Seconds a step for each way, and the number of parameters."""
+    ways = ["plain", *options.ways]
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(tempfile.TemporaryFile("w+"))
+        jobs = {way: stack.enter_context(start(way, endpoint, log)) for way in ways}
+        seconds = dict.fromkeys(ways, 0.0)
+        try:
+            for process in jobs.values():
+                parameters = int(process.stdout.readline())
+                take_steps(process, 2)
+            for _ in range(options.turns):
+                for way in chance.sample(ways, len(ways)):
+                    seconds[way] += take_steps(jobs[way], options.steps)
+        finally:
+            log.seek(0)
+            if re.search("is off|cannot watch|plain PyTorch|Traceback", text := log.read()):
+                sys.exit(text)
+    return {
+        way: total / options.turns / options.steps for way, total in seconds.items()
+    }, parameters
 
 
 def compare(options):
-    ways, shuffle = ["plain", *options.ways], random.Random(0).sample
+    chance = random.Random(0)
     with daemon() as endpoint:
-        rounds = [
-            {way: time_one(way, endpoint) for way in shuffle(ways, len(ways))}
-            for _ in range(options.rounds)
-        ]
-    plain = statistics.median(each["plain"][0] for each in rounds)
-    millions = rounds[0]["plain"][1] / 1e6
+        results = [one_round(options, endpoint, chance) for _ in range(options.rounds)]
+    rounds, millions = [each for each, _ in results], results[0][1] / 1e6
+    plain = statistics.median(each["plain"] for each in rounds)
     print(f"{millions:.1f}M parameters on {options.device}: {plain * 1e3:.1f} ms a step")
     for way in options.ways:
-        ratios = sorted(each[way][0] / each["plain"][0] for each in rounds)
+        ratios = sorted(each[way] / each["plain"] for each in rounds)
         print(f"{way:15}{statistics.median(ratios):6.3f}x  ({ratios[0]:.2f} to {ratios[-1]:.2f})")
 
 
@@ -127,8 +149,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--size", choices=SIZES, default="small")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=20, help="of each way in a round")
+    parser.add_argument("--steps", type=int, default=2, help="in a turn")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:3])
     parser.add_argument("--job", help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -72,6 +72,8 @@ def _looks_like_a_mask(probe: Probe) -> bool:
         return True
     return any(
         (call.layer.takes_masks and probe.counts.neginf > 1)
-        or (call.outputs and not any(output.counts.invalid for output in call.outputs))
+        or (
+            call.outputs and all(each.elements and not each.counts.invalid for each in call.outputs)
+        )
         for call in probe.subject or ()
     )

@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from finitewatch.tensors.counts import Counts
 from finitewatch.tensors.of_torch import count_tensor
 from finitewatch.tensors.torch_layouts import dtype_name
-from finitewatch.watching.calls import tensors_in
 from finitewatch.watching.frames import is_in_optimizer_step, job_frames
 from finitewatch.watching.names import Layer
+from finitewatch.watching.nested import tensors_in
 from finitewatch.watching.probes import Probe, readable
 
 _MAX_REMEMBERED = 1_000_000

@@ -8,7 +8,7 @@ from types import FrameType
 
 import torch
 
-from finitewatch.watching.calls import tensors_in
+from finitewatch.watching.nested import tensors_in
 
 _DEPTH = 12
 _OURS = str(Path(__file__).parent)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from finitewatch.watching import blind_spots, frames
-from finitewatch.watching.calls import tensors_in
 from finitewatch.watching.judge import Judge
 from finitewatch.watching.names import Layer
+from finitewatch.watching.nested import tensors_in
 from finitewatch.watching.probes import Pass, Probe, Prober, Sort, readable
 from finitewatch.watching.reporter import Reporter
 from finitewatch.watching.turns import MAX_PASSES, Turn, Turns
@@ -78,7 +78,7 @@ class Loop:
                 self._close_skipped_turns()
                 self._close_interlude()
         self.report()
-        self._windows.at_pass(may_open=not turns.is_training)
+        self._windows.at_pass(may_open=not turns.is_training, probes=self._prober.order)
         new = turns.add(Pass(site, self._prober.order))
         for optimizer in self._optimizers():
             self._weights.add_optimizer(optimizer)

@@ -100,9 +100,7 @@ class Names:
                     is_safe=type(module) is kind and _is_safe(kind),
                     takes_masks=is_loss or _takes_masks(module),
                     is_bounded=type(module) in _BOUNDED and not module._forward_hooks,
-                    may_write_input=not _is_safe(kind)
-                    or kind is nn.Sequential
-                    or bool(vars(module).get("inplace")),
+                    may_write_input=not _is_safe(kind) or bool(vars(module).get("inplace")),
                     is_model=is_model,
                 )
                 self._layers.set(module, layer)

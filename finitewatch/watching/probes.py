@@ -23,6 +23,7 @@ _KEPT_PER_PASS = 512
 _NEAR_OVERFLOW = 1e30
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_UNREAD = Reading("", Counts())
 
 
 class Sort(Enum):
@@ -49,8 +50,8 @@ class Call:
     depth: int
     scope: Layer | None  # the innermost module, from this one out, that has code of its own
     phase: str
+    first_order: int
     only_input: "Probe | None" = None  # of a bounded module
-    unread_inputs: list[tuple["Probe", torch.Tensor]] = field(default_factory=list)
     has_input_gradient: bool = False
     outputs: list["Probe"] = field(default_factory=list)
     output_taps: list["Tap"] = field(default_factory=list)
@@ -74,8 +75,8 @@ class Probe:
     layer: Layer | None
     label: str
     subject: Any = None  # the calls that took an activation, a gradient's tap, a weight's slot
-    reading: Reading = field(init=False)
-    elements: int = field(init=False)
+    reading: Reading = _UNREAD
+    elements: int = 0
     order: int = -1  # set when it is taken, unless it stands for an earlier moment
     cause: "Cause | None" = None
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from finitewatch.watching import blind_spots
-from finitewatch.watching.calls import Calls, tensors_in
+from finitewatch.watching.calls import Calls
 from finitewatch.watching.deep import Deep
 from finitewatch.watching.exits import Exits
 from finitewatch.watching.gradients import Gradients
@@ -18,6 +18,7 @@ from finitewatch.watching.guard import Guard
 from finitewatch.watching.judge import Judge
 from finitewatch.watching.loop import Loop
 from finitewatch.watching.names import Layer, Names, Parents
+from finitewatch.watching.nested import tensors_in
 from finitewatch.watching.options import Options
 from finitewatch.watching.probes import Call, Prober, Sort, Tap
 from finitewatch.watching.reporter import Reporter
@@ -90,7 +91,7 @@ class Watcher:
             self._loop.end_forward()
 
     def unwind(self, call: Call) -> None:
-        self._calls.unwind(call)
+        self._calls.unwind(call, self._loop.current)
 
     def begin_backward(self, tensors: Any, gradients: Any) -> bool:
         if self._is_in_backward or self._calls.stack:  # checkpointing, or a model's own business

@@ -19,6 +19,9 @@ from finitewatch.watching.reporter import Reporter
 _WARM_TURNS = 2
 _WARM_SECONDS = 2.0
 _GPU_WARM_SECONDS = 30.0  # CUPTI takes seconds to start, which a short job should not pay
+_SECONDS_PER_PROBE = 5e-4  # roughly what a window costs, before one has been timed
+_FREE_SECONDS = 0.05
+_FIRST_SHARE = 0.01  # of the job's time so far, for a first window that is not free
 _MAX_OPEN_SECONDS = 2.0
 _MIN_PAUSE_SECONDS = 10.0
 _PAUSE_PER_OPEN_SECOND = 20
@@ -51,7 +54,8 @@ class Windows:
         if enabled and any(os.environ.get(name) for name in _OTHER_PROFILERS):
             self.stand_aside()
 
-    def at_pass(self, *, may_open: bool) -> None:
+    def at_pass(self, *, may_open: bool, probes: int) -> None:
+        """`probes` counts those since the start, which tells the size of the model."""
         now = time.monotonic()
         if self.is_open and (now - self._opened_at > _MAX_OPEN_SECONDS or not self._is_enabled):
             self.close()
@@ -59,7 +63,9 @@ class Windows:
             if torch._C._len_torch_dispatch_stack():  # such as --deep, whose times are its own
                 return
             age, self._is_on_gpu = now - self._born_at, torch.cuda.is_initialized()
-            is_warm = self._turns >= _WARM_TURNS or age > _WARM_SECONDS
+            cost = _SECONDS_PER_PROBE * probes / max(1, self._turns)
+            is_earned = cost < _FREE_SECONDS or age > min(cost / _FIRST_SHARE, _GPU_WARM_SECONDS)
+            is_warm = is_earned and (self._turns >= _WARM_TURNS or age > _WARM_SECONDS)
             if torch.autograd._profiler_enabled():
                 self.stand_aside()
             elif age > _GPU_WARM_SECONDS if self._is_on_gpu else is_warm:

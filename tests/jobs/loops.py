@@ -55,6 +55,18 @@ def between_builtins(where, width):
     train(model, optimizer, loss_at)
 
 
+def deep_stack(depth):
+    layers = [each for _ in range(30) for each in (nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU())]
+    model, optimizer = with_sgd(nn.Sequential(*layers))
+
+    def loss_at(step):
+        if step == 2:
+            model[int(depth)].bias.data[0] = math.inf
+        return model(batch()).square().mean()
+
+    train(model, optimizer, loss_at, 4)
+
+
 def gradient_overflows():
     model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(3))).half()
     model, optimizer = with_sgd(nn.ModuleDict({"stack": model}))
@@ -433,13 +445,13 @@ def terminated(how):
 
 
 def watcher_breaks():
-    from finitewatch.watching import calls
+    from finitewatch.watching import activations
 
     model, optimizer = with_sgd(Net())
 
     def loss_at(step):
         if step == 3:
-            calls.readable = None
+            activations.readable = None
         return model(batch()).square().mean()
 
     train(model, optimizer, loss_at)

@@ -35,6 +35,7 @@ LOOPS = [
     case("between_builtins,loss,300000", DAMAGE, 3, "backward"),
     case("between_builtins,penalty,8", DAMAGE, 3, "backward", "wide"),
     case("gradient_overflows", DAMAGE, 3, "backward", "stack.1"),
+    *(case(f"deep_stack,{n}", DAMAGE, 2, "forward", str(n)) for n in (0, 22, 42, 88)),
     case("accumulation", DAMAGE, 3, "forward", "blocks.0.root", "root"),
     case("accumulation_that_skips_a_micro_batch", DAMAGE, 5, "backward", "blocks.0.root", "root"),
     case("dict_outputs,output", "invalid_loss", 4, "forward", "heads", "log", state="recovered"),

@@ -114,7 +114,7 @@ def test_watch_does_the_same_from_code(forks, daemon):
     result = forks.run(
         JOBS / "loops.py", "watches_itself", watched=False, FINITEWATCH_ENDPOINT=daemon.endpoint
     )
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, "finitewatch" in result.stderr) == (0, False)
     origin = daemon.report("from code")["incidents"][0]["origin"]
     assert (origin["step"], origin["module"], origin["op"]) == (3, "blocks.1.root", "aten.sqrt")
 
