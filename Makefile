@@ -17,6 +17,7 @@ gpu: ## Run every GPU check and benchmark in PYTHON, which needs finitewatch and
 bench-watching: .venv/installed ## Measure the cost of a watched step, census and nan_to_num
 	.venv/bin/python benchmarks/tensors.py
 	.venv/bin/python benchmarks/step.py
+	.venv/bin/python benchmarks/outage.py
 
 test-install: .venv/installed ## Install the last commit from a wheel and from git, and run each demo
 	bash .ci/try-install .venv/bin/python

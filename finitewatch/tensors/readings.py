@@ -64,6 +64,10 @@ class Readings:
         self._free: dict[torch.device, list[_Block]] = defaultdict(list)
         self._side_streams: dict[torch.device, Any] = {}
 
+    @staticmethod
+    def answers_at_once(tensor: torch.Tensor) -> bool:
+        return not tensor.is_cuda
+
     def take(self, tensor: torch.Tensor) -> Reading:
         name = _NAMES.get(tensor.dtype)
         is_usual = name and type(tensor) in _PLAIN and _is_strided(tensor)

@@ -81,7 +81,7 @@ class Activations:
     def _may_wait(self, call: Call, tensor: torch.Tensor, into: Pass) -> bool:
         layer = call.layer
         return bool(
-            tensor.is_cpu
+            self._prober.answers_at_once(tensor)
             and tensor.requires_grad  # so that autograd holds most of them anyway
             and call.depth
             and layer.is_safe

@@ -34,7 +34,8 @@ class Gradients:
             return
         probe = Probe(Sort.GRADIENT, "backward", None, "gradient of an activation", tap)
         self._taps_reached += 1
-        may_wait = values.is_cpu and values.numel() >= _LARGE and not into.is_near_overflow
+        is_large = values.numel() >= _LARGE and self._prober.answers_at_once(values)
+        may_wait = is_large and not into.is_near_overflow
         if self._taps_reached == 0 and may_wait and self._prober.trace is None:
             probe.order, self._first = self._prober.next_order(), (probe, values)
         else:
@@ -57,7 +58,8 @@ class Gradients:
                 Sort.REDUCED_GRADIENT if slot.hooked else Sort.WEIGHT_GRADIENT, slot
             )
             probe.order = self._prober.next_order()
-            if may_wait and values.is_cpu and slot.layer is not None and slot.layer.is_safe:
+            is_safe = slot.layer is not None and slot.layer.is_safe
+            if may_wait and is_safe and self._prober.answers_at_once(values):
                 self._put_off[slot] = probe
             else:
                 pairs.append((probe, values))

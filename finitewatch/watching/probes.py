@@ -119,6 +119,7 @@ class Prober:
     def __init__(self, on_weight: Callable[[Probe, Pass], bool]) -> None:
         self._on_weight = on_weight  # says whether it has just turned non-finite
         self._readings = Readings()
+        self.answers_at_once = self._readings.answers_at_once
         self._waiting: deque[tuple[Probe, Pass]] = deque()
         self.order = 0
         self.trace: Callable[[torch.Tensor], Cause | None] | None = None

@@ -55,6 +55,8 @@ def _serve():
             os.dup2(os.open(f"{folder}/{descriptor}", os.O_WRONLY | os.O_CREAT), descriptor)
         os.environ.update(environ)
         sys.argv, sys.path[0] = argv, str(Path(argv[0]).parent)
+        if "LATE_READINGS" in environ:
+            runpy.run_path(str(Path(__file__).with_name("late_readings.py")))["install"]()
         if watched:
             from finitewatch.watching.api import attach
 

@@ -18,7 +18,7 @@ def watch(forks, daemon):
         job_id = uuid.uuid4().hex
         environ |= {"FINITEWATCH_ENDPOINT": daemon.endpoint, "FINITEWATCH_JOB_ID": job_id}
         result = forks.run(JOBS / script, *arguments, **environ)
-        its_own = {key: value for key, value in environ.items() if "FINITEWATCH" not in key}
+        its_own = {key: value for key, value in environ.items() if key == "THEN_FAIL"}
         plain = forks.plain(JOBS / script, *arguments, **its_own)
         assert result.returncode == plain.returncode, result.stderr
         assert sorted(result.stdout.split("\n")) == sorted(plain.stdout.split("\n"))
@@ -43,6 +43,12 @@ def check(report, case):
 @pytest.mark.parametrize("case", LOOPS, ids=str)
 def test_the_origin_is_found_and_no_loss_changes(watch, case):
     assert check(watch(*case.arguments)[0], case)["line"] is None
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("case", LOOPS, ids=str)
+def test_the_origin_is_the_same_when_counts_come_late_as_a_gpu_s_do(watch, case):
+    check(watch(*case.arguments, LATE_READINGS="1")[0], case)
 
 
 @pytest.mark.parametrize("case", [case for case in LOOPS if case.marker], ids=str)
