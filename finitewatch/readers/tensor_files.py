@@ -5,7 +5,6 @@ import math
 import os
 import struct
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -69,7 +68,9 @@ def read_tensors(path: Path) -> Iterator[Saved]:
             raise ReadError(f"{path}: {cause}")
     except OSError as error:
         raise ReadError(f"{path}: cannot be read: {error.strerror or error}") from None
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except ReadError:
+        raise
+    except Exception as error:  # NumPy parses a header as Python, so damage raises all kinds
         raise ReadError(f"{path}: damaged or cut short: {error!s:.200}") from None
 
 

@@ -72,6 +72,8 @@ class Readings:
         name = _NAMES.get(tensor.dtype)
         is_usual = name and type(tensor) in _PLAIN and _is_strided(tensor)
         if tensor.is_cuda:
+            if tensor.is_sparse:  # coalescing would wait for the device
+                tensor = tensor.detach()._values()
             parts = [tensor] if is_usual else stored_values(tensor)
             reading, device = Reading(name or dtype_name(tensor)), tensor.device
             block, index = self._reserve(device, [reading])
@@ -110,6 +112,10 @@ class Readings:
                 readings |= new
         return [readings[index] for index in range(len(tensors))]
 
+    @property
+    def devices(self) -> list[torch.device]:
+        return list(self._free)
+
     def seal(self) -> None:
         for device in list(self._open):
             self._seal(device)
@@ -147,7 +153,8 @@ class Readings:
         side = self._side_streams[device]
         for stream in block.streams.values():
             side.wait_stream(stream)
-        with torch.cuda.stream(side):
+        # Or leaving the stream would make a context on device 0, which may not be this rank's.
+        with torch.cuda.device(device), torch.cuda.stream(side):
             block.host.copy_(block.slots, non_blocking=True)
             block.slots.zero_()
             block.arrived.record()

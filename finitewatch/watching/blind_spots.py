@@ -12,6 +12,7 @@ GRAPHED = "CUDA graphs are not watched"
 THREADED = "modules that run on other threads than the training loop's are not watched"
 TRANSFORMED = "modules inside torch.func transforms are not watched"
 OTHER_DEVICE = "only tensors on the CPU and on CUDA or ROCm devices are watched"
+DEVICE_FAILED = "the GPU failed, and took the last counts with it; --deep reads them in time"
 
 _DEVICES = ("cpu", "cuda", "meta")
 

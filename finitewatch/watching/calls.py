@@ -4,6 +4,7 @@ Built-in modules make no NaN in the backward pass, so there is no tap between tw
 overflow is near.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -38,7 +39,7 @@ class Calls:
         self._on_gradient = on_gradient
         self.stack: list[Call] = []
         self._activations = Activations(prober)
-        self._taps: dict[tuple[int, int], Tap] = {}
+        self._taps: dict[tuple[int, int, int], Tap] = {}
         self._leaf_hooks: list[Any] = []
         self.untapped: dict[Layer, Layer] = {}  # built-in modules, and whose code used their output
 
@@ -108,7 +109,9 @@ class Calls:
         if not (tensor.requires_grad and torch.is_grad_enabled()):
             return None
         node = tensor.grad_fn
-        key = (id(tensor), -1) if node is None else (node._sequence_nr(), tensor.output_nr)
+        # Each thread numbers its own nodes, and checkpointing repeats a pass on autograd's.
+        number = -id(tensor) if node is None else node._sequence_nr()
+        key = number, tensor.output_nr, threading.get_ident()
         if key in self._taps or not may_add:
             return self._taps.get(key)
         if len(self._taps) >= _MAX_TAPS:

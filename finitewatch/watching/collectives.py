@@ -33,15 +33,16 @@ _METHODS: dict[str, tuple[int | None, int | None]] = {
     "gather": (1, 0),
     "scatter": (1, 0),
 }
-_MAX_COALESCED = 256
+
+_Receipts = list[tuple[str, Any]]  # the operation, and the tensors that it fills
 
 
 def patch_collectives(session: Session) -> None:
     if not torch.distributed.is_available():
         return
     group, work_type = torch.distributed.ProcessGroup, torch.distributed.Work
-    awaited: dict[int, tuple[object, str, Any]] = {}
-    coalesced: list[tuple[str, Any]] = []  # the batch that they are in has one Work for all
+    awaited: dict[int, tuple[object, _Receipts]] = {}
+    batches: dict[int, _Receipts] = {}  # by group; a batch has one Work for all
 
     def patch(name: str, sent: int | None, received: int | None) -> None:
         original, operation = getattr(group, name), name.strip("_").removesuffix("_anysource")
@@ -61,30 +62,41 @@ def patch_collectives(session: Session) -> None:
             if not receives:
                 return work
             tensors = args[received or 0]
-            if isinstance(work, work_type):
-                key = id(work)
-                awaited[key] = (
-                    weakref.ref(work, lambda _: awaited.pop(key, None)),
-                    operation,
-                    tensors,
-                )
-            elif operation != "recv":  # it is ordered on the current stream
-                session.tell("received", operation, tensors)
-            elif len(coalesced) < _MAX_COALESCED:
-                coalesced.append((operation, tensors))
+            if id(self) in batches:
+                batches[id(self)].append((operation, tensors))
+            else:
+                expect(work, [(operation, tensors)])
             return work
+
+    def expect(work: Any, receipts: _Receipts) -> None:
+        if isinstance(work, work_type):
+            key = id(work)
+            awaited[key] = weakref.ref(work, lambda _: awaited.pop(key, None)), receipts
+        else:  # it is ordered on the current stream
+            for receipt in receipts:
+                session.tell("received", *receipt)
 
     for name, positions in _METHODS.items():
         if hasattr(group, name):
             patch(name, *positions)
-    wait = work_type.wait
+    wait, start_batch, end_batch = work_type.wait, group._start_coalescing, group._end_coalescing
 
     @wrap(work_type, "wait")
-    def _(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _wait(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = wait(self, *args, **kwargs)
-        if not is_compiling():
-            if (entry := awaited.pop(id(self), None)) is not None:
-                session.tell("received", *entry[1:])
-            while coalesced:
-                session.tell("received", *coalesced.pop(0))
+        if not is_compiling() and (entry := awaited.pop(id(self), None)) is not None:
+            expect(None, entry[1])
         return result
+
+    @wrap(group, "_start_coalescing")
+    def _start(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = start_batch(self, *args, **kwargs)
+        batches[id(self)] = []
+        return result
+
+    @wrap(group, "_end_coalescing")
+    def _end(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        receipts = batches.pop(id(self), [])
+        work = end_batch(self, *args, **kwargs)
+        expect(work, receipts)
+        return work

@@ -18,6 +18,7 @@ from finitewatch.watching.windows import Windows
 _log = logging.getLogger("finitewatch")
 
 _LAST_CALL_SECONDS = 2.0
+_DEVICE_ERRORS = ("device-side assert", "illegal memory access")
 
 
 class Guard:
@@ -87,6 +88,8 @@ class Guard:
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{Path(place.filename).name}:{place.lineno}"
         note = f"watching is off after an error at {where}: {error!r:.300}"
+        if torch.cuda._initialized and any(mark in str(error) for mark in _DEVICE_ERRORS):
+            note = blind_spots.DEVICE_FAILED
         steps: tuple[Callable[[], None], ...] = (
             lambda: self._windows.close(for_good=True),
             self._let_go,
@@ -102,5 +105,8 @@ class Guard:
 def _is_the_jobs(error: Exception) -> bool:
     """Python runs a signal handler wherever it is, and one that raises expects to be heard."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    functions = [getattr(each, "func", each) for each in handlers if callable(each)]
+    codes = {
+        getattr(f, "__code__", None) for each in functions for f in (each, type(each).__call__)
+    }
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

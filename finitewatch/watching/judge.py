@@ -43,6 +43,7 @@ class Judge:
         found = [probe for each in turn.passes for probe in each.found]
         found.sort(key=lambda probe: probe.order)
         for each in turn.passes:
+            each.found = []  # a gradient's probe leads back to its pass
             self._damaged = self._damaged if each.damaged is None else each.damaged
         has_backward = any(each.has_backward for each in turn.passes)
         has_loss = any(each.has_loss for each in turn.passes)
@@ -118,11 +119,7 @@ class Judge:
             "profiled_seconds": turn.profiled_seconds,
         }
         tightest = [each.tightest for each in turn.passes if each.tightest]
-        if tightest:
-            ratio, probe = min(tightest, key=lambda pair: pair[0])
-            row |= {"headroom": ratio, "abs_max": probe.counts.abs_max, "tensor": probe.label}
-            row |= {"dtype": probe.reading.dtype, "module": probe.layer and probe.layer.name}
-        return row
+        return row | min(tightest, key=lambda each: each.headroom)._asdict() if tightest else row
 
 
 def _has_nan_activation(news: list[Probe]) -> bool:

@@ -66,7 +66,7 @@ class Loop:
         self.current.has_loss = True
         self.take(Sort.LOSS, "loss", "loss", value)
 
-    def begin_pass(self) -> Pass:
+    def begin_pass(self, *, in_training_mode: bool = False) -> None:
         turns, site = self.turns, frames.site_of(frames.job_frames())
         self._reporter.follow_rank()
         if turns.recurs(site):
@@ -78,17 +78,22 @@ class Loop:
                 self._close_skipped_turns()
                 self._close_interlude()
         self.report()
-        self._windows.at_pass(may_open=not turns.is_training, probes=self._prober.order)
-        new = turns.add(Pass(site, self._prober.order))
+        is_training = turns.begins_training(site) or (in_training_mode and bool(self._stepped))
+        if torch.is_grad_enabled() if is_training else not turns.step:
+            prober = self._prober
+            self._windows.at_pass(
+                is_training=is_training, probes=prober.order, devices=prober.devices
+            )
+        new = turns.add(Pass(site, self._prober.order, in_training_mode=in_training_mode))
         for optimizer in self._optimizers():
             self._weights.add_optimizer(optimizer)
         if self._weights.has_new:
             self._weights.check_new(self._prober, new)
         if not self._frames:
             self._frames_since = torch.autograd._get_sequence_nr()
-        return new
 
     def end_forward(self) -> None:
+        self._windows.after_forward()
         if self.current.graph and self.current.in_training_mode:
             self._frames = frames.job_frames()
 
@@ -103,11 +108,14 @@ class Loop:
     def end_backward(self) -> None:
         self._weights.forget_checks()
         self.turns.note_backward()
+        if not self._optimizers():
+            self._windows.close()
         self._close_skipped_turns()
 
     def note_step(self, optimizer: Any, *, has_updated: bool) -> None:
         self._was_updated |= has_updated
         self._stepped.add(id(optimizer))
+        self._windows.close()
 
     def close_if_all_have_stepped(self) -> None:
         waiting = any(id(optimizer) not in self._stepped for optimizer in self._optimizers())
@@ -143,8 +151,12 @@ class Loop:
             self.report()
 
     def let_go(self) -> None:
-        self._frames = []
-        self.report()
+        """Sends what has been counted, and touches no device: that may be what failed."""
+        turns, self._frames = self.turns, []
+        if passes := turns.take(len(turns.passes)):
+            self._closed.append(Turn(passes, turns.step, turns.step_source, is_last=True))
+        while self._closed:
+            self._reporter.client.send_tensor_records(self._judge.records(self._closed.popleft()))
 
     def _has_used_gradients(self, *, or_weights: bool) -> bool:
         if self._stepped or (self._knows_all_optimizers and or_weights and not self._optimizers()):

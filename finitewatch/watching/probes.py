@@ -8,18 +8,21 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from finitewatch.tensors.counts import Counts, headroom
+from finitewatch.tensors.of_torch import count_tensor
 from finitewatch.tensors.readings import Reading, Readings
+from finitewatch.tensors.torch_layouts import dtype_name
 from finitewatch.watching.names import Layer
 
 if TYPE_CHECKING:
     from finitewatch.watching.deep import Cause
 
 _KEPT_PER_PASS = 512
+_POLL_EVERY = 4096
 _NEAR_OVERFLOW = 1e30
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -85,6 +88,16 @@ class Probe:
         return self.reading.counts or Counts()
 
 
+class Tightest(NamedTuple):
+    """Not the probe itself, which leads back to its pass. Some jobs turn the collector off."""
+
+    headroom: float
+    abs_max: float
+    dtype: str
+    module: str | None
+    tensor: str
+
+
 @dataclass(slots=True, eq=False)
 class Pass:
     """One call of an outermost module, with all that follows it up to the next."""
@@ -95,7 +108,7 @@ class Pass:
     totals: dict[str, Counts] = field(default_factory=dict)  # by phase
     sorts: set[Sort] = field(default_factory=set)  # of all that were found, kept or not
     elements: int = 0
-    tightest: tuple[float, Probe] | None = None
+    tightest: Tightest | None = None
     damaged: int | None = None  # weights and buffers, if they were looked at
     loss_scale: float | None = None
     unfolded: int = 0
@@ -125,13 +138,25 @@ class Prober:
         self.trace: Callable[[torch.Tensor], Cause | None] | None = None
 
     def take(self, probe: Probe, tensor: torch.Tensor, into: Pass) -> Probe:
-        self._add(probe, tensor, self._readings.take(tensor), into)
+        if self.trace is None:
+            reading = self._readings.take(tensor)
+        else:  # --deep waits for the device anyway, and so outlives an assert there
+            reading = Reading(dtype_name(tensor), count_tensor(tensor))
+        self._add(probe, tensor, reading, into)
         return probe
 
     def take_many(self, pairs: Sequence[tuple[Probe, torch.Tensor]], into: Pass) -> None:
+        if self.trace is not None:
+            for probe, tensor in pairs:
+                self.take(probe, tensor, into)
+            return
         readings = self._readings.take_many([tensor for _, tensor in pairs])
         for (probe, tensor), reading in zip(pairs, readings, strict=True):
             self._add(probe, tensor, reading, into)
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return self._readings.devices
 
     def next_order(self) -> int:
         self.order += 1
@@ -157,6 +182,8 @@ class Prober:
         if reading.counts is None or self._waiting:
             into.unfolded += 1
             self._waiting.append((probe, into))
+            if not len(self._waiting) % _POLL_EVERY:  # in a call that lasts, such as generation
+                self.poll()
         else:
             self._fold(probe, into)
 
@@ -175,7 +202,10 @@ class Prober:
         elif sort in _HAVE_HEADROOM:
             ratio = headroom(counts.abs_max, probe.reading.dtype)
             if ratio is not None and (into.tightest is None or ratio < into.tightest[0]):
-                into.tightest = ratio, probe
+                name = probe.layer.name if probe.layer else None
+                into.tightest = Tightest(
+                    ratio, counts.abs_max, probe.reading.dtype, name, probe.label
+                )
 
 
 def readable(value: Any) -> torch.Tensor | None:

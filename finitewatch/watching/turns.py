@@ -49,6 +49,9 @@ class Turns:
     def is_training(self) -> bool:
         return self.has_backward or any(each.graph for each in self.passes)
 
+    def begins_training(self, site: int) -> bool:
+        return site == self._anchor
+
     def note_backward(self) -> None:
         self.passes[-1].has_backward = self.has_backward = True
 
@@ -60,6 +63,10 @@ class Turns:
 
     def skipped_turn(self, *, is_final: bool = False) -> int:
         """How many passes, from the first, make up a turn that was abandoned, or 0."""
+        is_settled = is_final or self.has_backward or len(self.passes) >= MAX_PASSES
+        first = next((each for each in self.passes if each.graph), None)
+        if first is None or first.is_reached or not (is_settled or first.is_abandoned):
+            return 0
         reached = next((each for each in self.passes if each.is_reached and each.graph), None)
         with_loss = any(each.has_loss for each in self.passes)
         trained = (each for each in self.passes if each.graph and each.in_training_mode)
@@ -75,7 +82,6 @@ class Turns:
         gone = self.passes[: starts[laps]]
         if any(each.is_reached or each.has_backward for each in gone):
             return 0
-        is_settled = is_final or self.has_backward or len(self.passes) >= MAX_PASSES
         return len(gone) if is_settled or all(each.is_abandoned for each in gone) else 0
 
     def interlude(self) -> int:
@@ -94,4 +100,6 @@ class Turns:
         if reached := [each.site for each in taken if each.is_reached and each.graph]:
             self._anchor = reached[0]
             self._laps_per_turn.append(reached.count(reached[0]))
+        elif sites := [each.site for each in taken if each.has_backward]:  # no module was in view
+            self._anchor = sites[0]
         return taken

@@ -57,6 +57,7 @@ class Watcher:
             on_close=self._forget_turn,
         )
         self._is_scaler_stepping = self._is_loss_scaled = self._is_in_backward = False
+        self._trainers: set[Layer] = set()  # modules whose `forward` holds the training loop
         self.exits = Exits(self._finish)
 
     def configure(self, options: Options, model: Any) -> None:
@@ -77,14 +78,20 @@ class Watcher:
         if isinstance(module, torch.fx.GraphModule) and not (module._parameters or module._modules):
             return None  # torch.compile's own
         layer = self._names.of(module, stack[-1].layer if stack else None)
+        if layer in self._trainers:
+            return None
+        if self.windows.is_open and not is_repeat:
+            self.windows.at_call()
         if not (stack or is_repeat):
             inputs = tensors_in((args, kwargs))
             if not (layer.is_model or any(tensor.requires_grad for _, tensor in inputs)):
                 return None  # a transform of the data
-            self._loop.begin_pass().in_training_mode = module.training
+            self._loop.begin_pass(in_training_mode=module.training)
         return self._calls.enter(layer, args, kwargs, self._loop.current, is_repeat=is_repeat)
 
     def leave(self, call: Call, output: Any) -> None:
+        if call.layer in self._trainers:
+            return
         is_repeat = _is_in_autograd()
         self._calls.leave(call, output, self._loop.current, is_repeat=is_repeat)
         if not (call.depth or is_repeat):
@@ -121,7 +128,10 @@ class Watcher:
         self._loop.end_backward()
 
     def optimizer_stepped(self, optimizer: Any) -> None:
-        if self._is_on_own_thread() and not (self._is_in_backward or self._calls.stack):
+        if self._is_on_own_thread() and not self._is_in_backward:
+            if self._calls.stack:
+                self._trainers.update(call.layer for call in self._calls.stack)
+                self._calls.unwind(self._calls.stack[0], self._loop.current)
             self._weights.check_updated(optimizer, self._prober, self._loop.current)
             self._gradients.after_update(self._loop.current)
             self._loop.note_step(optimizer, has_updated=not self._is_scaler_stepping)
@@ -169,6 +179,7 @@ class Watcher:
     def _exchanged(self, sort: Sort, operation: str, tensors: Any) -> None:
         if not (self._is_on_own_thread() or self._is_in_backward):
             return
+        self.windows.has_pipeline |= operation in ("send", "recv")
         if operation == "recv" and not (self._calls.stack or self._is_in_backward):
             self._loop.begin_pass()
         phase, layer = self._position()

@@ -46,30 +46,44 @@ class Windows:
         self._is_enabled = enabled
         self._born_at = time.monotonic()
         self._due_at = self._opened_at = self._spent = self._seconds = 0.0
-        self._turns = 0
+        self._turns = self._passes = 0
         self._thread = 0
-        self._is_on_gpu = self._tears_down = False
+        self._devices: list[Any] = []
+        self._is_for_one_call = False
+        # Closing waits for the GPU, where a receive may be waiting for this rank's next send.
+        self.has_pipeline = False
         self._is_closed = threading.Event()
         self.is_open = False
         if enabled and any(os.environ.get(name) for name in _OTHER_PROFILERS):
             self.stand_aside()
 
-    def at_pass(self, *, may_open: bool, probes: int) -> None:
+    def at_pass(self, *, is_training: bool, probes: int, devices: list[Any]) -> None:
         """`probes` counts those since the start, which tells the size of the model."""
-        now = time.monotonic()
-        if self.is_open and (now - self._opened_at > _MAX_OPEN_SECONDS or not self._is_enabled):
+        now, self._passes = time.monotonic(), self._passes + 1
+        if self.is_open or not self._is_enabled or now < self._due_at:
+            return
+        # A dispatch mode, such as --deep, has times of its own.
+        if torch._C._len_torch_dispatch_stack() or (self.has_pipeline and not is_training):
+            return
+        age, self._devices = now - self._born_at, devices
+        cost = _SECONDS_PER_PROBE * probes / (self._turns or self._passes)
+        is_earned = cost < _FREE_SECONDS or age > min(cost / _FIRST_SHARE, _GPU_WARM_SECONDS)
+        is_warm = is_earned and (self._turns >= _WARM_TURNS or age > _WARM_SECONDS)
+        if torch.autograd._profiler_enabled():
+            self.stand_aside()
+        elif age > _GPU_WARM_SECONDS if devices else is_warm:
+            self._is_for_one_call = not is_training
+            self._open()
+
+    def at_call(self) -> None:
+        is_overdue = time.monotonic() - self._opened_at > _MAX_OPEN_SECONDS
+        if self.is_open and not self.has_pipeline and (is_overdue or not self._is_enabled):
             self.close()
-        elif may_open and self._is_enabled and not self.is_open and now >= self._due_at:
-            if torch._C._len_torch_dispatch_stack():  # such as --deep, whose times are its own
-                return
-            age, self._is_on_gpu = now - self._born_at, torch.cuda.is_initialized()
-            cost = _SECONDS_PER_PROBE * probes / max(1, self._turns)
-            is_earned = cost < _FREE_SECONDS or age > min(cost / _FIRST_SHARE, _GPU_WARM_SECONDS)
-            is_warm = is_earned and (self._turns >= _WARM_TURNS or age > _WARM_SECONDS)
-            if torch.autograd._profiler_enabled():
-                self.stand_aside()
-            elif age > _GPU_WARM_SECONDS if self._is_on_gpu else is_warm:
-                self._open()
+
+    def after_forward(self) -> None:
+        """Only a window's own thread can close it, and it may never come by again."""
+        if self._is_for_one_call:
+            self.close()
 
     def at_turn(self) -> None:
         self._turns += 1
@@ -93,8 +107,8 @@ class Windows:
             return
         self.is_open = False
         try:
-            if self._is_on_gpu and self._is_enabled:  # when the job ends, its device may hang
-                torch.cuda.synchronize()
+            for device in self._devices if self._is_enabled else ():  # at the end they may hang
+                torch.cuda.current_stream(device).synchronize()
             stopped_at = time.monotonic()
             # Left attached, CUPTI slows every launch. But a session that follows a teardown at
             # once, as the job's own would, has been known to crash.
@@ -114,7 +128,7 @@ class Windows:
 
     def _open(self) -> None:
         started = time.monotonic()
-        device = "cuda" if self._is_on_gpu else None
+        device = "cuda" if self._devices else None
         profile = torch.autograd.profiler.profile(
             record_shapes=True, use_kineto=True, use_device=device
         )
@@ -131,7 +145,7 @@ class Windows:
 
     def _send(self, results: Any) -> None:
         operators, kernels = read_events(results.events())
-        for records in kernel_records(operators, kernels, on_device=self._is_on_gpu):
+        for records in kernel_records(operators, kernels, on_device=bool(self._devices)):
             self._reporter.client.send(records)
 
 

@@ -83,3 +83,10 @@ def test_a_bad_file_is_named_and_never_run_and_the_others_are_still_scanned(tmp_
     assert (result.exit_code, marker.exists()) == (2, False)
     assert all(f"error: {path}: " in result.stderr for path in bad)
     assert "1 of 1 tensors hold NaN or Inf" in result.stderr
+
+
+def test_a_header_that_is_no_python_is_damage_and_not_a_finding(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones(3))
+    (tmp_path / "x.npy").write_bytes((tmp_path / "x.npy").read_bytes().replace(b"}", b"("))
+    result = CliRunner().invoke(make_app(), ["scan", str(tmp_path / "x.npy")])
+    assert (result.exit_code, "damaged" in result.stderr) == (2, True)

@@ -78,4 +78,5 @@ def test_no_accepted_records_can_break_the_stages_or_a_report(batches):
     assert run.metrics().total("records_total", outcome="processed") == sum(
         len(b[2]) for b in batches
     )
+    run.incidents()
     assert "\x1b" not in explanation(list_incidents(run.snapshot(), "job"))

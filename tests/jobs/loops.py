@@ -1,6 +1,7 @@
 """Training loops of many shapes, in one process. `python loops.py NAME` runs one."""
 
 import copy
+import gc
 import io
 import math
 import os
@@ -309,6 +310,38 @@ def evaluation():
         return model.train()(batch(step == 3)).square().mean()
 
     train(model, optimizer, loss_at, 5)
+
+
+def loop_inside_a_module():
+    class Trainer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.optimizer = with_sgd(Net())
+
+        def forward(self):
+            train(self.net, self.optimizer, lambda step: self.net(batch(step == 5)).square().mean())
+
+    Trainer()()
+
+
+def leaves_no_garbage():
+    model, optimizer = with_sgd(Net())
+    gc.disable()
+    for steps in (5, 100):
+        gc.collect()
+        train(model, optimizer, lambda _: model(batch()).square().mean(), steps)
+    assert gc.collect() < 100
+    model(batch())
+    assert not torch.autograd._profiler_enabled()
+
+
+def infers():
+    model = Net().to(DEVICE).eval()
+    with torch.no_grad():
+        for step in range(50):
+            show(step, model(batch(step == 7)).sum())
+            assert not torch.autograd._profiler_enabled()
+            time.sleep(0.05)
 
 
 def loss_module():

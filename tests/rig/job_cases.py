@@ -64,6 +64,7 @@ LOOPS = [
     case("closure", DAMAGE, 3, "input"),
     case("recurrent", DAMAGE, 4, "input"),
     case("evaluation", DAMAGE, 3, "input"),
+    case("loop_inside_a_module", DAMAGE, 5, "input"),
     case("loss_module", DAMAGE, 2, "input"),
     case("masked_from_the_start", "loss_stays_invalid", 0, "forward", "softmax", "softmax"),
     case("transformer", DAMAGE, 4, "forward", "layers.1.linear2"),
@@ -91,4 +92,5 @@ HEALTHY = [
     "scaler,3,1e12,27",
     "raises_for_another_reason",
     "grows",
+    "leaves_no_garbage",
 ]

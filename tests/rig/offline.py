@@ -90,6 +90,7 @@ class Offline(Script):
         return scrape(self.snapshot(), self.catalog, self.policy)
 
     def incidents(self, job_id="job"):
+        assert not [notice for notice in self.notices() if notice.cause == "set_aside"]
         return list_incidents(self.snapshot(), job_id)["incidents"]
 
     def restart(self, folder):

@@ -187,3 +187,52 @@ def test_an_incident_goes_on_after_a_restart_of_the_daemon(tmp_path):
     assert [(i["incident_id"], i["origin"]["rank"]) for i in run.incidents()] == [
         (before[0]["incident_id"], 1)
     ]
+
+
+def test_a_job_that_was_silent_until_it_expired_goes_on_with_its_incident():
+    run, batches = Offline(silent_after_seconds=20, expire_after_seconds=5), steps(9, 5)
+    send(run, 0, batches[:7])
+    [before] = run.incidents()
+    run.idle(40)
+    assert not run.snapshot().jobs
+    send(run, 0, batches[7:])
+    assert [(i["incident_id"], i["state"]) for i in run.incidents()] == [
+        (before["incident_id"], "open")
+    ]
+
+
+def test_the_trainings_of_a_sweep_have_an_incident_each():
+    run, batches = Offline(), steps(9, 5)
+    send(run, 0, batches[:7], sender="a")
+    send(run, 0, steps(3), sender="b")
+    run.say("goodbye", sender="b")
+    send(run, 0, steps(9, 6), sender="c")
+    send(run, 0, batches[7:], sender="a")
+    assert [(i["origin"]["step"], i["state"]) for i in run.incidents()] == [
+        (6, "open"),
+        (5, "open"),
+    ]
+
+
+@pytest.mark.parametrize("has_launcher", [True, False])
+@pytest.mark.parametrize("attempt", [0, 1])
+def test_an_id_that_is_used_again_after_a_kill_pages_again(attempt, has_launcher):
+    run = Offline()
+    send(run, 0, steps(8, 5), attempt=attempt)
+    run.say("goodbye", sender="launcher", exit_code=137) if has_launcher else run.idle(40)
+    send(run, 0, steps(52, 50), sender="again")
+    assert [(i["origin"]["step"], i["state"]) for i in run.incidents()] == [
+        (50, "open"),
+        (5, "job_ended"),
+    ]
+
+
+@pytest.mark.parametrize("one_is_damaged", [True, False])
+def test_bad_batches_on_rank_after_rank_neither_pile_up_nor_hide_a_later_origin(one_is_damaged):
+    run = Offline()
+    send(run, 2, steps(1, 0 if one_is_damaged else None))
+    for fault in range(100):
+        send(run, fault % 2, steps(fault + 2, fault, until=fault + 1, bad_losses=1)[fault:])
+    send(run, 3, steps(104, 102)[102:])
+    assert run.incidents()[0]["origin"]["step"] == (0 if one_is_damaged else 102)
+    assert len(run.pipeline.state.ledger.watches["job"].episodes) < 50

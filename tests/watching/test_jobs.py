@@ -101,6 +101,14 @@ def test_steady_missing_values_are_counted_and_not_blamed_for_a_later_fault(watc
     assert {"phase": "input", "kind": "nan", "count": 8} in report["tensor_invalid_values"]
 
 
+@pytest.mark.cpu_only
+def test_inference_is_counted_and_profiled_one_call_at_a_time(watch, daemon):
+    report, result = watch("infers")
+    assert (result.returncode, report["incidents"]) == (0, [])
+    assert {"phase": "input", "kind": "nan", "count": 1} in report["tensor_invalid_values"]
+    assert daemon.jobs()[report["job_id"]]["records"]
+
+
 def test_each_skipped_batch_counts_as_a_step(watch):
     report, _ = watch("skips_bad_batches", "2", "6")
     assert sorted(each["origin"]["step"] for each in report["incidents"]) == [2, 6]

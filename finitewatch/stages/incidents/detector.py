@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from finitewatch.stages.incidents.bursts import Meter
 from finitewatch.stages.incidents.divergence import take_goodbye, take_steps
 from finitewatch.stages.incidents.kernel_batch import KernelBatch
 from finitewatch.stages.incidents.report import Findings, findings_of
@@ -41,19 +42,26 @@ class Detector:
     def settle(self) -> list[Notice]:
         """Comes after a pass over all kernel batches heard so far."""
         known: dict[str, set[tuple[str, bool]]] = {}
+        failures: dict[str, Notice] = {}
         waiting, self._waiting = self._waiting, []
         for heard, rule in waiting:
             job_id = heard.source.job_id
             watch = self._watches.get(job_id) or self._watches.setdefault(job_id, Watch())
             if job_id not in known:
                 known[job_id] = _severities(watch)
-            if watch.forgotten_at is not None:
-                watch.forgotten_at, watch.attempt = None, heard.source.attempt
-            watch.heard_at = heard.seconds
-            if rule is not None:
-                rule(watch, heard)
+            watch.forgotten_at, watch.heard_at = None, heard.seconds
+            if heard.sender in watch.ranks:
+                watch.ranks[heard.sender].heard_at = heard.seconds
+            try:
+                if rule is not None:
+                    rule(watch, heard)
+            except (
+                Exception
+            ) as error:  # the entry is in the journal, and would be replayed for ever
+                text = f"the incident rules could not handle a batch: {error!r:.500}"
+                failures[job_id] = Notice(job_id, "", "set_aside", text)
         self.kernel_batches.clear()
-        notices = []
+        notices = list(failures.values())
         for job_id, before in known.items():
             self._findings.pop(job_id, None)
             watch = self._watches[job_id]
@@ -72,8 +80,8 @@ class Detector:
             self._findings.pop(job_id, None)
             watch = self._watches.pop(job_id, None)
             if watch is not None and watch.incidents:
-                watch.start_run(watch.attempt)
-                watch.forgotten_at, watch.skipped_steps = seconds, 0
+                # Its ranks stay: a job that was only silent may go on with the same fault.
+                watch.forgotten_at, watch.skipped_steps, watch.meter = seconds, 0, Meter()
                 self._watches[job_id] = watch
         kept = [key for key, watch in self._watches.items() if watch.forgotten_at is not None]
         self._drop(kept[: max(0, len(kept) - most_kept)])

@@ -4,9 +4,11 @@ from finitewatch.stages.incidents.ranks import Episode, Place, Rank
 from finitewatch.stages.incidents.tensor_batch import Fault, Steps, TensorBatch
 from finitewatch.stages.incidents.thresholds import Thresholds
 from finitewatch.stages.incidents.watch import MAX_RANKS, Heard, Incident, Watch
+from finitewatch.wire.limits import HEARTBEAT_SECONDS
 
-_KEPT_EPISODES = 4  # of each rank, while they belong to no incident
+_KEPT_EPISODES = 4  # of each rank, besides its first in each incident
 _STOPPED = (130, 143)  # by SIGINT or SIGTERM, which is someone's decision
+_LIVE_SECONDS = 3 * HEARTBEAT_SECONDS
 
 
 def take_steps(watch: Watch, heard: Heard, batch: TensorBatch, thresholds: Thresholds) -> None:
@@ -17,28 +19,28 @@ def take_steps(watch: Watch, heard: Heard, batch: TensorBatch, thresholds: Thres
         _advance(watch, rank, batch.steps)
     source = batch.steps.source if batch.steps else rank.step_source
     touched = [_merge(watch, heard, rank, fault, source) for fault in batch.faults]
-    for episode in [*touched, *filter(None, map(watch.episodes.get, rank.episodes))]:
+    for episode in watch.latest_episodes(rank):
         episode.is_over = rank.turn > episode.last_turn
+        if incident := watch.incident_of(episode):
+            incident.add(episode)
     for episode in touched:
         _judge(watch, heard, episode, thresholds)
     while len(rank.episodes) > _KEPT_EPISODES:
-        key = rank.episodes.pop(0)
-        if key in watch.episodes and watch.episodes[key].incident_id is None:
-            del watch.episodes[key]
+        watch.retire(rank.episodes.pop(0))
 
 
 def take_goodbye(watch: Watch, heard: Heard, exit_code: int | None, thresholds: Thresholds) -> None:
-    own = watch.ranks.get(heard.sender)
-    if own is not None:
-        own.has_ended = True
-        watch.ended_ranks.add(own.place.rank or 0)
-    if not exit_code or exit_code in _STOPPED or heard.source.attempt > watch.attempt:
+    if (own := watch.ranks.get(heard.sender)) is not None:
+        ranks = [own]
+    elif exit_code is not None and heard.source.attempt <= watch.attempt:
+        # A sender that trains nothing is the launcher, and speaks for the ranks of its machine.
+        ranks = [rank for rank in watch.ranks.values() if rank.place.node == heard.source.node]
+    else:
         return
-    # A sender that trains nothing is the launcher, and speaks for the ranks of its machine.
-    launched = (rank for rank in watch.ranks.values() if rank.place.node == heard.source.node)
-    for rank in [own] if own else launched:
-        for episode in filter(None, map(watch.episodes.get, rank.episodes)):
-            if not (episode.is_over or episode.is_routine or episode.died):
+    for rank in ranks:
+        rank.has_ended = True
+        for episode in watch.latest_episodes(rank) if exit_code else ():
+            if not (exit_code in _STOPPED or episode.is_over or episode.is_routine or episode.died):
                 episode.died = True
                 _judge(watch, heard, episode, thresholds)
 
@@ -46,16 +48,24 @@ def take_goodbye(watch: Watch, heard: Heard, exit_code: int | None, thresholds: 
 def _rank_of(watch: Watch, heard: Heard) -> Rank | None:
     source = heard.source
     if heard.sender not in watch.ranks:
-        if source.attempt < watch.attempt and any(not r.has_ended for r in watch.ranks.values()):
-            return None  # a straggler from before the restart
-        if source.attempt != watch.attempt or (source.rank or 0) in watch.ended_ranks:
-            if watch.ranks:
-                watch.start_run(source.attempt)
-            watch.attempt = source.attempt
+        is_taken = (source.rank or 0) in watch.rank_numbers
+        if watch.ranks and (is_taken or source.attempt != watch.attempt):
+            is_going_on = any(
+                not rank.has_ended and heard.seconds - rank.heard_at < _LIVE_SECONDS
+                for rank in watch.ranks.values()
+            )
+            if is_going_on and source.attempt < watch.attempt:
+                return None  # a straggler from before the restart
+            # Processes that each train alone, as in a sweep, are all rank 0 at once.
+            if not is_going_on or source.attempt > watch.attempt or (source.world_size or 1) > 1:
+                watch.start_run()
         if len(watch.ranks) >= MAX_RANKS:
             return None
         watch.ranks[heard.sender] = Rank(Place(source.rank, source.node, source.gpu_uuid))
+        watch.rank_numbers.add(source.rank or 0)
+        watch.attempt = source.attempt
         watch.world_size = max(watch.world_size, source.world_size or 0)
+    watch.ranks[heard.sender].heard_at = heard.seconds
     return watch.ranks[heard.sender]
 
 
@@ -71,10 +81,10 @@ def _advance(watch: Watch, rank: Rank, steps: Steps) -> None:
 
 
 def _merge(watch: Watch, heard: Heard, rank: Rank, fault: Fault, step_source: str) -> Episode:
-    key = f"{fault.first_turn}:{heard.sender}"
+    key = f"{watch.run}:{fault.first_turn}:{heard.sender}"
     if key not in watch.episodes:
-        first = fault.first_step
-        watch.episodes[key] = Episode(rank.place, step_source, first, first, fault.first_turn)
+        span = fault.first_step, fault.first_step, fault.first_turn
+        watch.episodes[key] = Episode(key, heard.sender, rank.place, step_source, *span)
     if key not in rank.episodes:
         rank.episodes.append(key)
     episode = watch.episodes[key]
@@ -99,18 +109,13 @@ def _judge(watch: Watch, heard: Heard, episode: Episode, thresholds: Thresholds)
         for incident in incidents:
             _adopt(incident, episode)
         return
-    related = [incident for incident in incidents if _is_related(watch, incident, episode)]
+    related = [each for each in incidents if _is_related(each, episode, is_critical)]
     related.sort(key=lambda each: not each.is_critical)  # whichever has paged keeps its id
-    incident = (
-        related[0]
-        if related
-        else _open_burst(watch, heard, thresholds)
-        or watch.open_incident(heard, "divergence", thresholds)
-    )
+    known = related[0] if related else _open_burst(watch, heard, thresholds)
+    incident = known or watch.open_incident(heard, "divergence", thresholds)
     if not incident.is_critical:
         incident.reason = "divergence"
-    episode.incident_id = incident.incident_id
-    before = (incident.first_step, incident.last_step)
+    before = incident.first_step
     starts = [episode.first_step, *(i.first_step for i in related if i.first_step is not None)]
     incident.first_step = min(starts)
     incident.last_step = max([episode.last_step, *(each.last_step for each in related)])
@@ -118,46 +123,43 @@ def _judge(watch: Watch, heard: Heard, episode: Episode, thresholds: Thresholds)
     incident.last_ns = heard.at_ns
     for other in related[1:]:
         for member in watch.members(other):
-            member.incident_id = incident.incident_id
+            incident.add(member)
         incident.burst = incident.burst or other.burst
-        watch.remove(other)
-    if before != (incident.first_step, incident.last_step):
+        watch.incidents.remove(other)
+    incident.add(episode)
+    if before != incident.first_step:
         for each in watch.episodes.values():
             _adopt(incident, each)
 
 
-def _is_related(watch: Watch, incident: Incident, episode: Episode) -> bool:
+def _is_related(incident: Incident, episode: Episode, is_critical: bool) -> bool:
     assert incident.first_step is not None
     if episode.incident_id == incident.incident_id:
         return True
-    if (
-        episode.first_step <= incident.last_step + 1
-        and episode.last_step >= incident.first_step - 1
-    ):
+    if not incident.admits(episode):
+        return False
+    # A bad batch reaches the other ranks at once. Only a critical fault explains what comes later,
+    # and while it lasts it does so even if the steps between have not arrived.
+    if abs(episode.first_step - incident.first_step) <= 1:
         return True
-    # Damage lasts, so it explains what follows even while the steps between have not arrived.
     if episode.first_step < incident.first_step:
-        return episode.damaged > 0 and not episode.is_over
-    return episode.incident_id is None and any(
-        member.damaged and not member.is_over for member in watch.members(incident)
-    )
+        return is_critical and (not episode.is_over or episode.last_step + 1 >= incident.first_step)
+    is_within = bool(incident.unresolved) or episode.first_step <= incident.last_step + 1
+    return incident.is_critical and is_within
 
 
 def _adopt(incident: Incident, episode: Episode) -> None:
     """A rank with no evidence of its own, such as a pipeline stage, may still be the origin."""
-    assert incident.first_step is not None
-    if (
-        episode.incident_id is None
-        and incident.first_step <= episode.first_step <= incident.last_step
-    ):
-        episode.incident_id = incident.incident_id
+    is_free = episode.incident_id is None and incident.admits(episode)
+    if is_free and episode.first_step == incident.first_step:
+        incident.add(episode)
 
 
 def _open_burst(watch: Watch, heard: Heard, thresholds: Thresholds) -> Incident | None:
     """A burst that is going on is taken for the same fault, so that it pages once."""
     for incident in reversed(watch.incidents):
         burst = incident.burst
-        is_bare = burst is not None and incident.run == watch.run and incident.first_step is None
+        is_bare = incident.run == watch.run and incident.first_step is None
         if burst and is_bare and heard.seconds - burst.evidence_at <= thresholds.burst_seconds:
             return incident
     return None

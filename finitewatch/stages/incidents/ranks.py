@@ -25,6 +25,8 @@ class Place:
 class Episode:
     """A run of faulty turns on one rank."""
 
+    key: str
+    sender: str
     place: Place
     step_source: str
     first_step: int
@@ -85,6 +87,7 @@ class Rank:
     loss_scale: float | None = None
     headroom: Site | None = None
     has_ended: bool = False
+    heard_at: float = 0.0
     spans: list[tuple[int, int, int, int]] = field(default_factory=list)  # turns, then steps
     episodes: list[str] = field(default_factory=list)  # keys of the latest few
 

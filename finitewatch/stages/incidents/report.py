@@ -31,8 +31,11 @@ class Findings:
 
 
 def findings_of(watch: Watch, is_running: bool, thresholds: Thresholds) -> Findings:
-    incidents = [_incident(watch, each, is_running, thresholds) for each in watch.incidents[::-1]]
+    known = [each for each in reversed(watch.incidents) if each.members or each.burst]
+    incidents = [_incident(watch, each, is_running, thresholds) for each in known]
     incidents.sort(key=lambda each: (each["state"] == "recovered", each["severity"] != "critical"))
+    if watch.forgotten_at is not None:
+        return Findings(None, None, tuple(incidents))
     return Findings(_training(watch), _headroom(watch, thresholds), tuple(incidents))
 
 

@@ -67,7 +67,7 @@ def _current(watch: Watch, now: float, thresholds: Thresholds) -> Incident | Non
             continue
         if incident.burst and now - incident.burst.active_at <= thresholds.burst_seconds:
             return incident
-        if any(not member.is_over for member in watch.members(incident)):
+        if incident.unresolved:
             return incident
     return None
 

@@ -45,6 +45,21 @@ class Incident:
     last_step: int = 0
     burst: Burst | None = None
     unheard: int = 0  # ranks that never reported its first step; set once its run is over
+    members: set[str] = field(default_factory=set)  # keys of its episodes
+    unresolved: set[str] = field(default_factory=set)  # of those that are not over
+    firsts: dict[int, tuple[int, str, str]] = field(default_factory=dict)  # rank: step, sender, key
+
+    def admits(self, episode: Episode) -> bool:
+        """Two processes that have the same rank are not in one training."""
+        first = self.firsts.get(episode.place.rank or 0)
+        return first is None or first[1] == episode.sender
+
+    def add(self, episode: Episode) -> None:
+        episode.incident_id = self.incident_id
+        self.members.add(episode.key)
+        (self.unresolved.discard if episode.is_over else self.unresolved.add)(episode.key)
+        rank, first = episode.place.rank or 0, (episode.first_step, episode.sender, episode.key)
+        self.firsts[rank] = min(first, self.firsts.get(rank, first))
 
 
 @dataclass(slots=True)
@@ -55,7 +70,7 @@ class Watch:
     heard_at: float = 0.0
     forgotten_at: float | None = None  # when its job expired
     ranks: dict[str, Rank] = field(default_factory=dict)  # of this run, by sender
-    ended_ranks: set[int] = field(default_factory=set)
+    rank_numbers: set[int] = field(default_factory=set)
     episodes: dict[str, Episode] = field(default_factory=dict)
     incidents: list[Incident] = field(default_factory=list)
     meter: Meter = field(default_factory=Meter)
@@ -66,29 +81,41 @@ class Watch:
     blind_spots: list[str] = field(default_factory=list)
 
     def members(self, incident: Incident) -> list[Episode]:
-        return [e for e in self.episodes.values() if e.incident_id == incident.incident_id]
+        return [self.episodes[key] for key in sorted(incident.members)]
+
+    def latest_episodes(self, rank: Rank) -> list[Episode]:
+        return [self.episodes[key] for key in rank.episodes if key in self.episodes]
+
+    def incident_of(self, episode: Episode) -> Incident | None:
+        return next((i for i in self.incidents if i.incident_id == episode.incident_id), None)
 
     def unheard_ranks(self, step: int) -> int:
         """Ranks of this run that may yet turn out to have gone wrong first."""
         heard = {
-            rank.place.rank
+            rank.place.rank or 0
             for rank in self.ranks.values()
             if rank.has_reported(step)
-            or any(
-                self.episodes[key].first_step <= step <= self.episodes[key].last_step
-                for key in rank.episodes
-                if key in self.episodes
-            )
+            or any(each.first_step <= step <= each.last_step for each in self.latest_episodes(rank))
         }
-        known = {rank.place.rank for rank in self.ranks.values()}
-        return max(self.world_size, len(known)) - len(heard)
+        return max(self.world_size, len(self.rank_numbers)) - len(heard)
 
-    def start_run(self, attempt: int) -> None:
+    def retire(self, key: str) -> None:
+        """Forgets an old episode, unless its incident needs it."""
+        if (episode := self.episodes.get(key)) is None:
+            return
+        if incident := self.incident_of(episode):
+            is_first = incident.firsts[episode.place.rank or 0][2] == key
+            if is_first or not episode.is_over or episode.damaged:
+                return
+            incident.members.discard(key)
+        del self.episodes[key]
+
+    def start_run(self) -> None:
         for incident in self.incidents:
             if incident.run == self.run and incident.first_step is not None:
                 incident.unheard = self.unheard_ranks(incident.first_step)
-        self.run, self.attempt, self.world_size = self.run + 1, attempt, 0
-        self.ranks, self.ended_ranks, self.observed_headroom = {}, set(), {}
+        self.run, self.world_size = self.run + 1, 0
+        self.ranks, self.rank_numbers, self.observed_headroom = {}, set(), {}
         self.episodes = {key: e for key, e in self.episodes.items() if e.incident_id}
         self.meter, self.blind_spots = Meter(), []
         self.seconds = self.profiled_seconds = 0.0
@@ -107,5 +134,5 @@ class Watch:
 
     def remove(self, incident: Incident) -> None:
         self.incidents.remove(incident)
-        gone = incident.incident_id
-        self.episodes = {key: e for key, e in self.episodes.items() if e.incident_id != gone}
+        for key in incident.members:
+            del self.episodes[key]
