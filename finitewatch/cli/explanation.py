@@ -84,7 +84,8 @@ def _details(incident: Json) -> Iterator[tuple[str, str]]:
     attempt = f", attempt {incident['attempt']}" if incident["attempt"] else ""
     yield "Began", f"{who(origin)} ({machine}){when}{attempt}; first seen {incident['first_seen']}"
     if origin["tensor"] or origin["module"]:
-        yield "Began", _tensor(origin)
+        model = f", in {origin['model']}" if origin["model"] and origin["module"] else ""
+        yield "Began", _tensor(origin) + model
     if origin["op"]:
         line = f" at {origin['file']}:{origin['line']}" if origin["file"] else ""
         yield "Began", f"{origin['op']}{line}"
@@ -132,7 +133,7 @@ def _advice(incident: Json) -> Iterator[str]:
         yield likely
     if origin["tensor"] and not origin["op"] and origin["phase"] != "input":
         first = max(0, origin["step"] - 1)
-        steps = f"{first}-{origin['step']}"
+        steps = f"{first}-{origin['step']}" if origin["step"] else "0"
         yield f"For the operator and the line, run it again with --deep-steps {steps}."
 
 

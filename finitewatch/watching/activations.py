@@ -39,7 +39,7 @@ class Activations:
             label = f"{place} of {layer.name or layer.type}"
             if caller is not None:
                 probe = Probe(Sort.ACTIVATION, call.phase, caller.scope or caller.layer, label)
-            elif tensor.grad_fn is not None:
+            elif tensor.grad_fn is not None and into.follows_a_model:
                 probe = Probe(Sort.ACTIVATION, call.phase, None, label)
             else:
                 probe = Probe(Sort.ACTIVATION, "input", None, f"input ({label})")

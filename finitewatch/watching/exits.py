@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ from collections.abc import Callable
 _GRACE_SECONDS = 1.0  # for the main thread to come back to Python and run the handler
 _LAST_SECONDS = 6.0
 _TERMINATED = 128 + signal.SIGTERM
+_get_handler, _set_handler = signal.getsignal, signal.signal
 
 
 class Exits:
@@ -28,7 +30,7 @@ class Exits:
             # A forked worker leaves without atexit. The client's own finalizer has priority 0.
             util.Finalize(None, self._at_exit, exitpriority=1)
         is_main = threading.current_thread() is threading.main_thread()
-        if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        if is_main and _get_handler(signal.SIGTERM) is signal.SIG_DFL:
             self._catch_sigterm()
 
     def after_fork(self) -> None:
@@ -36,8 +38,8 @@ class Exits:
             with contextlib.suppress(ValueError):
                 if (previous := signal.set_wakeup_fd(-1)) != self._pipe[1]:
                     signal.set_wakeup_fd(previous)
-                if signal.getsignal(signal.SIGTERM) is self._handler:
-                    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                if _get_handler(signal.SIGTERM) is self._handler:
+                    _set_handler(signal.SIGTERM, signal.SIG_DFL)
             for descriptor in self._pipe:
                 os.close(descriptor)
             self._pipe = None
@@ -61,11 +63,22 @@ class Exits:
         threading.Thread(
             target=self._stand_by, args=[read], name="finitewatch-exit", daemon=True
         ).start()
-        signal.signal(signal.SIGTERM, self._handler)
+        _set_handler(signal.SIGTERM, self._handler)
+        # Many jobs set a handler of their own only if they find none, so ours must not show.
+        for name in ("getsignal", "signal"):
+            setattr(signal, name, self._hidden_from(getattr(signal, name)))
+
+    def _hidden_from(self, function: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(function)
+        def hiding(*args: object, **kwargs: object) -> object:
+            handler = function(*args, **kwargs)
+            return signal.SIG_DFL if handler is self._handler else handler
+
+        return hiding
 
     def _on_sigterm(self, *_: object) -> None:
         # A handler that the job set later may call this one, and has its own plans for the exit.
-        if signal.getsignal(signal.SIGTERM) is self._handler:
+        if _get_handler(signal.SIGTERM) is self._handler:
             try:
                 self._finish(_TERMINATED)
             finally:
@@ -74,7 +87,7 @@ class Exits:
     def _stand_by(self, descriptor: int) -> None:
         with contextlib.suppress(OSError):
             while numbers := os.read(descriptor, 64):
-                if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) is self._handler:
+                if signal.SIGTERM in numbers and _get_handler(signal.SIGTERM) is self._handler:
                     time.sleep(_GRACE_SECONDS)
                     last_word = threading.Thread(target=self._on_sigterm, daemon=True)
                     last_word.start()

@@ -21,6 +21,7 @@ Row = dict[str, Any]
 _UNSEEN = "no module was in view"
 _TRACED_TURNS = 2  # of a fault. Later ones travel as totals.
 _GRADIENTS = {Sort.WEIGHT_GRADIENT, Sort.REDUCED_GRADIENT}
+_LOSSES = {Sort.LOSS, Sort.STRAY_LOSS}
 _FROM_OTHERS = (Sort.RECEIVED, Sort.REDUCED_GRADIENT)
 
 
@@ -40,25 +41,26 @@ class Judge:
         self._fault: _Fault | None = None
 
     def records(self, turn: Turn) -> list[Row]:
-        found = [probe for each in turn.passes for probe in each.found]
-        found.sort(key=lambda probe: probe.order)
+        found = _take_found(turn)
         for each in turn.passes:
-            each.found = []  # a gradient's probe leads back to its pass
             self._damaged = self._damaged if each.damaged is None else each.damaged
         has_backward = any(each.has_backward for each in turn.passes)
         has_loss = any(each.has_loss for each in turn.passes)
         sorts = {probe.sort for probe in found}
-        news = self._expectations.unexpected(
-            found, is_loss_finite=has_loss and Sort.LOSS not in sorts
-        )
-        is_training = has_backward or any(each.graph for each in turn.passes)
+        graphs = [each for each in turn.passes if each.graph]
+        # A loop may skip its backward pass, or run it on a stand-in for a bad loss.
+        is_abandoned = bool(graphs) and not any(each.is_reached for each in graphs)
+        is_abandoned = is_abandoned and (has_backward or not (has_loss or turn.is_last))
+        is_loss_finite = has_loss and not (is_abandoned or sorts & _LOSSES)
+        news = self._expectations.unexpected(found, is_loss_finite=is_loss_finite)
+        is_training = has_backward or any(each.in_training_mode for each in graphs)
         # Evaluation is no step, unless the job may have died on it.
-        if turn.is_interlude or (turn.is_last and not is_training and not news):
+        is_idle = not is_training and (not news or self._fault is not None)
+        if turn.is_interlude or (turn.is_last and is_idle):
             return _totals(turn, [])
 
-        is_abandoned = not (has_backward or has_loss or turn.is_last)
-        has_bad_loss = Sort.LOSS in sorts or (is_abandoned and _has_nan_activation(news))
         is_skip = bool(sorts & _GRADIENTS) and not (turn.was_updated or self._damaged)
+        has_bad_loss = bool(sorts & _LOSSES) or (is_abandoned and _has_nan_activation(news))
         self._bad_losses = self._bad_losses + 1 if has_bad_loss else 0
         self._skips = self._skips + 1 if is_skip else 0
         is_grave = has_bad_loss or self._damaged > 0
@@ -122,6 +124,15 @@ class Judge:
         return row | min(tightest, key=lambda each: each.headroom)._asdict() if tightest else row
 
 
+def _take_found(turn: Turn) -> list[Probe]:
+    found = []
+    for each in turn.passes:
+        had_its_loss = each.is_reached or each.has_backward
+        found += [p for p in each.found if not (had_its_loss and p.sort is Sort.STRAY_LOSS)]
+        each.found = []  # a gradient's probe leads back to its pass
+    return sorted(found, key=lambda probe: probe.order)
+
+
 def _has_nan_activation(news: list[Probe]) -> bool:
     return any(probe.sort is Sort.ACTIVATION for probe in news)
 
@@ -139,10 +150,13 @@ def _row(probe: Probe, role: Role, first_order: int) -> Row:
     }
     cause = probe.cause
     if cause is not None and role is Role.ORIGIN and probe.phase != "input":
+        line = {"op": cause.op, "file": cause.file, "line": cause.line}
+        if cause.phase == "input" and probe.phase != "loss":  # a weight, written between turns
+            return row | line | _place(layer) | counts._asdict()
         if cause.phase == "input":  # such as a label, which no module was given
             layer, row["tensor"] = None, "input"
         else:
-            row |= {"op": cause.op, "file": cause.file, "line": cause.line}
+            row |= line
             if cause.phase != "optimizer":
                 layer, row["tensor"] = cause.layer, f"result of {cause.op}"
         row |= {"phase": cause.phase, "dtype": cause.dtype, "elements": cause.elements}

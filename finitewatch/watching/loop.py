@@ -84,7 +84,13 @@ class Loop:
             self._windows.at_pass(
                 is_training=is_training, probes=prober.order, devices=prober.devices
             )
-        new = turns.add(Pass(site, self._prober.order, in_training_mode=in_training_mode))
+        last = turns.passes[-1] if turns.passes else None
+        follows = bool(last and (last.graph or last.follows_a_model) and not last.has_backward)
+        new = turns.add(
+            Pass(
+                site, self._prober.order, in_training_mode=in_training_mode, follows_a_model=follows
+            )
+        )
         for optimizer in self._optimizers():
             self._weights.add_optimizer(optimizer)
         if self._weights.has_new:
@@ -169,7 +175,8 @@ class Loop:
         if held and self._loss_searches < _MAX_LOSS_SEARCHES:
             self._loss_searches += 1
             if losses := frames.losses_in(held, self._frames_since):
-                self.take_loss(losses)
+                self.current.has_loss = True
+                self.take(Sort.STRAY_LOSS, "loss", "loss", losses)
             self._weights.check_buffers(self._prober, self.current)
 
     def _close_skipped_turns(self, *, is_final: bool = False) -> None:

@@ -29,6 +29,7 @@ class Layer:
     takes_masks: bool = False
     is_bounded: bool = False  # its output is finite if its input is, and no larger or small
     may_write_input: bool = True
+    model_id: int = 0
     is_model: bool = True  # it, or a module that holds it, has parameters
 
 
@@ -101,6 +102,7 @@ class Names:
                     takes_masks=is_loss or _takes_masks(module),
                     is_bounded=type(module) in _BOUNDED and not module._forward_hooks,
                     may_write_input=not _is_safe(kind) or bool(vars(module).get("inplace")),
+                    model_id=id(outermost),
                     is_model=is_model,
                 )
                 self._layers.set(module, layer)

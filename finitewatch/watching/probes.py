@@ -32,6 +32,7 @@ _UNREAD = Reading("", Counts())
 class Sort(Enum):
     ACTIVATION = auto()
     LOSS = auto()
+    STRAY_LOSS = auto()  # a scalar of the job's, which counts if no backward pass follows
     GRADIENT = auto()  # of an activation
     WEIGHT_GRADIENT = auto()
     REDUCED_GRADIENT = auto()
@@ -113,6 +114,7 @@ class Pass:
     loss_scale: float | None = None
     unfolded: int = 0
     in_training_mode: bool = False
+    follows_a_model: bool = False  # so its inputs may be that one's outputs
     graph: list[Callable[[], object]] = field(default_factory=list)  # weak references into it
     is_reached: bool = False  # by a backward pass
     has_loss: bool = False
@@ -195,7 +197,8 @@ class Prober:
         into.elements += probe.elements
         is_news = sort is not Sort.WEIGHT or self._on_weight(probe, into)
         if counts.nan or counts.posinf or counts.neginf:
-            into.totals[probe.phase] = counts.plus(into.totals.get(probe.phase, Counts()))
+            if sort is not Sort.STRAY_LOSS:
+                into.totals[probe.phase] = counts.plus(into.totals.get(probe.phase, Counts()))
             if is_news and (len(into.found) < _KEPT_PER_PASS or sort not in into.sorts):
                 into.found.append(probe)
                 into.sorts.add(sort)

@@ -57,6 +57,7 @@ class Watcher:
             on_close=self._forget_turn,
         )
         self._is_scaler_stepping = self._is_loss_scaled = self._is_in_backward = False
+        self._has_trained = False
         self._trainers: set[Layer] = set()  # modules whose `forward` holds the training loop
         self.exits = Exits(self._finish)
 
@@ -71,7 +72,7 @@ class Watcher:
         stack, is_repeat = self._calls.stack, _is_in_autograd()
         if is_repeat and not (self._is_in_backward and torch.is_grad_enabled()):
             return None
-        if not (is_repeat or self._is_on_own_thread()):
+        if not (is_repeat or self._is_on_own_thread() or self._may_take_over(module)):
             if next(module.parameters(), None) is not None:
                 self._reporter.blind_spot(blind_spots.THREADED)
             return None
@@ -87,6 +88,7 @@ class Watcher:
             if not (layer.is_model or any(tensor.requires_grad for _, tensor in inputs)):
                 return None  # a transform of the data
             self._loop.begin_pass(in_training_mode=module.training)
+            self._weights.note_call(layer)
         return self._calls.enter(layer, args, kwargs, self._loop.current, is_repeat=is_repeat)
 
     def leave(self, call: Call, output: Any) -> None:
@@ -103,7 +105,10 @@ class Watcher:
     def begin_backward(self, tensors: Any, gradients: Any) -> bool:
         if self._is_in_backward or self._calls.stack:  # checkpointing, or a model's own business
             return False
-        self._thread, loop = threading.get_ident(), self._loop
+        if self._has_trained and not self._is_on_own_thread():
+            self._reporter.blind_spot(blind_spots.THREADED)
+            return False
+        self._thread, self._has_trained, loop = threading.get_ident(), True, self._loop
         if not self._is_loss_scaled:
             loop.before_loss()
         if self._reporter.is_distributed and not loop.turns.has_backward:
@@ -138,9 +143,15 @@ class Watcher:
             self._loop.close_if_all_have_stepped()
 
     def scaler_scales(self, loss: Any) -> None:
+        if self._has_trained and not self._is_on_own_thread():
+            return
         if not self._is_loss_scaled:
             self._loop.before_loss()
-        self._loop.take_loss(loss)
+        if self._is_loss_scaled and self._loop.current.is_reached:
+            # `autograd.grad` has run, and a penalty may carry the scaler's overflow into this.
+            self._loop.take(Sort.GRADIENT, "backward", "loss with a gradient penalty", loss)
+        else:
+            self._loop.take_loss(loss)
         self._is_loss_scaled = True
 
     def scaler_steps(self, optimizer: Any, is_inside: bool) -> None:
@@ -188,6 +199,14 @@ class Watcher:
 
     def _is_on_own_thread(self) -> bool:
         return threading.get_ident() == self._thread
+
+    def _may_take_over(self, module: Any) -> bool:
+        """Between turns the loop may move to another thread, as it does in an executor."""
+        is_free = not (self._calls.stack or self._is_in_backward or self._loop.turns.is_training)
+        trains = module.training and torch.is_grad_enabled() and not self.windows.is_open
+        if is_free and trains and next(module.parameters(), None) is not None:
+            self._thread = threading.get_ident()
+        return self._is_on_own_thread()
 
     def _position(self) -> tuple[str, Layer | None]:
         turns = self._loop.turns

@@ -48,11 +48,16 @@ class Weights:
         self._damaged: set[Slot] = set()
         self._checked: set[Slot] = set()  # since their last update
         self._witness: tuple[_Owner, object, int, int, int] | None = None
-        self.has_new = False
+        self._called: set[int] = set()  # models, in this turn
+        self._has_new_model = self.has_new = False
 
     def add_module(self, module: torch.nn.Module, layer: Layer) -> None:
         self._modules.append(_Owner(weakref.ref(module), layer))
+        self._has_new_model |= layer.is_model
         self.has_new = True
+
+    def note_call(self, layer: Layer) -> None:
+        self._called.add(layer.model_id)
 
     def add_optimizer(self, optimizer: Any) -> None:
         """For the tensors that it trains and no module holds."""
@@ -71,10 +76,22 @@ class Weights:
         )
 
     def check_rest(self, prober: Prober, into: Pass) -> None:
-        checked, self._checked = self._checked, set()
-        self._check(
-            prober, into, lambda slot, each: slot not in checked and _may_have_changed(slot, each)
-        )
+        checked, called, self._checked, self._called = self._checked, self._called, set(), set()
+        if self._has_new_model and into.has_backward:  # a sweep has gone on to its next model
+            for slot in [s for s in self._damaged if s.layer and s.layer.model_id not in called]:
+                slot.state = _State.EXEMPT
+                self._damaged.remove(slot)
+            into.damaged = len(self._damaged)
+        self._has_new_model = False
+        is_suspect = Sort.LOSS in into.sorts  # a write to `.data` leaves no other trace
+
+        def is_wanted(slot: Slot, tensor: torch.Tensor) -> bool:
+            is_near = is_suspect and slot.layer is not None and slot.layer.model_id in called
+            return (is_near and not tensor.requires_grad) or (
+                slot not in checked and _may_have_changed(slot, tensor)
+            )
+
+        self._check(prober, into, is_wanted)
 
     def forget_checks(self) -> None:
         self._checked.clear()
@@ -108,6 +125,8 @@ class Weights:
             return False
         owner, key, version, gradient_id, gradient_version = self._witness
         tensor = next((each for name, _, each in _tensors_of(owner) if name == key), None)
+        if tensor is not None and not tensor.is_leaf:  # `functional_call` has swapped it
+            return False
         if tensor is None or tensor.grad is None:
             return True
         if id(tensor.grad) == gradient_id and tensor.grad._version != gradient_version:

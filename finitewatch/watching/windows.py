@@ -62,6 +62,8 @@ class Windows:
         now, self._passes = time.monotonic(), self._passes + 1
         if self.is_open or not self._is_enabled or now < self._due_at:
             return
+        if threading.current_thread() is not threading.main_thread():  # Kineto starts only there
+            return
         # A dispatch mode, such as --deep, has times of its own.
         if torch._C._len_torch_dispatch_stack() or (self.has_pipeline and not is_training):
             return

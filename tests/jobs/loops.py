@@ -8,6 +8,7 @@ import os
 import signal
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -344,6 +345,96 @@ def infers():
             time.sleep(0.05)
 
 
+def logs_a_nan():
+    """Healthy: the mean of nothing is only logged."""
+    model, optimizer = with_sgd(Net())
+
+    def loss_at(_):
+        total = 0
+        for _ in range(3):
+            out = model(batch())
+            _of_outliers = out[out > 1e9].mean()
+            total = total + out.square().mean()
+        return total
+
+    train(model, optimizer, loss_at)
+
+
+def gradient_penalty():
+    """Healthy: while the scale is too high, the penalty makes the loss infinite too."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    scale = torch.amp.GradScaler(DEVICE, init_scale=2.0**26)
+    for step in range(20):
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE, torch.float16):
+            loss = model(batch()).float().square().mean()
+        scaled = torch.autograd.grad(scale.scale(loss), model.parameters(), create_graph=True)
+        loss = loss + sum((each / scale.get_scale()).square().sum() for each in scaled)
+        scale.scale(loss).backward()
+        scale.step(optimizer)
+        scale.update()
+        show(step, loss)
+
+
+def replaces_a_bad_loss():
+    model, optimizer = with_sgd(Net())
+
+    def loss_at(step):
+        loss = model(batch(step >= 3)).square().mean()
+        return torch.zeros((), requires_grad=True) if loss.isnan() else loss
+
+    train(model, optimizer, loss_at, 10)
+
+
+def meta_learning():
+    model, optimizer = with_sgd(Net())
+
+    def loss_at(step):
+        weights = {name: each * 1 for name, each in model.named_parameters()}
+        return torch.func.functional_call(model, weights, batch(step == 4)).square().mean()
+
+    for step in range(6):
+        optimizer.zero_grad()
+        for task in range(3):
+            (loss := loss_at(step if task == 2 else 0)).backward()
+        optimizer.step()
+        show(step, loss)
+
+
+def perturbed():
+    model, optimizer = with_sgd(Net())
+    shift = torch.zeros(8, device=DEVICE, requires_grad=True)
+    train(model, optimizer, lambda step: model(batch(step == 2) + shift).square().mean())
+
+
+def teacher():
+    model, optimizer = with_sgd(nn.ModuleDict({"student": Net(), "teacher": Net()}))
+    model["teacher"].requires_grad_(False)
+
+    def loss_at(step):
+        if step == 3:
+            model["teacher"].head.weight.data.mul_(NAN)  # fault: teacher
+        return F.mse_loss(model["student"](x := batch()), model["teacher"](x))
+
+    train(model, optimizer, loss_at)
+
+
+def new_thread_each_step():
+    model, optimizer = with_sgd(Net())
+    for step in range(6):
+        with ThreadPoolExecutor(step + 1) as pool:
+            [pool.submit(time.sleep, 0.05) for _ in range(step)]
+            pool.submit(train, model, optimizer, lambda _, s=step: model(batch(s == 4)).mean(), 1)
+
+
+def sweep():
+    kept = []
+    for bad in (2, None, 3):
+        kept.append(with_sgd(Net()))
+        train(*kept[-1], lambda step, bad=bad: kept[-1][0](batch(step == bad)).square().mean(), 6)
+
+
 def loss_module():
     model, optimizer = with_sgd(Net())
     criterion = nn.MSELoss()
@@ -460,9 +551,8 @@ def watches_itself():
 def terminated(how):
     model, optimizer = with_sgd(Net())
     train(model, optimizer, lambda step: model(batch()).square().mean(), 2)
-    if how == "own handler":
-        before = signal.getsignal(signal.SIGTERM)
-        signal.signal(signal.SIGTERM, lambda *args: callable(before) and before(*args))
+    if how == "own handler" and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        print(signal.signal(signal.SIGTERM, lambda *_: print("saved")))
     loss = model(batch(bad=True)).square().mean()
     show(2, loss)
     if how == "stuck":

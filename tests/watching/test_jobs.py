@@ -109,6 +109,10 @@ def test_inference_is_counted_and_profiled_one_call_at_a_time(watch, daemon):
     assert daemon.jobs()[report["job_id"]]["records"]
 
 
+def test_each_model_of_a_sweep_has_its_own_incident(watch):
+    assert sorted(each["origin"]["step"] for each in watch("sweep")[0]["incidents"]) == [2, 15]
+
+
 def test_each_skipped_batch_counts_as_a_step(watch):
     report, _ = watch("skips_bad_batches", "2", "6")
     assert sorted(each["origin"]["step"] for each in report["incidents"]) == [2, 6]
