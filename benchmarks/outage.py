@@ -73,4 +73,4 @@ def compare(steps):
 
 
 if __name__ == "__main__":
-    job() if sys.argv[1:] == ["job"] else compare(int(sys.argv[1]) if sys.argv[1:] else 8000)
+    job() if sys.argv[1:] == ["job"] else compare(int(sys.argv[1]) if sys.argv[1:] else 5000)

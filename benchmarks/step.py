@@ -1,10 +1,11 @@
 """What watching costs a training step, beside `detect_anomaly` and plain hooks.
 
-Each round starts the same job once in each way, as fresh processes. They take turns, a few steps
-at a time, so that a machine whose speed drifts slows them all alike. A way's figure is the median
-over the rounds of its wall time divided by that round's plain time. The time covers all steps after
-the first two, the profiler's windows among them. The daemon is a real one on this machine, and what
-it takes from the jobs falls on all ways.
+A round starts the same job twice, as fresh processes: plain, and in one of the ways. The two take
+turns, a few steps at a time, so that a machine whose speed drifts slows both alike. A way's figure
+is the median of its rounds' ratios of wall time, over all steps after the first two.
+
+The daemon is a real one on this machine. The profiler's windows go by the clock, so a job that
+runs half of the time pays for twice its share of them.
 
     python benchmarks/step.py [--device cuda] [--size large] [--rounds 5] [--ways run deep]
 """
@@ -110,9 +111,8 @@ def take_steps(process, steps):
     return float(process.stdout.readline())
 
 
-def one_round(options, endpoint, chance):
+def one_round(ways, options, endpoint, chance):
     """Seconds a step for each way, and the number of parameters."""
-    ways = ["plain", *options.ways]
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(tempfile.TemporaryFile("w+"))
         jobs = {way: stack.enter_context(start(way, endpoint, log)) for way in ways}
@@ -134,14 +134,15 @@ def one_round(options, endpoint, chance):
 
 
 def compare(options):
-    chance = random.Random(0)
+    chance, rounds = random.Random(0), {way: [] for way in options.ways}
     with daemon() as endpoint:
-        results = [one_round(options, endpoint, chance) for _ in range(options.rounds)]
-    rounds, millions = [each for each, _ in results], results[0][1] / 1e6
-    plain = statistics.median(each["plain"] for each in rounds)
-    print(f"{millions:.1f}M parameters on {options.device}: {plain * 1e3:.1f} ms a step")
-    for way in options.ways:
-        ratios = sorted(each[way] / each["plain"] for each in rounds)
+        for way in options.ways * options.rounds:
+            seconds, parameters = one_round(["plain", way], options, endpoint, chance)
+            rounds[way].append(seconds)
+    plain = statistics.median(each["plain"] for its in rounds.values() for each in its)
+    print(f"{parameters / 1e6:.1f}M parameters on {options.device}: {plain * 1e3:.1f} ms a step")
+    for way, its in rounds.items():
+        ratios = sorted(each[way] / each["plain"] for each in its)
         print(f"{way:15}{statistics.median(ratios):6.3f}x  ({ratios[0]:.2f} to {ratios[-1]:.2f})")
 
 
@@ -150,7 +151,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--size", choices=SIZES, default="small")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--turns", type=int, default=20, help="of each way in a round")
+    parser.add_argument("--turns", type=int, default=12, help="of each way in a round")
     parser.add_argument("--steps", type=int, default=2, help="in a turn")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:3])
     parser.add_argument("--job", help=argparse.SUPPRESS)

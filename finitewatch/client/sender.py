@@ -128,8 +128,8 @@ class Sender:
         self._launches_due_at = 0.0
         self._wake()
 
-    def _hurry_tensor_rows(self) -> None:
-        self._tensor_rows_due_at = 0.0
+    def _hurry_tensor_rows(self, due_at: float) -> None:
+        self._tensor_rows_due_at = min(self._tensor_rows_due_at, due_at)
         self._wake()
 
     def _make_room(self) -> None:

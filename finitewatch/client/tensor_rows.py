@@ -11,11 +11,12 @@ from finitewatch.client.launches import MAX_WAITING
 from finitewatch.client.outbox import URGENT_EVERY_SECONDS
 from finitewatch.wire.tensor_records import Row, is_evidence, to_tensor_table
 
-LINGER_SECONDS = 0.5
+LINGER_SECONDS = 2.0  # of clean rows; each batch costs the daemon milliseconds
 
 
 class TensorRows:
-    def __init__(self, on_full: Callable[[], None], on_invalid: Callable[[], None]) -> None:
+    def __init__(self, on_full: Callable[[], None], on_invalid: Callable[[float], None]) -> None:
+        """`on_invalid` takes the time by which the rows should leave."""
         self._waiting: deque[Row] = deque()
         self._on_full = on_full
         self._on_invalid = on_invalid
@@ -29,9 +30,9 @@ class TensorRows:
         now = time.monotonic()
         if len(self._waiting) >= MAX_WAITING:
             self._on_full()
-        elif any(map(is_evidence, rows)) and now - self._hurried_at >= URGENT_EVERY_SECONDS:
-            self._hurried_at = now
-            self._on_invalid()
+        elif any(map(is_evidence, rows)) and now >= self._hurried_at:
+            self._hurried_at = max(now, self._hurried_at + URGENT_EVERY_SECONDS)
+            self._on_invalid(self._hurried_at)
 
     def take_tables(self) -> Iterable[pa.Table]:
         """The caller holds the client's lock."""
