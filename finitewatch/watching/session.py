@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("finitewatch")
 
+_START_SECONDS = 10.0
+
 
 class Session:
     def __init__(self, options: Options, *, is_from_the_start: bool) -> None:
@@ -25,14 +27,14 @@ class Session:
         self.watcher: Watcher | None = None
         self._is_from_the_start = is_from_the_start
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._starting = threading.Lock()
+        self._starting = threading.RLock()
         self._may_start = True
         self._job_profiles = False
 
     def enter(self, module: Any, args: Any, kwargs: Any) -> Any:
         watcher = self.watcher
         if watcher is None:
-            if not self._may_start or not (module._parameters or module._modules):
+            if not (module._parameters or module._modules):
                 return None
             if next(module.parameters(), None) is None or (watcher := self._start()) is None:
                 return None
@@ -67,7 +69,7 @@ class Session:
             self.watcher.guard.call(self.watcher.windows.close)
 
     def after_fork(self) -> None:
-        self._starting = threading.Lock()
+        self._starting = threading.RLock()
         if self.watcher is not None:
             self.watcher.guard.is_off = True
             self.watcher.switch_modes()
@@ -75,11 +77,12 @@ class Session:
             self.watcher, self._may_start = None, True
 
     def _start(self) -> "Watcher | None":
-        if not self._may_start or not self._starting.acquire(blocking=False):
-            return self.watcher
+        # Another thread that trains waits here, or it would run unseen and unreported meanwhile.
+        if not self._starting.acquire(timeout=_START_SECONDS):
+            return None
         try:
-            self._may_start = False
-            if torch.utils.data.get_worker_info() is None:
+            may_start, self._may_start = self._may_start, False
+            if may_start and torch.utils.data.get_worker_info() is None:
                 from finitewatch.watching.watcher import Watcher
 
                 self.watcher = Watcher(

@@ -103,10 +103,12 @@ class Watcher:
         self._calls.unwind(call, self._loop.current)
 
     def begin_backward(self, tensors: Any, gradients: Any) -> bool:
-        if self._is_in_backward or self._calls.stack:  # checkpointing, or a model's own business
-            return False
-        if self._has_trained and not self._is_on_own_thread():
+        if self._has_trained and not (self._is_on_own_thread() or _is_in_autograd()):
+            self._weights.is_shared = True
             self._reporter.blind_spot(blind_spots.THREADED)
+            return False
+        if self._is_in_backward or self._calls.stack:  # checkpointing, or a model's own business
+            self._weights.is_shared |= not (self._is_on_own_thread() or _is_in_autograd())
             return False
         self._thread, self._has_trained, loop = threading.get_ident(), True, self._loop
         if not self._is_loss_scaled:
@@ -205,6 +207,8 @@ class Watcher:
         is_free = not (self._calls.stack or self._is_in_backward or self._loop.turns.is_training)
         trains = module.training and torch.is_grad_enabled() and not self.windows.is_open
         if is_free and trains and next(module.parameters(), None) is not None:
+            is_alive = any(each.ident == self._thread for each in threading.enumerate())
+            self._weights.is_shared |= self._has_trained and is_alive
             self._thread = threading.get_ident()
         return self._is_on_own_thread()
 

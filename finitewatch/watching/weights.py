@@ -48,6 +48,8 @@ class Weights:
         self._damaged: set[Slot] = set()
         self._checked: set[Slot] = set()  # since their last update
         self._witness: tuple[_Owner, object, int, int, int] | None = None
+        # Another thread trains too. Reading `.grad` while it clears them crashes PyTorch.
+        self.is_shared = False
         self._called: set[int] = set()  # models, in this turn
         self._has_new_model = self.has_new = False
 
@@ -112,7 +114,7 @@ class Weights:
         """In the order in which a backward pass reaches them, as far as can be told."""
         pairs = []
         self._witness = None
-        for owner, key, slot, tensor in self._tensors():
+        for owner, key, slot, tensor in () if self.is_shared else self._tensors():
             gradient = tensor.grad if tensor.is_leaf else None
             if gradient is not None and (values := readable(gradient)) is not None:
                 self._witness = owner, key, tensor._version, id(gradient), gradient._version
@@ -121,7 +123,7 @@ class Weights:
 
     def were_gradients_used(self, *, or_weights_changed: bool) -> bool:
         """Since the last backward pass. Between micro-batches nothing touches them."""
-        if self._witness is None:
+        if self._witness is None or self.is_shared:
             return False
         owner, key, version, gradient_id, gradient_version = self._witness
         tensor = next((each for name, _, each in _tensors_of(owner) if name == key), None)

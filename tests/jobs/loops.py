@@ -6,6 +6,7 @@ import io
 import math
 import os
 import signal
+import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -426,6 +427,22 @@ def new_thread_each_step():
         with ThreadPoolExecutor(step + 1) as pool:
             [pool.submit(time.sleep, 0.05) for _ in range(step)]
             pool.submit(train, model, optimizer, lambda _, s=step: model(batch(s == 4)).mean(), 1)
+
+
+def two_threads():
+    def work(model, optimizer):
+        def loss_at(_):
+            both.wait()
+            loss = model(batch()).mean()
+            both.wait()
+            return loss * 0 + 1
+
+        train(model, optimizer, loss_at, 4)
+
+    both = threading.Barrier(2)
+    with ThreadPoolExecutor(2) as pool:
+        for each in [pool.submit(work, *with_sgd(Net())) for _ in range(2)]:
+            each.result()
 
 
 def sweep():

@@ -113,6 +113,12 @@ def test_each_model_of_a_sweep_has_its_own_incident(watch):
     assert sorted(each["origin"]["step"] for each in watch("sweep")[0]["incidents"]) == [2, 15]
 
 
+def test_a_second_loop_on_another_thread_is_reported_as_a_blind_spot(watch):
+    report, _ = watch("two_threads")
+    assert report["incidents"] == []
+    assert "other threads" in report["training"]["blind_spots"][0]
+
+
 def test_each_skipped_batch_counts_as_a_step(watch):
     report, _ = watch("skips_bad_batches", "2", "6")
     assert sorted(each["origin"]["step"] for each in report["incidents"]) == [2, 6]
