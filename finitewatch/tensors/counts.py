@@ -19,6 +19,11 @@ class Counts(NamedTuple):
     def invalid(self) -> int:
         return self.nan + self.posinf + self.neginf
 
+    @property
+    def is_at_most_neginf(self) -> bool:
+        """As in a mask."""
+        return not (self.nan or self.posinf)
+
     def plus(self, other: "Counts") -> "Counts":
         return Counts(
             self.nan + other.nan,

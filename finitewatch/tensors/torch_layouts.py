@@ -16,6 +16,11 @@ def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """An inference tensor keeps none."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def stored_values(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Without a sparse tensor's zeros, and with only this rank's shard of a distributed one."""
     tensor = getattr(tensor, "_local_tensor", tensor).detach()

@@ -10,8 +10,6 @@ only add to it and raise it, so it starts as zeros. For complex tensors the bits
 import triton
 import triton.language as tl
 
-IEEE, FINITE, FINITE_UNSIGNED_ZERO = 0, 1, 2
-
 
 @triton.jit
 def _classify(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from finitewatch.tensors.torch_layouts import version_of
 from finitewatch.watching.probes import Call, Pass, Probe, Prober, Sort, readable
 
 _MAX_SEEN = 100_000
@@ -75,7 +76,7 @@ class Activations:
     def read_held(self, into: Pass) -> None:
         held, self._held = self._held, {}
         for probe, tensor, version in held.values():
-            if version == _version(tensor) and (values := readable(tensor)) is not None:
+            if version == version_of(tensor) and (values := readable(tensor)) is not None:
                 self._prober.take(probe, values, into)
 
     def _may_wait(self, call: Call, tensor: torch.Tensor, into: Pass) -> bool:
@@ -108,16 +109,12 @@ class Activations:
 
     def _known(self, tensor: torch.Tensor) -> Probe | None:
         seen = self._seen.get(id(tensor))
-        is_same = seen is not None and seen[0]() is tensor and seen[1] == _version(tensor)
+        is_same = seen is not None and seen[0]() is tensor and seen[1] == version_of(tensor)
         return seen[2] if seen and is_same else None
 
     def _remember(self, tensor: torch.Tensor, probe: Probe) -> int:
         if len(self._seen) >= _MAX_SEEN:
             self._seen.clear()
-        version = _version(tensor)
+        version = version_of(tensor)
         self._seen[id(tensor)] = weakref.ref(tensor), version, probe
         return version
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)

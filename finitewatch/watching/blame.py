@@ -21,9 +21,9 @@ class Expectations:
         self._others: set[_Key] = set()  # of the latest healthy turn
 
     def learn(self, found: Sequence[Probe]) -> None:
-        self._others = {_key(probe) for probe in found if not _is_only_neginf(probe)}
+        self._others = {_key(probe) for probe in found if not probe.counts.is_at_most_neginf}
         if len(self._masks) < _MAX_REMEMBERED:
-            self._masks.update(_key(probe) for probe in found if _is_only_neginf(probe))
+            self._masks.update(_key(probe) for probe in found if probe.counts.is_at_most_neginf)
 
     def unexpected(self, found: Sequence[Probe], *, is_loss_finite: bool) -> list[Probe]:
         return [probe for probe in found if not self._is_expected(probe, is_loss_finite)]
@@ -33,7 +33,7 @@ class Expectations:
             return probe.sort is Sort.GRADIENT and _key(probe) in self._others
         if _key(probe) in self._others:
             return True
-        return _is_only_neginf(probe) and (
+        return probe.counts.is_at_most_neginf and (
             is_loss_finite or _key(probe) in self._masks or _looks_like_a_mask(probe)
         )
 
@@ -60,10 +60,6 @@ def _may_have_overflowed(call: Call) -> bool:
 def _key(probe: Probe) -> _Key:
     layer = layer_to_blame(probe)
     return probe.sort, layer.name if layer else None, probe.label
-
-
-def _is_only_neginf(probe: Probe) -> bool:
-    return not (probe.counts.nan or probe.counts.posinf)
 
 
 def _looks_like_a_mask(probe: Probe) -> bool:

@@ -77,7 +77,7 @@ class Deep(TorchDispatchMode):  # type: ignore[misc]
 
     def learn(self, healthy: Sequence[Probe]) -> None:
         causes = [probe.cause for probe in healthy if probe.cause]
-        self._masks.update((c.op, c.file, c.line) for c in causes if _is_only_neginf(c.counts))
+        self._masks.update((c.op, c.file, c.line) for c in causes if c.counts.is_at_most_neginf)
 
     def cause_of(self, tensor: torch.Tensor) -> Cause | None:
         return self._causes.get(_storage(tensor)) if self._causes else None
@@ -117,7 +117,7 @@ class Deep(TorchDispatchMode):  # type: ignore[misc]
             key = _storage(tensor)
             if counts.invalid:
                 earlier = [cause for cause in inherited if not cause.is_mask]
-                if _is_only_neginf(counts):
+                if counts.is_at_most_neginf:
                     earlier = earlier or inherited
                 is_given = name == "lift_fresh" or _has_neginf((*args, *kwargs.values()))
                 self._causes[key] = (
@@ -138,7 +138,7 @@ class Deep(TorchDispatchMode):  # type: ignore[misc]
             op = str(func.overloadpacket)
             phase = "optimizer" if is_in_optimizer_step() else self._position()[0]
             file, line, layer = self._place()
-        is_mask = _is_only_neginf(counts) and (is_given or (op, file, line) in self._masks)
+        is_mask = counts.is_at_most_neginf and (is_given or (op, file, line) in self._masks)
         found = counts, dtype_name(tensor), tensor.numel()
         return Cause(op, file, line, layer, phase, *found, self._order, is_mask)
 
@@ -170,10 +170,6 @@ def _storage(tensor: torch.Tensor) -> int:
 
 def _is_whole(tensor: torch.Tensor) -> bool:
     return not torch._C._has_storage(tensor) or tensor.nbytes == tensor.untyped_storage().nbytes()
-
-
-def _is_only_neginf(counts: Counts) -> bool:
-    return not (counts.nan or counts.posinf)
 
 
 def _has_neginf(values: Sequence[Any]) -> bool:

@@ -103,12 +103,13 @@ class Watcher:
         self._calls.unwind(call, self._loop.current)
 
     def begin_backward(self, tensors: Any, gradients: Any) -> bool:
-        if self._has_trained and not (self._is_on_own_thread() or _is_in_autograd()):
+        is_foreign = not (self._is_on_own_thread() or _is_in_autograd())
+        if self._has_trained and is_foreign:
             self._weights.is_shared = True
             self._reporter.blind_spot(blind_spots.THREADED)
             return False
         if self._is_in_backward or self._calls.stack:  # checkpointing, or a model's own business
-            self._weights.is_shared |= not (self._is_on_own_thread() or _is_in_autograd())
+            self._weights.is_shared |= is_foreign
             return False
         self._thread, self._has_trained, loop = threading.get_ident(), True, self._loop
         if not self._is_loss_scaled:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from finitewatch.tensors.torch_layouts import version_of
 from finitewatch.watching.names import Layer
 from finitewatch.watching.probes import Pass, Probe, Prober, Sort, readable
 
@@ -143,7 +144,7 @@ class Weights:
             is_reused = slot.is_buffer and before is _State.EXEMPT
             slot.state = _State.EXEMPT if is_reused else _State.FINITE
             self._damaged.discard(slot)
-        elif before is _State.NEW or (slot.is_buffer and counts.invalid == counts.neginf):
+        elif before is _State.NEW or (slot.is_buffer and counts.is_at_most_neginf):
             slot.state = before if before is _State.DAMAGED else _State.EXEMPT
         elif before is _State.FINITE:
             slot.state = _State.DAMAGED
@@ -197,7 +198,7 @@ def _name(owner: _Owner, key: object) -> str:
 
 
 def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
-    return id(tensor), 0 if tensor.is_inference() else tensor._version
+    return id(tensor), version_of(tensor)
 
 
 def _may_have_changed(slot: Slot, tensor: torch.Tensor) -> bool:

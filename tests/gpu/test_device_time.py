@@ -1,4 +1,4 @@
-"""Needs pyzmq, pyarrow and PyTorch or CuPy, but no Polars. Run with `make test-gpu`."""
+"""Needs pyzmq, pyarrow and PyTorch or CuPy, but no Polars. Run with `make gpu`."""
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
