@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
+from finitewatch.cli.analyze import analyze
 from finitewatch.cli.ceilings import ceilings
 from finitewatch.cli.check import check
 from finitewatch.cli.demo import demo
 from finitewatch.cli.explain import explain
+from finitewatch.cli.lean import make_lean
 from finitewatch.cli.roofline import roofline
 from finitewatch.cli.run import run
 from finitewatch.cli.scan import scan
@@ -39,6 +41,8 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a kernel's name, in an ASCII locale
+    if sys.argv[1:2] in (["analyze"], ["roofline"], ["send"]):
+        make_lean()
     make_app()(prog_name="finitewatch")
 
 
@@ -51,6 +55,6 @@ def make_app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     app.command(context_settings={"allow_interspersed_args": False})(run)
-    for command in (status, explain, serve, demo, send, roofline, scan, ceilings, check):
+    for command in (status, explain, serve, demo, send, analyze, roofline, scan, ceilings, check):
         app.command()(command)
     return app

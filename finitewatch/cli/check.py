@@ -3,6 +3,8 @@
 from finitewatch.cli import daemon_options as options
 from finitewatch.cli.terminal import Format, FormatOption, print_rows, say
 
+_FORMULA_CHARS = 120  # in a table; a panel's can have thousands
+
 
 def check(
     config: options.ConfigFile = None,
@@ -14,18 +16,23 @@ def check(
     from finitewatch.formula.printer import show
 
     _, catalog = options.load_settings(config, packs=packs, insecure=insecure)
-    rules = catalog.for_unstated
-    metrics = [metric for metric in rules.metrics.values() if not metric.built_in]
+    every = catalog.listing()
+    own = [(metric, why) for metric, why in every if not metric.built_in]
     rows = [
         {
             "metric": metric.name,
             "unit": metric.unit or None,
             "formula": show(metric.tree),
-            "skipped": rules.not_streamable.get(metric.name),
+            "analyze_only": why,
         }
-        for metric in metrics or rules.metrics.values()
+        for metric, why in own or every
     ]
-    print_rows(form, "metrics", ["metric", "unit", "formula", "skipped"], rows)
-    skipped = f"; the daemon skips {len(rules.not_streamable)}" * bool(rules.not_streamable)
-    built_in = len(rules.metrics) - len(metrics)
-    say(f"ok: {built_in} built-in metrics and {len(metrics)} of yours{skipped}")
+    if form is Format.TABLE and any(metric.cell for metric, _ in own):
+        rows = [row for row in rows if row["analyze_only"]]
+        for row in rows:
+            row["formula"] = str(row["formula"])[:_FORMULA_CHARS]
+        say("Of the panels, only the cells that are for `analyze` only are listed; JSON has all.")
+    print_rows(form, "metrics", ["metric", "unit", "formula", "analyze_only"], rows)
+    skipped = sum(1 for _, why in own if why)
+    only = f"; {skipped} for `analyze` only, which the daemon skips" * bool(skipped)
+    say(f"ok: {len(every) - len(own)} built-in metrics and {len(own)} of yours{only}")

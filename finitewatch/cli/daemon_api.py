@@ -5,7 +5,7 @@ import urllib.error
 import urllib.request
 from http.client import HTTPException
 from typing import Annotated, Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import typer
 
@@ -18,7 +18,9 @@ Url = Annotated[str, typer.Option(envvar="FINITEWATCH_URL", help="The daemon.")]
 _TIMEOUT_SECONDS = 30
 
 
-def fetch(url: str, job_id: str | None = None, route: str = "") -> Any:
+def fetch(
+    url: str, job_id: str | None = None, route: str = "", query: dict[str, list[str]] | None = None
+) -> Any:
     """The list of jobs, or one job's `route`."""
     url = (url if "://" in url else f"http://{url}").rstrip("/")
     if not url.startswith(("http://", "https://")):
@@ -26,6 +28,8 @@ def fetch(url: str, job_id: str | None = None, route: str = "") -> Any:
     address = f"{url}/api/v1/jobs"
     if job_id is not None:
         address += f"/{quote(job_id, safe='', errors='replace')}/{route}"
+    if query:
+        address += f"?{urlencode(query, doseq=True, errors='replace')}"
     # Clusters set http_proxy for the internet, and that proxy cannot see the daemon.
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
@@ -34,6 +38,8 @@ def fetch(url: str, job_id: str | None = None, route: str = "") -> Any:
     except urllib.error.HTTPError as error:
         if error.code == 404 and job_id is not None:
             fail(f"the daemon at {url} has no job {job_id!r}; `finitewatch status` lists its jobs")
+        if error.code == 400 and error.headers.get_content_type() == "application/json":
+            fail(json.load(error).get("error"))
         fail(f"{address} answered {error.code} {error.reason}", Exit.UNREACHABLE)
     except (OSError, HTTPException, ValueError) as error:
         cause = getattr(error, "reason", error)

@@ -35,7 +35,11 @@ DataDir = Annotated[
 ]
 Packs = Annotated[
     list[Path] | None,
-    typer.Option("--pack", metavar="PACK", help="A metric pack, or a folder of them. Repeatable."),
+    typer.Option(
+        "--pack",
+        metavar="PACK",
+        help="A metric pack, or a folder of packs or of AMD's panels. Repeatable.",
+    ),
 ]
 Insecure = Annotated[
     bool, typer.Option("--insecure", help="Listen beyond loopback, with no authentication.")

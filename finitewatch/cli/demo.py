@@ -104,5 +104,5 @@ def _summarise(daemon: "Daemon", job_id: str) -> None:
         headers = ["metric", "kind", "cause", "count"]
         print_table(headers, ([row[key] for key in headers] for row in invalid), numbers=["count"])
         print()
-    print_roofline(roofline_report(snapshot, job_id))
+    print_roofline(roofline_report(snapshot, job_id, daemon.catalog))
     say(f"\nThe picture stays at {job_folder(daemon.rooflines_folder, job_id) / 'latest.svg'}")

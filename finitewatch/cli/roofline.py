@@ -6,35 +6,52 @@ from typing import Annotated
 
 import typer
 
+from finitewatch.cli import capture_options as options
 from finitewatch.cli import terminal
 from finitewatch.cli.daemon_api import DEFAULT_URL, Url, fetch
+from finitewatch.cli.daemon_options import Packs
 from finitewatch.cli.roofline_table import print_roofline, print_roofline_csv
 from finitewatch.cli.terminal import Format, FormatOption, fail, say
+from finitewatch.roofline.captions import Json
 
-_SUFFIXES = (".json", ".svg", ".png")
+_SUFFIXES = (".json", ".svg", ".png", ".html")
 _WARNINGS_SHOWN = 20
 
 
 def roofline(
-    job_id: Annotated[str, typer.Option(help="The job, as the daemon knows it.")],
+    path: options.CapturePath = None,
+    job_id: Annotated[
+        str | None, typer.Option(help="A daemon's job, in place of a PATH.", show_default=False)
+    ] = None,
     url: Url = DEFAULT_URL,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Write a .json, .svg or .png file."),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Write a .json, .svg, .png or .html file."
+        ),
     ] = None,
+    packs: Packs = None,
+    kernels: options.Kernels = None,
+    facts: options.Facts = None,
+    decimal: options.DecimalOption = None,
     form: FormatOption = Format.TABLE,
 ) -> None:
-    """Show a job's roofline."""
-    suffix = output.suffix.lower() if output else None
-    if output and suffix not in _SUFFIXES:
+    """Show the roofline of a profiler's capture, or of a daemon's job."""
+    options.one_source(path, job_id, pack=packs, kernel=kernels, set=facts, decimal=decimal)
+    if output and output.suffix.lower() not in _SUFFIXES:
         fail(f"{output}: the name must end in one of {', '.join(_SUFFIXES)}")
-    report = fetch(url, job_id, "roofline")
-    if output and suffix == ".json":
-        terminal.write_file(output, json.dumps(report, indent=2).encode())
-    elif output and suffix:
-        from finitewatch.roofline.picture import draw
+    if path is None:
+        report = fetch(url, job_id, "roofline")
+    else:
+        from finitewatch.analysis import captures
 
-        terminal.write_file(output, draw(report, suffix[1:]))
+        with options.opened(path, decimal, facts) as (capture, reading):
+            catalog = captures.catalog_for(capture, packs or (), reading)
+            report = captures.roofline(
+                capture, path.resolve().name, catalog, kernels or (), reading
+            )
+    if output:
+        terminal.write_file(output, _as_file(report, output.suffix.lower()[1:]))
     elif form is Format.JSON:
         terminal.print_json(report)
     elif form is Format.CSV:
@@ -45,3 +62,12 @@ def roofline(
         say(f"warning: {warning}")
     if len(report["warnings"]) > _WARNINGS_SHOWN:
         say(f"and {len(report['warnings']) - _WARNINGS_SHOWN} more warnings, in the JSON")
+
+
+def _as_file(report: Json, kind: str) -> bytes:
+    if kind == "json":
+        return json.dumps(report, indent=2).encode()
+    from finitewatch.roofline.page import as_page
+    from finitewatch.roofline.picture import draw
+
+    return as_page(report) if kind == "html" else draw(report, kind)

@@ -35,8 +35,8 @@ def print_roofline(report: Json) -> None:
                 f"{kernel['launches']:,}",
                 captions.duration(kernel["mean_seconds"]),
                 captions.scaled(kernel["flop_rate"], "FLOP/s"),
-                *(_intensity(kernel["levels"][level]) for level in levels),
-                _share_of_roof(kernel),
+                *(captions.intensity(kernel["levels"][level]) for level in levels),
+                captions.share_of_roof(kernel),
             ]
             for kernel in kernels
         ),
@@ -60,12 +60,3 @@ def print_roofline_csv(report: Json) -> None:
             for level, point in kernel["levels"].items()
         ),
     )
-
-
-def _intensity(point: Json) -> str:
-    return "-" if point["intensity"] is None else f"{point['intensity']:.3g}"
-
-
-def _share_of_roof(kernel: Json) -> str:
-    roofs = [point["roof"] for point in kernel["levels"].values() if point["roof"]]
-    return f"{kernel['flop_rate'] / min(roofs):.0%}" if roofs and kernel["flop_rate"] else "-"

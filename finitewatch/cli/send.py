@@ -1,41 +1,50 @@
 """`finitewatch send`."""
 
-import logging
-import os
-import time
-from dataclasses import asdict
+import uuid
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from finitewatch.cli import capture_options as options
 from finitewatch.cli.terminal import Exit, Format, FormatOption, fail, print_rows, say
-from finitewatch.readers.decimal import Decimal
 from finitewatch.readers.errors import ReadError
 from finitewatch.wire.endpoints import check_endpoint
-from finitewatch.wire.limits import DEFAULT_ENDPOINT
+from finitewatch.wire.fields import FieldError, check_text
+from finitewatch.wire.limits import DEFAULT_ENDPOINT, MAX_ID_CHARS
 
 if TYPE_CHECKING:
-    from finitewatch.client.client import Client
-    from finitewatch.readers.capture import Capture
+    from finitewatch.importer.spool import Spooled
+    from finitewatch.readers.capture import Reading
 
-# Far more than one chunk of a file, which is all that is ever queued here.
-_BUFFER_BYTES = 1 << 30
+HEADERS = ["path", "job_id", "records"]
 
 
 def send(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="rocprof-compute workload folders.")
+        list[Path], typer.Argument(metavar="PATH...", help="Profilers' files or folders.")
     ],
     job_id: Annotated[
-        str | None, typer.Option(help="The job to file them under.", show_default="the folder")
+        str | None, typer.Option(help="The job to file them under.", show_default="the path's name")
     ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep running, and send each finished file once.")
+    ] = False,
+    settle: Annotated[
+        float,
+        typer.Option(
+            min=0.1,
+            max=86_400,
+            metavar="SECONDS",
+            help="With --watch, how long a file must have stayed as it is.",
+        ),
+    ] = 2.0,
     to: Annotated[
         str, typer.Option(envvar="FINITEWATCH_ENDPOINT", metavar="ENDPOINT", help="The daemon.")
     ] = DEFAULT_ENDPOINT,
-    decimal: Annotated[
-        Decimal | None, typer.Option(help="The decimal mark, for a file that leaves it in doubt.")
-    ] = None,
+    facts: options.Facts = None,
+    decimal: options.DecimalOption = None,
     timeout: Annotated[
         float,
         typer.Option(
@@ -45,58 +54,83 @@ def send(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Stream profiler files to the daemon."""
-    from finitewatch.readers.rocprof_compute import open_workload
+    from finitewatch.cli.send_watch import watch_folders
+    from finitewatch.readers.capture import Reading
 
-    logging.getLogger("finitewatch").setLevel(logging.ERROR)  # the outcome is reported below
+    reading = Reading(decimal, options.parse_facts(facts))
     try:
         endpoint = check_endpoint(to)
-        captures = [open_workload(path, decimal) for path in paths]
-        # Read everything first, so that a bad line leaves nothing half sent.
-        sizes = [sum(table.num_rows for table in capture.tables()) for capture in captures]
-        rows = []
-        for path, capture, size in zip(paths, captures, sizes, strict=True):
-            for remark in capture.remarks:
-                say(f"note: {remark}")
-            name = capture.name if job_id is None else job_id
-            _deliver(capture, name, endpoint, timeout)
-            rows.append({"path": str(path), "job_id": name, "records": size})
-    except (ReadError, ValueError) as error:
+        jobs = [(path, _name_of(path) if job_id is None else job_id) for path in paths]
+        for _, name in jobs:
+            check_text("--job-id", name, MAX_ID_CHARS)
+    except ValueError as error:
         fail(error)
-    print_rows(form, "sent", ["path", "job_id", "records"], rows)
+    try:
+        if watch:
+            watch_folders(jobs, endpoint, reading, settle, timeout, form)
+        else:
+            print_rows(form, "sent", HEADERS, _send_once(jobs, endpoint, reading, timeout))
+    except (ReadError, FieldError) as error:
+        fail(error)
 
 
-def _deliver(capture: "Capture", job_id: str, endpoint: str, timeout: float) -> None:
-    from finitewatch.client.client import OwnClient
-
-    # The capture says where it was made; this machine's launcher and roof say nothing about it.
-    identity: dict[str, Any] = asdict(capture.machine) | {"job_id": job_id, "attempt": 0}
-    ceilings = None if capture.ceilings is None else asdict(capture.ceilings)
-    os.environ.pop("FINITEWATCH_CEILINGS", None)
-    with OwnClient(
-        endpoint, imported=True, ceilings=ceilings, buffer_bytes=_BUFFER_BYTES, **identity
-    ) as client:
-        if not client.flush(timeout):
-            fail(
-                f"no daemon answered at {endpoint} within {timeout:g} s. Start one with "
-                "`finitewatch serve`, or name it with --to.",
-                Exit.UNREACHABLE,
-            )
-        for table in capture.tables():
-            client.send(table)
-            _wait_for_answers(client, endpoint, timeout)
+def _name_of(path: Path) -> str:
+    path = path.resolve()
+    name = path.name if path.is_dir() else path.name.removesuffix(".gz").rpartition(".")[0]
+    name = path.parent.name if name == "pmc_perf" else name or path.name
+    return name.encode(errors="replace").decode() or "capture"
 
 
-def _wait_for_answers(client: "Client", endpoint: str, timeout: float) -> None:
-    """Waits for as long as the daemon keeps making progress."""
-    acknowledged, heard_at = client.stats.acknowledged, time.monotonic()
-    while not client.flush(min(timeout, 1.0)) or client.stats.dropped:
-        stats = client.stats
-        so_far = f"{stats.acknowledged} records of job {client.job_id} were acknowledged"
-        if stats.refusals:
-            fail(f"the daemon refused a batch: {stats.refusals[-1].detail}; {so_far}")
-        if stats.dropped:
-            fail(f"{stats.dropped} records are too large to send; {so_far}")
-        if stats.acknowledged > acknowledged:
-            acknowledged, heard_at = stats.acknowledged, time.monotonic()
-        elif time.monotonic() - heard_at >= timeout:
-            fail(f"the daemon at {endpoint} stopped answering; {so_far}", Exit.UNREACHABLE)
+def _send_once(
+    jobs: list[tuple[Path, str]], endpoint: str, reading: "Reading", timeout: float
+) -> list[dict[str, object]]:
+    from finitewatch.importer.spool import Spool
+    from finitewatch.readers.folders import find_captures
+
+    found = [find_captures(path, reading) for path, _ in jobs]
+    size = options.size_of(file for captures in found for each in captures for file in each.files)
+    with Spool() as spool:
+        with options.progress_bar("reading", size) as progress:
+            reading = replace(reading, progress=progress)
+            spooled = [
+                [spool.add(each, name, reading) for each in captures]
+                for (_, name), captures in zip(jobs, found, strict=True)
+            ]
+        for remark in reading.remarks:
+            say(f"note: {remark}")
+        _deliver([each for captures in spooled for each in captures], endpoint, timeout)
+    return [
+        {"path": str(path), "job_id": name, "records": sum(each.records for each in captures)}
+        for (path, name), captures in zip(jobs, spooled, strict=True)
+    ]
+
+
+def _deliver(captures: list["Spooled"], endpoint: str, timeout: float) -> None:
+    from finitewatch.importer.delivery import Delivery, RefusalError, UnansweredError
+
+    done = 0
+    with options.progress_bar("sending", sum(each.size for each in captures)) as progress:
+        for spooled in captures:
+            with Delivery(endpoint, spooled, uuid.uuid4().hex) as delivery:
+                try:
+                    delivery.send(lambda waited: waited < timeout, progress)
+                except RefusalError as error:
+                    done += delivery.acknowledged
+                    fail(f"the daemon refused a batch: {error}; {done} records were acknowledged")
+                except UnansweredError:
+                    fail(
+                        _silence(endpoint, timeout, done + delivery.acknowledged), Exit.UNREACHABLE
+                    )
+                delivery.say_goodbye()
+                done += delivery.acknowledged
+
+
+def _silence(endpoint: str, timeout: float, acknowledged: int) -> str:
+    if acknowledged:
+        return (
+            f"the daemon at {endpoint} stopped answering; {acknowledged} records were acknowledged"
+        )
+    return (
+        f"no daemon answered at {endpoint} within {timeout:g} s. Start one with "
+        "`finitewatch serve`, or name it with --to."
+    )

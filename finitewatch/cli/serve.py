@@ -28,8 +28,12 @@ def serve(
         config, listen=listen, http=http, data_dir=data_dir, packs=packs, insecure=insecure
     )
     log_to_stderr()
-    for name, reason in catalog.for_unstated.not_streamable.items():
-        _log.warning("metric %r is not computed: %s", name, reason)
+    skipped = [(metric, reason) for metric, reason in catalog.listing() if reason]
+    for metric, reason in skipped:
+        if metric.cell is None:
+            _log.warning("metric %r is not computed: %s", metric.name, reason)
+    if cells := sum(1 for metric, _ in skipped if metric.cell):
+        _log.info("%d cells of the panels are for `analyze` only; `check` lists them", cells)
     try:
         daemon = Daemon(settings, catalog)
     except StartError as error:

@@ -82,7 +82,7 @@ def print_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         return "'" * cell.startswith(("=", "+", "-", "@")) + printable(cell)
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(headers)
+    writer.writerows([headers] if headers else [])
     writer.writerows(map(as_text, row) for row in rows)
 
 

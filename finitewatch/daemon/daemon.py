@@ -80,7 +80,10 @@ class Daemon:
             self._resources.close()
 
     def _open(self, config: Config, catalog: Catalog, resources: ExitStack) -> None:
-        folder, policy = config.data_dir, config.policy()
+        folder, policy = (
+            config.data_dir,
+            config.policy().for_cells(sum(panels.cells for panels in catalog.panels)),
+        )
         folder.mkdir(parents=True, exist_ok=True)
         _lock(folder, resources)
         checkpoint = folder / "checkpoint.zip"
@@ -93,6 +96,7 @@ class Daemon:
             _log.warning(
                 "cut %d bytes of an unacknowledged entry off the journal", journal.torn_bytes
             )
+        self.catalog = catalog
         pipeline = Pipeline(catalog, policy, state)
         self.board = Board(journal, pipeline.snapshot(), position)
         self._worker = Worker(journal, pipeline, self.board, checkpoint, config.journal)
@@ -108,13 +112,14 @@ class Daemon:
         self._rooflines = RooflineFiles(
             self.rooflines_folder,
             self.board,
+            catalog,
             painter,
             time.monotonic,
             interval_seconds=config.roofline.interval_seconds,
             keep_per_job=config.roofline.keep_per_job,
             max_bytes=config.roofline.max_bytes,
         )
-        app = make_app(self.board, make_registry(self.board, catalog, policy), painter)
+        app = make_app(self.board, catalog, make_registry(self.board, catalog, policy), painter)
         self._server = uvicorn.Server(
             uvicorn.Config(
                 app,

@@ -14,8 +14,11 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from finitewatch.analysis.jobs import job_report
+from finitewatch.analysis.selection import By, Selection, SelectionError
 from finitewatch.exporters.board import Board
 from finitewatch.exporters.job_list import list_incidents, list_jobs
+from finitewatch.packs.catalog import Catalog
 from finitewatch.roofline.painter import MEDIA_TYPES, Painter, PaintError
 from finitewatch.roofline.report import roofline_report
 from finitewatch.stages.recent import SCHEMAS, records_of
@@ -31,9 +34,11 @@ class _AnyText(PathConvertor):
     regex = r"[\s\S]+"  # a job id may hold slashes and line breaks
 
 
-def make_app(board: Board, registry: CollectorRegistry, painter: Painter) -> Starlette:
+def make_app(
+    board: Board, catalog: Catalog, registry: CollectorRegistry, painter: Painter
+) -> Starlette:
     register_url_convertor("any_text", _AnyText())
-    routes = _Routes(board, registry, painter)
+    routes = _Routes(board, catalog, registry, painter)
     return Starlette(
         routes=[
             Route("/", routes.index),
@@ -42,6 +47,7 @@ def make_app(board: Board, registry: CollectorRegistry, painter: Painter) -> Sta
             Route("/-/ready", routes.ready),
             Route("/api/v1/jobs", routes.jobs),
             Route("/api/v1/jobs/{job_id:any_text}/roofline", routes.roofline),
+            Route("/api/v1/jobs/{job_id:any_text}/metrics", routes.job_metrics),
             Route("/api/v1/jobs/{job_id:any_text}/records", routes.records),
             Route("/api/v1/jobs/{job_id:any_text}/incidents", routes.incidents),
         ],
@@ -62,8 +68,11 @@ def _choice(request: Request, name: str, choices: list[str]) -> str:
 
 
 class _Routes:
-    def __init__(self, board: Board, registry: CollectorRegistry, painter: Painter) -> None:
+    def __init__(
+        self, board: Board, catalog: Catalog, registry: CollectorRegistry, painter: Painter
+    ) -> None:
         self._board = board
+        self._catalog = catalog
         self._registry = registry
         self._painter = painter
         templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
@@ -92,7 +101,7 @@ class _Routes:
 
     def roofline(self, request: Request) -> Response:
         wanted = _choice(request, "format", ["json", *MEDIA_TYPES])
-        report = roofline_report(*self._job(request))
+        report = roofline_report(*self._job(request), self._catalog)
         if wanted == "json":
             return JSONResponse(report)
         try:
@@ -100,6 +109,15 @@ class _Routes:
         except PaintError as error:
             raise HTTPException(500, str(error)) from None
         return Response(picture, media_type=MEDIA_TYPES[wanted], headers=_NO_SCRIPTS)
+
+    def job_metrics(self, request: Request) -> Response:
+        by, asked = By(_choice(request, "by", [By.ALL, By.KERNEL])), request.query_params.getlist
+        selection = Selection(by, asked("kernel"), metrics=asked("metric"))
+        try:
+            report = job_report(*self._job(request), self._catalog, selection)
+        except SelectionError as error:
+            raise HTTPException(400, str(error)) from None
+        return JSONResponse(report | {"metrics": list(report["metrics"])})
 
     def records(self, request: Request) -> Response:
         which = _choice(request, "set", list(SCHEMAS))

@@ -7,18 +7,22 @@ from dataclasses import dataclass
 import polars as pl
 
 from finitewatch.packs.catalog import Catalog
+from finitewatch.packs.rules import Rules
 from finitewatch.stages.names import FIRST, JOB, SLICE
 from finitewatch.stages.policy import Policy
+from finitewatch.stages.quantities import completed
 from finitewatch.stages.state import Snapshot
 from finitewatch.stages.totals import merge_rows
-from finitewatch.stages.window import metric_values
+from finitewatch.stages.window import Window, verdict
 from finitewatch.wire.columns import KERNEL, QUANTITIES
+
+# Job, kernel, metric, unit, value, and the kind if the value is invalid.
+Gauge = tuple[str, str | None, str, str, float, str | None]
 
 
 @dataclass(frozen=True, slots=True)
 class Gauges:
-    # Job, kernel, metric, unit, value, and the kind if the value is invalid.
-    rows: list[tuple[str, str | None, str, str, float, str | None]]
+    rows: list[Gauge]
     omitted: int
 
 
@@ -27,15 +31,16 @@ def metric_gauges(snapshot: Snapshot, catalog: Catalog, policy: Policy) -> Gauge
     per_job, total = policy.series("metrics")
     jobs = sum(1 for job in snapshot.jobs.values() if job.slices)
     share = max(1, min(per_job, total // max(1, jobs)))
-    frames = list(_values(snapshot, catalog, share))
-    if not frames:
-        return Gauges([], 0)
-    values = pl.concat(frames)
-    kept = values.filter(pl.int_range(pl.len()).over(JOB) < share).head(total)
-    return Gauges(kept.rows(), values.height - kept.height)
+    rows: list[Gauge] = []
+    offered: dict[str, int] = defaultdict(int)
+    for gauge in _gauges(snapshot, catalog, share):
+        offered[gauge[0]] += 1
+        if offered[gauge[0]] <= share and len(rows) < total:
+            rows.append(gauge)
+    return Gauges(rows, sum(offered.values()) - len(rows))
 
 
-def _values(snapshot: Snapshot, catalog: Catalog, share: int) -> Iterator[pl.DataFrame]:
+def _gauges(snapshot: Snapshot, catalog: Catalog, share: int) -> Iterator[Gauge]:
     alike: dict[str, list[str]] = defaultdict(list)
     for job_id, job in snapshot.jobs.items():
         alike[catalog.relevant(job.source.variables)].append(job_id)
@@ -43,31 +48,38 @@ def _values(snapshot: Snapshot, catalog: Catalog, share: int) -> Iterator[pl.Dat
     for job_ids in alike.values():
         variables = snapshot.jobs[job_ids[0]].source.variables
         rules = catalog.rules_for(variables)
-        units = {name: m.unit for name, m in rules.metrics.items() if name not in QUANTITIES}
-        if not units:
+        candidates = _in_order_of_claim(rules)
+        rows = snapshot.tables["window"].filter(pl.col(JOB).is_in(job_ids)) if candidates else None
+        if rows is None or rows.is_empty():
+            continue
+        # The table has the columns of every job.
+        rows = rows[[each.name for each in rows if each.name == KERNEL or each.count()]]
+        window = Window(rows, rules, variables)
+        names = [name for name in candidates if window.has_input(name) or not window.inputs(name)]
+        if not any(map(window.has_input, rules.metrics)) or not names:
             continue
         place = pl.col("_order").rank("dense").over(JOB)
         rows = (
-            snapshot.tables["window"]
-            .filter(pl.col(JOB).is_in(job_ids))
-            .join(named, on=[JOB, KERNEL], how="left")
-            .with_columns(pl.when(place < share // len(units)).then(KERNEL).alias(KERNEL))
+            rows.join(named, on=[JOB, KERNEL], how="left")
+            .with_columns(pl.when(place < share // len(names)).then(KERNEL).alias(KERNEL))
             .drop(SLICE, "_order")
         )
-        rows = merge_rows(rows, [JOB, KERNEL]).sort(FIRST)
-        values = metric_values(rows, rules, variables) if rows.height else pl.DataFrame()
-        if values.width:
-            yield (
-                pl.concat(
-                    rows.select(
-                        JOB,
-                        KERNEL,
-                        metric=pl.lit(name),
-                        unit=pl.lit(units[name]),
-                        value=values[name],
-                    )
-                    for name in values.columns
-                )
-                .unnest("value")
-                .drop_nulls("value")
-            )
+        rows = completed(merge_rows(rows, [JOB, KERNEL]).sort(FIRST), rules, variables)
+        results, groups = Window(rows, rules, variables).results(names), rows[JOB, KERNEL].rows()
+        for name in names:
+            result, unit = results[name], rules.metrics[name].unit
+            causes = [None] * len(groups) if result.causes is None else result.causes
+            for (job_id, kernel), value, cause in zip(groups, result.values, causes, strict=True):
+                if isinstance(value, float):
+                    kind, why = verdict(value, cause)
+                    yield job_id, kernel, name, unit, value, kind if why else None
+
+
+def _in_order_of_claim(rules: Rules) -> list[str]:
+    """Where not all fit: the user's own, then the built-in ones, then the panels'."""
+    metrics = [
+        rules.metrics[name]
+        for name in rules.listed
+        if name not in QUANTITIES and name not in rules.not_streamable
+    ]
+    return [m.name for m in sorted(metrics, key=lambda m: (m.cell is not None, m.built_in))]

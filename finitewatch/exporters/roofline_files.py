@@ -17,6 +17,7 @@ from pathlib import Path
 
 from finitewatch.exporters.board import Board
 from finitewatch.exporters.labels import digest
+from finitewatch.packs.catalog import Catalog
 from finitewatch.roofline.painter import Painter, PaintError
 from finitewatch.roofline.report import roofline_report
 from finitewatch.stages.jobs import Job, Liveness
@@ -48,6 +49,7 @@ class RooflineFiles:
         self,
         root: Path,
         board: Board,
+        catalog: Catalog,
         painter: Painter,
         clock: Callable[[], float],
         *,
@@ -58,6 +60,7 @@ class RooflineFiles:
         root.mkdir(parents=True, exist_ok=True)
         self._root = root
         self._board = board
+        self._catalog = catalog
         self._painter = painter
         self._clock = clock
         self._interval_seconds = interval_seconds
@@ -77,7 +80,7 @@ class RooflineFiles:
         for job_id, job in snapshot.jobs.items():
             if job.records and self._is_due(job_id, job, final):
                 running = job.state is Liveness.RUNNING
-                report = roofline_report(snapshot, job_id)
+                report = roofline_report(snapshot, job_id, self._catalog)
                 content = json.dumps(report, allow_nan=False).encode()
                 stamp = re.sub("[-:]", "", report["window"]["end"])
                 if self._write(job_id, {f"{stamp}.json": content, "latest.json": content}):

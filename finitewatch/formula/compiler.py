@@ -30,6 +30,7 @@ from finitewatch.formula.values import (
 Resolver = Callable[[tree.Name | tree.Variable], Value]
 
 _NO_CAUSE = pl.lit(None, pl.UInt8)
+_ONE = tree.Number(1)
 _MAX_ROUND_DIGITS = 15
 
 
@@ -99,6 +100,8 @@ class Compiler:
             case tree.Call(function=name) | tree.Unary(operator=name) | tree.Binary(operator=name):
                 for child, operand in zip(node.operands, operands, strict=True):
                     _require_number(child, operand, name if name.isupper() else repr(name))
+                if name == "/" and node.operands[1] == _ONE and not _any_absent(operands):
+                    return replace(operands[0], exact=None)  # as most of AMD's formulas end
                 if isinstance(node, tree.Call):
                     return self._call(node, [self._shared(operand) for operand in operands])
                 return self._operator(name, operands)

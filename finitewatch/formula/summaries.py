@@ -1,25 +1,27 @@
-"""Formulas with aggregates, taken apart so that a stream can compute them.
+"""Formulas with aggregates, taken apart so that they can be computed batch by batch.
 
-`SUM(a) / SUM(b)` becomes the parts `a` and `b`, computed for each record and added up batch by
-batch, and an outer formula that divides the two totals when someone asks.
+`SUM(a) / SUM(b)` becomes the inputs `a` and `b`, computed for each record and added up, and an
+outer formula that divides the two totals when someone asks.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 
 from finitewatch.formula.grammar import is_aggregate
-from finitewatch.formula.tree import Call, Name, Node, names, rewrite, walk
-
-
-class NotStreamableError(ValueError):
-    """The formula needs all of its records at once."""
+from finitewatch.formula.tree import Branch, Call, Name, Node, Number, rewrite
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    name: str  # what the outer formula calls it
     function: str
+    column: str  # its input, which the aggregates of one metric share
     argument: Node
+    quantile: float | None = None  # a median is one too
+
+    @property
+    def name(self) -> str:
+        """What the outer formula calls it."""
+        return f"_{self.function if self.quantile is None else self.quantile}:{self.column}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,24 +30,75 @@ class Summary:
     parts: tuple[Part, ...]
 
 
-def has_aggregate(tree: Node, summaries: Collection[str]) -> bool:
-    return any(map(is_aggregate, walk(tree))) or any(name in summaries for name in names(tree))
+@dataclass(slots=True)
+class Uses:
+    """What a formula holds outside its aggregates, and inside them."""
+
+    outer_names: dict[str, None]
+    inner_names: dict[str, None]
+    has_aggregate: bool = False
+    has_nested: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.outer_names | self.inner_names)
 
 
-def split_summary(tree: Node, prefix: str, summaries: Collection[str]) -> Summary:
-    """`summaries` are the names of other metrics that have aggregates."""
-    parts: dict[Node, Part] = {}
+def uses_of(tree: Node) -> Uses:
+    uses = Uses({}, {})
+    outside, inside = [tree], list[Node]()
+    for stack, names in ((outside, uses.outer_names), (inside, uses.inner_names)):
+        while stack:
+            node = stack.pop()
+            if isinstance(node, Name):
+                names[node.name] = None
+            elif isinstance(node, Call) and is_aggregate(node):
+                uses.has_aggregate = True
+                uses.has_nested |= stack is inside
+                inside += node.operands
+            elif isinstance(node, Branch):
+                stack += node.operands[::-1]
+    return uses
 
-    def extract(node: Node) -> Node | None:
-        if isinstance(node, Name) and node.name not in summaries:
-            raise NotStreamableError(f"it mixes an aggregate with each record's {node.name}")
+
+def is_summary(uses: Uses, summaries: Container[str]) -> bool:
+    """Whether it has one value for all records. `summaries` are the metrics that do."""
+    if not (uses.has_aggregate or uses.outer_names):
+        return False
+    return all(name in summaries for name in uses.outer_names)
+
+
+def hoist(tree: Node, prefix: str, *, outermost_too: bool) -> tuple[Node, dict[str, Node]]:
+    """Names the aggregates whose results each record needs, and returns them apart."""
+    names: dict[Node, str] = {}
+
+    def named(node: Node) -> Node | None:
+        if not is_aggregate(node):
+            return None
+        return Name(names.setdefault(node, f"{prefix}{len(names)}"), offset=node.offset)
+
+    def named_within(node: Node) -> Node | None:
         if not isinstance(node, Call) or not is_aggregate(node):
             return None
-        if node.function in ("MEDIAN", "QUANTILE"):
-            raise NotStreamableError(f"{node.function} cannot be merged across batches")
-        if has_aggregate(node.operands[0], summaries):
-            raise NotStreamableError(f"it has an aggregate inside {node.function}")
-        part = Part(f"{prefix}{len(parts)}", node.function, node.operands[0])
-        return Name(parts.setdefault(node, part).name, offset=node.offset)
+        return replace(node, operands=tuple(rewrite(each, named) for each in node.operands))
 
-    return Summary(rewrite(tree, extract), tuple(parts.values()))
+    rest = rewrite(tree, named if outermost_too else named_within)
+    return rest, {name: node for node, name in names.items()}
+
+
+def split_summary(tree: Node, column_for: Callable[[Node], str]) -> Summary:
+    parts: dict[str, Part] = {}
+
+    def extract(node: Node) -> Node | None:
+        if not isinstance(node, Call) or not is_aggregate(node):
+            return None
+        argument, *more = node.operands
+        quantile = float(more[0].value) if more and isinstance(more[0], Number) else 0.5
+        is_quantile = node.function in ("MEDIAN", "QUANTILE")
+        part = Part(
+            node.function, column_for(argument), argument, quantile if is_quantile else None
+        )
+        return Name(parts.setdefault(part.name, part).name, offset=node.offset)
+
+    outer = rewrite(tree, extract)
+    return Summary(outer, tuple(parts.values()))

@@ -1,7 +1,10 @@
 """A profiler's events, live or from a trace."""
 
 import ast
-from collections.abc import Iterable, Mapping, Sequence
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 
@@ -22,24 +25,39 @@ class Kernel(NamedTuple):
     operator_id: int | None  # None or 0 in the replay of a graph
 
 
-def from_trace(events: Iterable[Mapping[str, Any]]) -> tuple[list[Operator], list[Kernel]]:
-    """From the `traceEvents` of a Chrome trace that PyTorch has exported."""
-    operators, kernels = [], []
-    for event in events:
-        category, args = str(event.get("cat")).lower(), event.get("args") or {}
-        link = args.get("External id", args.get("external id"))
-        if category == "kernel":
-            kernels.append(Kernel(event["name"], round(event["dur"] * 1000), link))
-        elif category in ("cpu_op", "operator"):
-            when = event.get("tid"), round(event["ts"] * 1000), round(event["dur"] * 1000)
-            values = [_literal(text) for text in args.get("Concrete Inputs", ())]
-            inputs = args.get("Input Dims", ()), args.get("Input type", ()), values
-            operators.append(Operator(event["name"], link, *when, *inputs))
-    return operators, kernels
+# 2021's traces spell the categories otherwise, and still older ones have only these two processes.
+_CATEGORIES = dict.fromkeys(("kernel", "cuda functions"), Kernel) | dict.fromkeys(
+    ("cpu_op", "operator", "cpu functions"), Operator
+)
 
 
+def from_event(event: Mapping[str, Any]) -> Operator | Kernel | None:
+    """From one of the `traceEvents` of a Chrome trace that PyTorch has exported."""
+    category = _CATEGORIES.get(str(event.get("cat", event.get("pid"))).lower())
+    if category is None or event.get("ph", "X") != "X":
+        return None
+    args = event.get("args") or {}
+    link = args.get("External id", args.get("external id"))
+    name, link = sys.intern(event["name"]), link if isinstance(link, int) else None
+    if category is Kernel:
+        return Kernel(name, _nanoseconds(event["dur"]), link)
+    when = str(event.get("tid")), round(_nanoseconds(event["ts"])), _nanoseconds(event["dur"])
+    values = [_literal(text) for text in args.get("Concrete Inputs", ())]
+    shapes = args.get("Input Dims", args.get("Input dims", ()))
+    return Operator(name, link, *when, shapes, args.get("Input type", ()), values)
+
+
+def _nanoseconds(microseconds: Any) -> Any:
+    """A NaN or an infinity stays one, to get its verdict."""
+    if isinstance(microseconds, int):
+        return microseconds * 1000
+    value = float(microseconds) * 1000
+    return round(value) if math.isfinite(value) else value
+
+
+@lru_cache(maxsize=4096)
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text) if 0 < len(text) < 256 else None
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, MemoryError):
         return None

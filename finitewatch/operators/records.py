@@ -1,5 +1,6 @@
 """One record for each call of an operator whose cost is known, and records of time for the rest."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,6 +30,26 @@ def kernel_records(
     return [group for group in groups if group]
 
 
+def records_by_kernel(operators: Sequence[Operator], kernels: Sequence[Kernel]) -> list[Record]:
+    """A record per launch, under the kernel's own name.
+
+    An operator's kernels share its cost in proportion to their time. So it counts once, and each
+    of them has the operator's rate and intensity.
+    """
+    costs = [cost_of(operator) for operator in operators]
+    records = [_timed(kernel.name, kernel.duration_ns, "device") for kernel in kernels]
+    for index, positions in _owners(operators, kernels, _parents(operators), costs).items():
+        its = [kernels[position] for position in positions]
+        total_ns = sum(kernel.duration_ns for kernel in its)
+        if index is None or (cost := costs[index]) is None or not 0 < total_ns < math.inf:
+            continue
+        for position, kernel in zip(positions, its, strict=True):
+            share = kernel.duration_ns / total_ns
+            records[position] |= _estimate(cost.flops * share, cost.bytes * share)
+            records[position]["precision"] = _device_precision(cost, its)
+    return records
+
+
 def _parents(operators: Sequence[Operator]) -> list[int | None]:
     parents: list[int | None] = [None] * len(operators)
     open_on: dict[object, list[int]] = defaultdict(list)
@@ -50,6 +71,23 @@ def _outward(index: int | None, parents: Sequence[int | None]) -> Iterator[int]:
         index = parents[index]
 
 
+def _owners(
+    operators: Sequence[Operator],
+    kernels: Sequence[Kernel],
+    parents: Sequence[int | None],
+    costs: Sequence[Cost | None],
+) -> dict[int | None, list[int]]:
+    """The kernels that did the work of each operator with a cost, and under None the rest."""
+    by_id = {operator.id: index for index, operator in enumerate(operators) if operator.id}
+    owned: dict[int | None, list[int]] = defaultdict(list)
+    for position, kernel in enumerate(kernels):
+        launcher = by_id.get(kernel.operator_id or 0)
+        owner = next((index for index in _outward(launcher, parents) if costs[index]), None)
+        is_aside = owner != launcher and _is_copy(operators[launcher or 0])
+        owned[None if is_aside else owner].append(position)
+    return owned
+
+
 def _on_device(
     operators: Sequence[Operator],
     kernels: Sequence[Kernel],
@@ -57,20 +95,12 @@ def _on_device(
     costs: Sequence[Cost | None],
 ) -> Iterator[Record]:
     """A library may split an operator into kernels, whose shares of the FLOPs nobody knows."""
-    by_id = {operator.id: index for index, operator in enumerate(operators) if operator.id}
-    owned: dict[int, list[Kernel]] = defaultdict(list)
-    for kernel in kernels:
-        if kernel.name.startswith(_OUR_KERNELS):
+    kernels = [kernel for kernel in kernels if not kernel.name.startswith(_OUR_KERNELS)]
+    for index, positions in _owners(operators, kernels, parents, costs).items():
+        its = [kernels[position] for position in positions]
+        if index is None or (cost := costs[index]) is None:
+            yield from (_timed(kernel.name, kernel.duration_ns, "device") for kernel in its)
             continue
-        launcher = by_id.get(kernel.operator_id or 0)
-        owner = next((index for index in _outward(launcher, parents) if costs[index]), None)
-        if owner is None or (owner != launcher and _is_copy(operators[launcher or 0])):
-            yield _timed(kernel.name, kernel.duration_ns, "device")
-        else:
-            owned[owner].append(kernel)
-    for index, its in owned.items():
-        cost = costs[index]
-        assert cost is not None
         record = _estimated(operators[index], cost, sum(k.duration_ns for k in its), "device")
         yield record | {"precision": _device_precision(cost, its), "device_kernels": len(its)}
 
@@ -107,10 +137,14 @@ def _timed(name: str, duration_ns: int, time_source: str) -> Record:
 def _estimated(operator: Operator, cost: Cost, duration_ns: int, time_source: str) -> Record:
     shapes = ", ".join("x".join(map(str, shape)) for shape in cost.shapes)
     name = " ".join(filter(None, (operator.name, shapes and f"[{shapes}]", cost.precision)))
-    return _timed(name, duration_ns, time_source) | {
-        "flops": cost.flops,
-        "dram_bytes": cost.bytes,
-        "precision": cost.precision,
+    estimate = _estimate(cost.flops, cost.bytes) | {"precision": cost.precision}
+    return _timed(name, duration_ns, time_source) | estimate
+
+
+def _estimate(flops: float, moved: float) -> Record:
+    return {
+        "flops": flops,
+        "dram_bytes": moved,
         "flops_source": "estimated",
         "bytes_source": "estimated",
     }

@@ -3,7 +3,6 @@
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, PlainValidator, model_validator
@@ -11,8 +10,8 @@ from pydantic import AfterValidator, Field, PlainValidator, model_validator
 from finitewatch.formula.errors import FormulaError
 from finitewatch.formula.parser import parse
 from finitewatch.formula.tree import Node
-from finitewatch.settings.yaml_file import SettingsError, Strict, read_yaml
-from finitewatch.wire.columns import TEXT_COLUMNS, is_reserved
+from finitewatch.settings.yaml_file import Document, SettingsError, Strict
+from finitewatch.wire.columns import LEVELS, PRECISIONS, TEXT_COLUMNS, is_reserved
 from finitewatch.wire.limits import MAX_NAME_CHARS
 from finitewatch.wire.source import Variable
 
@@ -37,6 +36,21 @@ class Limits:
 
 
 @dataclass(frozen=True, slots=True)
+class Cell:
+    """Where a metric stands in one of rocprof-compute's panels."""
+
+    table: int
+    title: str
+    number: str  # as in 2.1.0
+    row: str
+    column: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.table}:{self.row}"
+
+
+@dataclass(frozen=True, slots=True)
 class Metric:
     name: str
     formula: str
@@ -45,9 +59,33 @@ class Metric:
     limits: Limits
     place: str  # file:line
     built_in: bool
+    cell: Cell | None = None
+    owner: str | None = None  # the label of the metric that this is a hidden part of
+
+    @property
+    def label(self) -> str:
+        """What its invalid values are counted under. The columns of a panel's row share it."""
+        return self.owner or (self.cell.label if self.cell else self.name)
+
+    @property
+    def is_optional(self) -> bool:
+        """Most records lack its counters, so that is neither counted nor warned of."""
+        return self.built_in or self.cell is not None
 
     def fault(self, error: FormulaError) -> str:
         return f"{self.place}: metric {self.name}, {error.pointing_into(self.formula)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    name: str
+    names: tuple[str, ...]
+    chip_ids: tuple[int, ...]
+    cu_per_gpu: int | None
+    bandwidth: dict[str, float]
+    compute: dict[str, float]
+    source: str
+    built_in: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +94,8 @@ class Pack:
     variables: dict[str, Variable]
     metrics: dict[str, Metric]
     counters: dict[str, Limits]
+    gpus: tuple[Gpu, ...] = ()
+    built_in: bool = False
 
 
 def _number(text: Any) -> int | float:
@@ -118,6 +158,33 @@ class _MetricSpec(_CounterSpec):
     description: str = ""
 
 
+def _one_of(known: tuple[str, ...]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in known:
+            raise ValueError(f"expected one of {', '.join(known)}")
+        return name
+
+    return AfterValidator(check)
+
+
+_Rate = Annotated[float, Field(ge=1, le=1e30)]
+
+
+class _GpuSpec(Strict):
+    names: tuple[str, ...] = ()
+    chip_ids: tuple[int, ...] = ()
+    cu_per_gpu: int | None = None
+    bandwidth: dict[Annotated[str, _one_of(LEVELS)], _Rate] = Field(default_factory=dict)
+    compute: dict[Annotated[str, _one_of(PRECISIONS)], _Rate] = Field(default_factory=dict)
+    source: str = ""
+
+    @model_validator(mode="after")
+    def _has_a_rate(self) -> Self:
+        if not (self.bandwidth or self.compute):
+            raise ValueError("a GPU needs a rate under `bandwidth` or `compute`")
+        return self
+
+
 class _PackSpec(Strict):
     architectures: tuple[str, ...] = ()
     variables: dict[str, Annotated[Variable, PlainValidator(_variable)]] = Field(
@@ -125,17 +192,20 @@ class _PackSpec(Strict):
     )
     metrics: dict[_Name, _MetricSpec] = Field(default_factory=dict)
     counters: dict[_Name, _CounterSpec] = Field(default_factory=dict)
+    gpus: dict[str, _GpuSpec] = Field(default_factory=dict)
 
 
-def read_pack(path: Path, *, built_in: bool = False) -> Pack:
-    document = read_yaml(path)
+PACK_KEYS = frozenset(_PackSpec.model_fields)
+
+
+def read_pack(document: Document, *, built_in: bool = False) -> Pack:
     if isinstance(written := document.content.get("metrics"), dict):
         for keys in document.lines:
             if len(keys) == 2 and keys[0] == "metrics" and keys[1] not in written:
                 raise SettingsError(f"{document.place(*keys)}: metric {keys[1]} has no expr")
     spec = document.validate(_PackSpec)
-    if not (spec.metrics or spec.counters or spec.variables):
-        raise SettingsError(f"{path}:1: the pack has no metrics, counters or variables")
+    if not (spec.metrics or spec.counters or spec.variables or spec.gpus):
+        raise SettingsError(f"{document.path}:1: the pack has no metrics, counters or variables")
     metrics = {}
     for name, metric in spec.metrics.items():
         place = document.place("metrics", name, "expr")
@@ -146,4 +216,5 @@ def read_pack(path: Path, *, built_in: bool = False) -> Pack:
             raise SettingsError(f"{place}: metric {name}, {cause}") from None
         metrics[name] = Metric(name, metric.expr, tree, metric.unit, metric.limits, place, built_in)
     counters = {name: counter.limits for name, counter in spec.counters.items()}
-    return Pack(spec.architectures, spec.variables, metrics, counters)
+    gpus = tuple(Gpu(name, **dict(gpu), built_in=built_in) for name, gpu in spec.gpus.items())
+    return Pack(spec.architectures, spec.variables, metrics, counters, gpus, built_in)

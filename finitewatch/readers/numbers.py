@@ -1,13 +1,28 @@
-"""A column of CSV cells as numbers, however a profiler or a spreadsheet spelled them."""
+"""Text cells as numbers, however a profiler or a spreadsheet spelled them.
 
-import math
+`117.344` and `2,816` each have two readings, a factor of 1000 apart. The file's other numbers
+decide between them, and where they cannot, the user must.
+"""
+
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 
-import pyarrow as pa
-import pyarrow.compute as pc
+import polars as pl
 
 from finitewatch.readers.decimal import Decimal
+
+ABSENT = ["", "n/a", "na", "#n/a", "null", "none", "-"]
+
+_NAN = r"^[+-]?([qs]?nan(\(\w*\))?|1[.,]#(ind|qnan|snan)0*)$"
+_INFINITY = r"^[+-]?(inf|infinity|∞|1[.,]#inf0*)$"
+_GAP = "[ '\u00a0\u202f\u2019]"
+_GAPPED = rf"^[+-]?[0-9]{{1,3}}({_GAP}[0-9]{{3}})+([.,][0-9]*)?$"
+_WHOLE = r"^[+-]?[0-9]+$"
+_SCIENTIFIC = r"^[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)e[+-]?[0-9]+$"
+_STYLES = {
+    Decimal.POINT: r"^[+-]?(([1-9][0-9]{0,2}(,[0-9]{2,3})*,[0-9]{3}|[0-9]+)(\.[0-9]*)?|\.[0-9]+)$",
+    Decimal.COMMA: r"^[+-]?(([1-9][0-9]{0,2}(\.[0-9]{3})+|[0-9]+)(,[0-9]*)?|,[0-9]+)$",
+}
 
 
 class CellError(ValueError):
@@ -16,70 +31,105 @@ class CellError(ValueError):
         self.row = row
 
 
-_ABSENT = {"", "n/a", "na", "#n/a", "null", "none", "-"}
-_NAN = re.compile(r"[+-]?(nan(\(\w*\))?|1[.,]#(ind|qnan|snan)0*)")
-_INFINITY = re.compile(r"[+-]?(inf|infinity|∞|1[.,]#inf0*)")
-_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_SPACED_GROUPS = re.compile(r"(?<=\d)[ '\u00a0\u202f\u2019](?=\d{3}(?!\d))")
-_STYLES = {
-    Decimal.POINT: re.compile(r"[+-]?([1-9]\d{0,2}(,\d{2,3})*,\d{3}|\d*)(\.\d*)?(e[+-]?\d+)?"),
-    Decimal.COMMA: re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?(e[+-]?\d+)?"),
-}
+class Notation:
+    """How one file writes its numbers."""
+
+    def __init__(self, decimal: Decimal | None, *, likely_point: bool = False) -> None:
+        """`likely_point`: with no sign to the contrary, `117.344` is what a program means by it."""
+        self._given = decimal
+        self._likely_point = likely_point
+        self._seen: set[Decimal] = set()
+
+    def plain(
+        self, cells: pl.Series, rest_of_file: Callable[[], Iterable[pl.Series]] = tuple
+    ) -> pl.Series:
+        """Each cell as Python would write it, or null if it is absent."""
+        cell = self._survey(cells)
+        point, comma = cell["point"], cell["comma"]
+        doubtful = point & comma
+        if doubtful.any() and not (self._given or self._seen):
+            for more in rest_of_file():
+                self._survey(more)
+                if self._seen:
+                    break
+        style = self._given or (next(iter(self._seen)) if len(self._seen) == 1 else None)
+        if style is None:
+            if self._likely_point and not self._seen:
+                doubtful = doubtful & cell["text"].str.contains(",")
+            if doubtful.any():
+                row = doubtful.arg_true()[0]
+                raise CellError(row, _two_readings(cells[row].strip()))
+        fits = cell[self._given.value] if self._given else point | comma
+        if (wrong := ~(fits | cell["neutral"])).any():
+            row = wrong.arg_true()[0]
+            wanted = f" with a decimal {self._given}" if (point | comma)[row] else ""
+            raise CellError(row, f'"{cells[row]:.60}" is not a number{wanted}')
+        text = pl.col("text")
+        with_comma = pl.col("comma") if style is Decimal.COMMA else ~pl.col("point")
+        return cell.select(
+            pl.when(with_comma & ~pl.col("neutral"))
+            .then(text.str.replace_all(".", "", literal=True).str.replace(",", "."))
+            .when("point")
+            .then(text.str.replace_all(",", ""))
+            .otherwise(text.str.replace(",", "."))
+        ).to_series()
+
+    def _survey(self, cells: pl.Series) -> pl.DataFrame:
+        cell = _classified(cells)
+        point, comma = cell["point"], cell["comma"]
+        for style, only in ((Decimal.POINT, point & ~comma), (Decimal.COMMA, comma & ~point)):
+            if only.any():
+                self._seen.add(style)
+        return cell
 
 
-def parse_column(cells: Sequence[str], decimal: Decimal | None, *, likely_point: bool) -> pa.Array:
-    """Integers if all are whole, so that timestamps keep their last digits.
-
-    `likely_point` says that `117.344` needs no `decimal`, as in a file that commas divide.
-    """
-    text = pa.array(cells, pa.string())
-    plain_types = [pa.int64(), pa.uint64()]
-    if decimal is Decimal.POINT or (decimal is None and likely_point):
-        plain_types.append(pa.float64())
-    if not pc.any(pc.match_substring(text, "x", ignore_case=True)).as_py():  # Arrow reads hex
-        for dtype in plain_types:
-            try:
-                return text.cast(dtype)
-            except pa.ArrowInvalid:
-                continue
-    values = []
-    for row, cell in enumerate(cells):
-        try:
-            values.append(parse_number(cell, decimal, likely_point=likely_point))
-        except ValueError as error:
-            raise CellError(row, str(error)) from None
-    if all(v is None or (isinstance(v, int) and abs(v) < 2**63) for v in values):
-        return pa.array(values, pa.int64())
-    return pa.array([None if value is None else float(value) for value in values], pa.float64())
+def are_numbers(cells: pl.Series) -> pl.Series:
+    """Null where a cell is absent."""
+    is_number = pl.any_horizontal("point", "comma", "neutral")
+    return _classified(cells).select(pl.when(pl.col("text").is_not_null()).then(is_number))[:, 0]
 
 
-def holds_only_words(cells: Sequence[str]) -> bool:
-    given = {cell.strip().lower() for cell in cells} - _ABSENT
-    return bool(given) and not any(
-        re.match(r"[+-]?[.,]?\d[^a-df-z]*$", text)
-        or _NAN.fullmatch(text)
-        or _INFINITY.fullmatch(text)
-        for text in given
+def typed(plain: pl.Series) -> pl.Series:
+    """Integers if all are whole, so that timestamps keep their last digits."""
+    for dtype in (pl.Int64, pl.UInt64):
+        whole = plain.cast(dtype, strict=False)
+        if whole.null_count() == plain.null_count():
+            return whole
+    return plain.cast(pl.Float64)
+
+
+def _classified(cells: pl.Series) -> pl.DataFrame:
+    """`neutral` cells read alike in every notation."""
+    text, neutral = pl.col("text"), pl.col("neutral")
+    signed_infinity = pl.when(text.str.starts_with("-")).then(pl.lit("-inf"))
+    return (
+        cells.to_frame("text")
+        .lazy()
+        .select(text.str.strip_chars().str.to_lowercase().str.replace("\u2212", "-"))
+        .select(
+            text=pl.when(text.is_in(ABSENT))
+            .then(None)
+            .when(text.str.contains(_NAN))
+            .then(pl.lit("nan"))
+            .when(text.str.contains(_INFINITY))
+            .then(signed_infinity.otherwise(pl.lit("inf")))
+            .when(text.str.contains(_GAPPED))
+            .then(text.str.replace_all(_GAP, ""))
+            .otherwise(text)
+        )
+        .with_columns(
+            neutral=text.str.contains(f"{_WHOLE}|{_SCIENTIFIC}|^(nan|-?inf)$").fill_null(True)
+        )
+        .with_columns(
+            (~neutral & text.str.contains(pattern)).alias(style.value)
+            for style, pattern in _STYLES.items()
+        )
+        .collect(engine="in-memory")
     )
 
 
-def parse_number(cell: str, decimal: Decimal | None, *, likely_point: bool) -> int | float | None:
-    text = _SPACED_GROUPS.sub("", cell.strip().lower().replace("\u2212", "-"))
-    if text in _ABSENT:
-        return None
-    if _NAN.fullmatch(text):
-        return math.nan
-    if _INFINITY.fullmatch(text):
-        return -math.inf if text.startswith("-") else math.inf
-    if decimal is None and _AMBIGUOUS.fullmatch(text) and not (likely_point and "." in text):
-        raise ValueError(
-            f'"{cell}" may be {text.replace(",", ".")} or {re.sub("[.,]", "", text)}. '
-            "Pass --decimal point or --decimal comma."
-        )
-    for style in Decimal if decimal is None else [decimal]:
-        if _STYLES[style].fullmatch(text) and re.match(r"[+-]?[.,]?\d", text):
-            grouping, mark = ",." if style is Decimal.POINT else ".,"
-            plain = text.replace(grouping, "").replace(mark, ".")
-            return int(plain) if re.fullmatch(r"[+-]?\d{1,20}", plain) else float(plain)
-    wanted = f"a number with a decimal {decimal}" if decimal else "a number"
-    raise ValueError(f'"{cell:.60}" is not {wanted}')
+def _two_readings(cell: str) -> str:
+    return (
+        f'"{cell}" may be {cell.replace(",", ".")} or {re.sub("[.,]", "", cell)}. '
+        "Pass --decimal point or --decimal comma."
+    )

@@ -1,194 +1,94 @@
-"""A rocprof-compute workload folder: a wide pmc_perf.csv, with sysinfo.csv and roofline.csv."""
+"""A workload folder of rocprof-compute or Omniperf, in the layouts from 2022 to 2026."""
 
-import math
 import re
-from collections import Counter
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
+import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from finitewatch.readers.capture import Capture, Machine
-from finitewatch.readers.csv_file import Chunk, CsvFile
-from finitewatch.readers.decimal import Decimal
-from finitewatch.readers.errors import ReadError
-from finitewatch.readers.numbers import holds_only_words
+from finitewatch.readers.amd.long import is_long, long_frames
+from finitewatch.readers.amd.machine import machine_beside
+from finitewatch.readers.amd.passes import join_by_id, join_by_order, without_bookkeeping
+from finitewatch.readers.amd.wide import wide_tables
+from finitewatch.readers.capture import Capture, Reading, in_pieces
+from finitewatch.readers.files import Head, files_in, plain_name
 from finitewatch.wire import columns
-from finitewatch.wire.limits import MAX_NAME_CHARS
-from finitewatch.wire.source import Ceilings, Variable
 
-_KERNEL, _START, _END = "Kernel_Name", "Start_Timestamp", "End_Timestamp"
-
-# Columns that are no counters. Joining the passes can leave copies with a numbered suffix.
-_BOOKKEEPING = re.compile(
-    r"(kernel_name|obj|sig|fbar|pid|tid|guid|queue[-_](id|index)|correlation_id|dispatchns"
-    r"|completens|unnamed: \d+)(_\d+)?|",
-    re.IGNORECASE,
-)
-_OF_DISPATCH = {
-    name.lower(): name
-    for name in (
-        *(_START, _END, "Dispatch_ID", "GPU_ID", "Grid_Size", "Workgroup_Size", "SGPR"),
-        *("LDS_Per_Workgroup", "Scratch_Per_Workitem", "Arch_VGPR", "Accum_VGPR"),
-    )
-}
-_HARDWARE_BLOCK = re.compile(r"(sq|sqc|tcc|tcp|ta|td|spi|cpc|cpf|grbm)_.*", re.IGNORECASE)
-
-# sysinfo.csv also holds the job's command line, so only these leave the file.
-_FACTS = (
-    "se_per_gpu",
-    "pipes_per_gpu",
-    "cu_per_gpu",
-    "simd_per_cu",
-    "sqc_per_gpu",
-    "lds_banks_per_cu",
-    "max_waves_per_cu",
-    "wave_size",
-    "num_xcd",
-    "total_l2_chan",
-    "num_hbm_channels",
-    "max_sclk",
-    "max_mclk",
-    "cur_sclk",
-    "cur_mclk",
-)
-_BANDWIDTHS = {"dram": "HBMBw", "l2": "L2Bw", "l1": "L1Bw", "lds": "LDSBw"}
-_PEAKS = {f"fp{bits}": f"FP{bits}Flops" for bits in (64, 32, 16)} | {
-    f"matrix_{name}": f"MFMA{name.upper().replace('FP', 'F')}Flops"
-    for name in ("fp64", "fp32", "fp16", "bf16", "fp8", "fp6", "fp4")
-}
-_GIGA = 1e9
+_PASS = re.compile(r"(pmc_perf_\d+|results_(pmc_perf|sqc?_)\w*)\.csv")
+_LEVEL = re.compile(r"(sqc?_\w+)\.csv")
 
 
-def open_workload(path: Path, decimal: Decimal | None = None) -> Capture:
-    """`path` is the folder, or the pmc_perf.csv in it."""
-    if not path.exists():
-        raise ReadError(f"{path}: no such file or folder")
-    counters = _counter_file(path) if path.is_dir() else path
-    file = CsvFile(counters, _KERNEL, decimal)
-    if file.find("Counter_Name") is not None:
-        raise ReadError(
-            f"{counters}:{file.header_line}: this file has a row per counter; only the wide form, "
-            "with a row per dispatch, can be read"
-        )
-    sysinfo, roofline = counters.with_name("sysinfo.csv"), counters.with_name("roofline.csv")
-    names = _counter_names(file)
-    remarks = [
-        f"{counters}: column {names.pop(index)} holds text, and is left out"
-        for index in _remark_columns(file, names)
-    ]
-    if file.find(_START) is None or file.find(_END) is None:
-        remarks.append(f"{counters} has no {_START} and {_END}, so its kernels have no durations")
-    if not sysinfo.exists():
-        remarks.append(f"there is no {sysinfo}, so the GPU's architecture is not checked")
-    return Capture(
-        counters.resolve().parent.name or "capture",
-        _machine(sysinfo, decimal) if sysinfo.exists() else Machine(),
-        _ceilings(roofline, decimal) if roofline.exists() else None,
-        partial(_tables, file, names),
-        tuple(remarks),
-    )
+def is_joined(path: Path) -> bool:
+    return plain_name(path) == "pmc_perf.csv"
 
 
-def _counter_file(folder: Path) -> Path:
-    if (folder / "pmc_perf.csv").exists():
-        return folder / "pmc_perf.csv"
-    below = sorted(str(found.parent) for found in folder.glob("*/pmc_perf.csv"))
-    hint = f"; did you mean {below[0]}?" if below else ""
-    raise ReadError(f"{folder}: no pmc_perf.csv, so this is no rocprof-compute workload{hint}")
+def is_pass(path: Path) -> bool:
+    return _PASS.fullmatch(plain_name(path)) is not None
 
 
-def _counter_names(file: CsvFile) -> dict[int, str]:
-    """Formulas spell counters as the profiler does: in capitals, but for a closing `_sum`."""
-    names = {}
-    for index, name in enumerate(file.header):
-        if _HARDWARE_BLOCK.fullmatch(name):
-            name = re.sub("_SUM$", "_sum", name.upper())
-        if not _BOOKKEEPING.fullmatch(name):
-            names[index] = _OF_DISPATCH.get(name.lower(), name)
-    for name, count in Counter(names.values()).items():
-        if count > 1:
-            raise ReadError(f"{file.path}:{file.header_line}: there are {count} columns {name}")
-        if columns.is_reserved(name) or name in columns.TEXT_COLUMNS:
-            raise ReadError(f"{file.path}:{file.header_line}: a counter cannot be named {name}")
-    return names
+def is_level(path: Path) -> bool:
+    """A pass of its own, because SQ_ACCUM_PREV_HIRES means something else in each."""
+    return _LEVEL.fullmatch(plain_name(path)) is not None
 
 
-def _remark_columns(file: CsvFile, names: dict[int, str]) -> list[int]:
-    """Columns that someone has added, and that hold words but not one number."""
-    known = _OF_DISPATCH.values()
-    added = [i for i, n in names.items() if n not in known and not _HARDWARE_BLOCK.fullmatch(n)]
-    chunk = next(file.chunks(), None) if added else None
-    return [index for index in added if chunk and holds_only_words(chunk.columns[index])]
+def recognises(head: Head) -> bool:
+    return is_joined(head.path) or is_long(head)
 
 
-def _tables(file: CsvFile, counters: dict[int, str]) -> Iterator[pa.Table]:
-    kernel = file.find(_KERNEL) or 0
-    is_empty = True
-    for chunk in file.chunks():
-        is_empty = False
-        kernels = [name.strip() for name in chunk.columns[kernel]]
-        if "" in kernels:
-            raise file.fault(chunk, kernels.index(""), kernel, "the kernel has no name")
-        table = {name: file.numbers(chunk, index) for index, name in counters.items()}
-        if _START in table and _END in table:
-            table[columns.DURATION] = _difference(table[_END], table[_START])
-            table[columns.TIME_SOURCE] = pa.repeat("device", len(kernels))
-        yield pa.table({columns.KERNEL: kernels} | table)
-    if is_empty:
-        raise ReadError(f"{file.path}:{file.header_line}: there is a header but no dispatch")
+def read(path: Path, reading: Reading) -> Capture:
+    return read_passes([path], reading)
 
 
-def _difference(end: pa.Array, start: pa.Array) -> pa.Array:
-    if pa.types.is_integer(end.type) and pa.types.is_integer(start.type):
-        # Timestamps pass 2**53, so subtract before casting to float. Wrapping keeps it exact.
-        return pc.subtract(end.cast(pa.int64(), safe=False), start.cast(pa.int64(), safe=False))
-    return pc.subtract(end.cast(pa.float64(), safe=False), start.cast(pa.float64(), safe=False))
+def read_passes(paths: Sequence[Path], reading: Reading) -> Capture:
+    machine = machine_beside(paths[0], reading)
+    is_workload = len(paths) > 1 or is_joined(paths[0])
+    levels = [path for path in files_in(paths[0].parent) if is_level(path) and is_workload]
+    if levels or not is_long(Head(paths[0])):
+        machine = machine.with_facts({columns.PASS_FILES: len(levels)})
+    return Capture(machine, _with_levels(_tables(paths, reading), levels, reading))
 
 
-def _first_row(file: CsvFile) -> Chunk:
-    """The first that holds a number, which a row of units under the header does not."""
-    for chunk in file.chunks():
-        for line, *cells in zip(chunk.lines, *chunk.columns, strict=True):
-            if any(re.fullmatch(r"[\d.,]+|gfx\w+", cell.strip(), re.IGNORECASE) for cell in cells):
-                return Chunk([line], [[cell] for cell in cells])
-    raise ReadError(f"{file.path}:{file.header_line}: there is a header but no row of values")
+def _tables(paths: Sequence[Path], reading: Reading) -> Iterator[pa.Table]:
+    if all(is_long(Head(path)) for path in paths):
+        frames = chain.from_iterable(long_frames(path, reading) for path in paths)
+        yield from in_pieces([without_bookkeeping(join_by_id(frames))])
+    elif len(paths) == 1:
+        yield from wide_tables(paths[0], reading)
+    else:
+        yield from in_pieces([join_by_order(_whole(path, reading) for path in paths)])
 
 
-def _numbers(file: CsvFile, chunk: Chunk, names: dict[str, str]) -> dict[str, int | float]:
-    """The profiler writes 0 or nothing for a fact or a peak that it could not find."""
-    found = {}
-    for key, name in names.items():
-        column = file.find(name)
-        value = None if column is None else file.number(chunk, 0, column)
-        if value is not None and math.isfinite(value) and value > 0:
-            found[key] = value
-    return found
+def _whole(path: Path, reading: Reading) -> pl.DataFrame:
+    return pl.concat(map(pl.DataFrame, _tables([path], reading)), how="diagonal_relaxed")
 
 
-def _text(file: CsvFile, chunk: Chunk, name: str) -> str | None:
-    column = file.find(name)
-    return None if column is None else chunk.columns[column][0].strip()[:MAX_NAME_CHARS] or None
-
-
-def _machine(path: Path, decimal: Decimal | None) -> Machine:
-    file = CsvFile(path, "gpu_arch", decimal)
-    row = _first_row(file)
-    variables: dict[str, Variable] = {**_numbers(file, row, {name: name for name in _FACTS})}
-    if architecture := _text(file, row, "gpu_arch"):
-        variables["gpu_arch"] = architecture.lower()
-    return Machine(_text(file, row, "hostname"), _text(file, row, "gpu_model"), variables)
-
-
-def _ceilings(path: Path, decimal: Decimal | None) -> Ceilings | None:
-    """The first device's. A dispatch's GPU_ID counts CPUs too, and does not index this file."""
-    file = CsvFile(path, "HBMBw", decimal)
-    row = _first_row(file)
-    bandwidth, compute = (
-        {key: value * _GIGA for key, value in _numbers(file, row, names).items()}
-        for names in (_BANDWIDTHS, _PEAKS)
-    )
-    origin = f"{path.name}, device {_text(file, row, 'device') or 0}"
-    return Ceilings(bandwidth, compute, origin) if bandwidth or compute else None
+def _with_levels(
+    tables: Iterable[pa.Table], paths: Sequence[Path], reading: Reading
+) -> Iterator[pa.Table]:
+    """Rows are matched by position, as the profiler matches them."""
+    levels = {path: _whole(path, reading) for path in paths}
+    start = 0
+    for table in tables:
+        names, arrays = table.column_names, table.columns
+        for path, frame in levels.items():
+            rows = frame.slice(start, table.num_rows)
+            if rows[columns.KERNEL].ne(pl.Series(table[columns.KERNEL]).head(rows.height)).any():
+                reading.remark(f"{path} has its kernels in another order; its metrics are doubtful")
+            level = plain_name(path).removesuffix(".csv").upper()
+            for column in pl.concat([rows, rows.clear(table.num_rows - rows.height)]):
+                name = columns.of_pass(level, column.name)
+                if column.name not in (*columns.TEXT_COLUMNS, columns.DURATION, columns.DISPATCH):
+                    if name in names:
+                        del arrays[names.index(name)], names[names.index(name)]
+                    names.append(name)
+                    arrays.append(column.to_arrow())
+        start += table.num_rows
+        yield pa.table(arrays, names)
+    for path, frame in levels.items():
+        if frame.height != start:
+            reading.remark(
+                f"{path} has {frame.height} dispatches and the workload has {start}; "
+                "is one of them cut short?"
+            )

@@ -65,11 +65,11 @@ def provenance(report: Json) -> str:
     window = report["window"]
     if not window["launches"]:
         return "No kernel records yet"
-    span = " to ".join(window[end][:19].replace("T", " ") for end in ("start", "end"))
+    times = [window[end][:19].replace("T", " ") for end in ("start", "end") if window[end]]
+    span = f", {' to '.join(times)} UTC" if times else ""
     return (
         f"{counted(window['launches'], 'launch', 'launches')} of "
-        f"{counted(len(report['kernels']), 'kernel')}, "
-        f"{span} UTC. "
+        f"{counted(len(report['kernels']), 'kernel')}{span}. "
         f"FLOPs {sources('flops_source')}, bytes {sources('bytes_source')}, "
         f"{sources('time_source')} time."
     )
@@ -96,3 +96,12 @@ def exclusions(kernels: Sequence[Json]) -> list[tuple[str, str, list[str]]]:
         for key, names in levels.items():
             groups[(*key, ", ".join(names))].append(kernel["kernel"])
     return [(reason, levels, names) for (_, reason, levels), names in sorted(groups.items())]
+
+
+def intensity(point: Json) -> str:
+    return "-" if point["intensity"] is None else f"{point['intensity']:.3g}"
+
+
+def share_of_roof(kernel: Json) -> str:
+    roofs = [point["roof"] for point in kernel["levels"].values() if point["roof"]]
+    return f"{kernel['flop_rate'] / min(roofs):.0%}" if roofs and kernel["flop_rate"] else "-"

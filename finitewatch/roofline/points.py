@@ -60,7 +60,7 @@ def kernel_entry(sums: Mapping[str, Any], levels: Sequence[str], roof: Ceilings 
         for precision, name in columns.FLOPS_BY_PRECISION.items()
         if (quantity := _Quantity.of(sums, name)).collected
     }
-    flops = _total_flops(_Quantity.of(sums, columns.FLOPS), list(by_precision.values()))
+    flops = _Quantity.of(sums, columns.FLOPS)
     traffic = {level: _Quantity.of(sums, columns.BYTES[level]) for level in levels}
     seconds = _ratio(duration.mean, 1e9)
     rate = _ratio(flops.mean, seconds)
@@ -88,7 +88,7 @@ def kernel_entry(sums: Mapping[str, Any], levels: Sequence[str], roof: Ceilings 
         },
         "counts": {
             q.name: {"finite": q.finite, **q.invalid, "absent": sums["launches"] - q.collected}
-            for q in (duration, _Quantity.of(sums, columns.FLOPS), *traffic.values())
+            for q in (duration, flops, *traffic.values())
         },
     }
 
@@ -98,17 +98,6 @@ def _ratio(numerator: float | None, denominator: float | None) -> float | None:
         return None
     ratio = numerator / denominator
     return ratio if math.isfinite(ratio) else None
-
-
-def _total_flops(total: _Quantity, parts: Sequence[_Quantity]) -> _Quantity:
-    """If launches took turns at counting precisions, each one's total is only a share."""
-    if all(part.collected == total.collected for part in parts):
-        return total
-    for part in parts:
-        if part.mean is None:
-            return part
-    mean = _ratio(sum(part.mean or 0.0 for part in parts), 1)
-    return _Quantity(total.name, max(part.finite for part in parts), total.invalid, mean)
 
 
 def _weakest(bits: int, group: str) -> str | None:

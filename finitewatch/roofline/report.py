@@ -2,17 +2,22 @@
 
 import math
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 import polars as pl
 
-from finitewatch.packs.catalog import ARCHITECTURE
+from finitewatch.packs import architectures
+from finitewatch.packs.catalog import Catalog
 from finitewatch.roofline.points import Json, kernel_entry
-from finitewatch.stages.incidents.report import Findings
 from finitewatch.stages.names import FIRST, JOB, KINDS, SLICE
-from finitewatch.stages.state import Snapshot
+from finitewatch.stages.quantities import completed
 from finitewatch.stages.totals import merge_rows
-from finitewatch.wire.columns import BYTES, DURATION, KERNEL
+from finitewatch.wire.columns import BYTES, DURATION, KERNEL, QUANTITIES
 from finitewatch.wire.source import Ceilings, Source
+
+if TYPE_CHECKING:  # a capture's roofline needs neither, and they are slow to import
+    from finitewatch.stages.incidents.report import Findings
+    from finitewatch.stages.state import Snapshot
 
 FORMAT_VERSION = 1
 
@@ -22,10 +27,25 @@ def timestamp(at_ns: int) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def roofline_report(snapshot: Snapshot, job_id: str) -> Json:
+def roofline_report(snapshot: "Snapshot", job_id: str, catalog: Catalog) -> Json:
     job = snapshot.jobs[job_id]
     rows = snapshot.tables["window"].filter(pl.col(JOB) == job_id).drop(JOB, SLICE)
-    rows = merge_rows(rows, [KERNEL]).sort(FIRST)
+    variables = job.source.variables
+    rules = catalog.rules_for(variables)
+    needed = rules.behind(QUANTITIES) | {""}
+    rows = rows[[name for name in rows.columns if name.partition(":")[2] in needed]]
+    rows = completed(merge_rows(rows, [KERNEL]).sort(FIRST), rules, variables)
+    report = report_of(rows, job.source, catalog, snapshot.findings.get(job_id))
+    if job.slices:
+        report["window"]["start"] = timestamp(job.slices[0].first_ns)
+        report["window"]["end"] = timestamp(job.slices[-1].last_ns)
+    return report
+
+
+def report_of(
+    rows: pl.DataFrame, source: Source, catalog: Catalog, findings: "Findings | None" = None
+) -> Json:
+    """`rows` are the completed sums of each kernel."""
     levels = [
         level
         for level, name in BYTES.items()
@@ -34,29 +54,29 @@ def roofline_report(snapshot: Snapshot, job_id: str) -> Json:
         )
     ]
     named = rows.filter(pl.col(KERNEL).is_not_null())
-    ceilings = job.source.ceilings
+    ceilings = catalog.roof(source.gpu_model, source.variables, source.ceilings)
     kernels = [
         kernel_entry(row, levels or ["dram"], ceilings) for row in named.iter_rows(named=True)
     ]
     unlisted = int(rows["launches"].sum()) - int(named["launches"].sum())
     return {
         "format_version": FORMAT_VERSION,
-        "job_id": job_id,
-        "gpu_model": job.source.gpu_model,
+        "job_id": source.job_id,
+        "gpu_model": source.gpu_model,
         "window": {
-            "start": timestamp(job.slices[0].first_ns) if job.slices else None,
-            "end": timestamp(job.slices[-1].last_ns) if job.slices else None,
+            "start": None,
+            "end": None,
             "launches": int(rows["launches"].sum()),
             "unlisted_launches": unlisted,
         },
-        "coverage": _coverage(kernels, rows, snapshot.findings.get(job_id)),
+        "coverage": _coverage(kernels, rows, findings),
         "ceilings": _ceilings(ceilings),
         "kernels": kernels,
-        "warnings": _warnings(kernels, unlisted) + _lacking_pack(kernels, job.source),
+        "warnings": _warnings(kernels, unlisted) + _lacking_flops(kernels, source),
     }
 
 
-def _coverage(kernels: list[Json], rows: pl.DataFrame, findings: Findings | None) -> Json:
+def _coverage(kernels: list[Json], rows: pl.DataFrame, findings: "Findings | None") -> Json:
     name = f"sum:{DURATION}"
     seconds = float(rows[name].sum()) / 1e9 if name in rows else 0.0
     drawn = sum(
@@ -85,12 +105,15 @@ def _ceilings(ceilings: Ceilings | None) -> Json:
     }
 
 
-def _lacking_pack(kernels: list[Json], source: Source) -> list[str]:
-    architecture = source.variables.get(ARCHITECTURE)
+def _lacking_flops(kernels: list[Json], source: Source) -> list[str]:
+    architecture = architectures.stated(source.variables)
     has_flops = any(k["counts"]["flops"]["absent"] < k["launches"] for k in kernels)
     if architecture is None or has_flops or not kernels:
         return []
-    return [f"no pack computes FLOPs from these {architecture} counters; `serve --pack` adds one"]
+    return [
+        f"no pack computes FLOPs from these {architecture} counters. Collect those that a pack "
+        "needs, or add one with --pack."
+    ]
 
 
 def _warnings(kernels: list[Json], unlisted: int) -> list[str]:

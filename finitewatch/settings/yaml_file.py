@@ -5,6 +5,7 @@ Scalars reach the model as text and it converts them. YAML 1.1's own guesses are
 """
 
 import codecs
+from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -69,7 +70,8 @@ class Document:
         return f"{self.place(*keys)}: {'.'.join(map(str, keys))}: {cause}"
 
 
-def read_yaml(path: Path) -> Document:
+def read_yaml(path: Path, foreign: Callable[[str], bool] | None = None) -> Document:
+    """A text that is `foreign`, such as a vendor's, is read quickly and as other tools read it."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -78,8 +80,12 @@ def read_yaml(path: Path) -> Document:
     lines: dict[KeyPath, int] = {}
     try:
         text = raw.decode(encoding)
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
-        content = None if root is None else _plain(path, root, (), lines)
+        if foreign and foreign(text):
+            root = yaml.compose(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            content = _as_it_is(root, (), lines)
+        else:
+            root = yaml.compose(text, Loader=yaml.SafeLoader)
+            content = None if root is None else _plain(path, root, (), lines)
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise SettingsError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
@@ -96,6 +102,20 @@ def read_yaml(path: Path) -> Document:
     if content is not None and not isinstance(content, dict):
         raise SettingsError(f"{path}:1: expected keys and values, found {content!r:.60}")
     return Document(path, content or {}, lines)
+
+
+def _as_it_is(node: yaml.Node | None, keys: KeyPath, lines: dict[KeyPath, int]) -> Any:
+    """Empty keys stay, and of two that are alike the later one wins."""
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_it_is(item, (*keys, index), lines) for index, item in enumerate(node.value)]
+    if not isinstance(node, yaml.MappingNode):
+        return None if node is None or node.tag == _NULL else node.value
+    content = {}
+    for key_node, value_node in node.value:
+        key = str(key_node.value)
+        lines[(*keys, key)] = key_node.start_mark.line + 1
+        content[key] = _as_it_is(value_node, (*keys, key), lines)
+    return content
 
 
 def _plain(path: Path, node: yaml.Node, keys: KeyPath, lines: dict[KeyPath, int]) -> Any:

@@ -4,7 +4,7 @@ Of each quantity `q` there is `n:q` and `sum:q` over its finite values, and `nan
 `neginf:q` and `out_of_range:q` for those left out. What remains of `launches` was absent.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import polars as pl
@@ -23,45 +23,31 @@ _COUNT = pl.len().cast(pl.Int64)
 class Sums:
     kernels: pl.DataFrame
     invalid: pl.DataFrame
-    absent: pl.DataFrame
 
 
-def aggregate(evaluated: pl.DataFrame, filtered: Filtered, plan: Plan) -> Sums:
-    kernels = filtered.clean.group_by(WINDOW_KEYS).agg(
+def aggregate(filtered: Filtered, plan: Plan, keys: Sequence[str] = WINDOW_KEYS) -> Sums:
+    kernels = filtered.clean.group_by(keys).agg(
         _FIRST,
         _COUNT.alias("launches"),
         pl.col(TRAITS).bitwise_or(),
-        *(expr for name in plan.aggregated for expr in _statistics(name, plan)),
+        *plan.statistics,
     )
     quarantine = filtered.quarantine
     left_out = quarantine.filter(pl.col(COLUMN).is_in(plan.aggregated))
     if left_out.height:
         counts = (
-            left_out.group_by(*WINDOW_KEYS, pl.concat_str("kind", COLUMN, separator=":"))
+            left_out.group_by(*keys, pl.concat_str("kind", COLUMN, separator=":"))
             .agg(_COUNT)
-            .pivot("kind", index=list(WINDOW_KEYS), values="len")
+            .pivot("kind", index=list(keys), values="len")
         )
-        kernels = kernels.join(counts, on=list(WINDOW_KEYS), how="left")
+        kernels = kernels.join(counts, on=list(keys), how="left")
     invalid_values = quarantine.group_by(JOB, NODE, "metric", "kind", "cause").agg(
         _FIRST, _COUNT.alias("count")
     )
-    return Sums(kernels, invalid_values, _absent(evaluated, plan))
+    return Sums(kernels, invalid_values)
 
 
-def _statistics(name: str, plan: Plan) -> Iterator[pl.Expr]:
-    value = pl.col(name).cast(pl.Float64)
-    yield value.count().cast(pl.Int64).alias(f"n:{name}")
-    yield value.sum().alias(f"sum:{name}")
-    function = plan.outputs[name].function if name in plan.outputs else None
-    if function == "MIN":
-        yield value.min().alias(f"min:{name}")
-    elif function == "MAX":
-        yield value.max().alias(f"max:{name}")
-    elif function == "STD":
-        yield (value.var(ddof=0) * value.count()).alias(f"m2:{name}")
-
-
-def _absent(evaluated: pl.DataFrame, plan: Plan) -> pl.DataFrame:
+def count_absent(evaluated: pl.DataFrame, plan: Plan) -> pl.DataFrame:
     gaps = [name for name in plan.counted if evaluated[name].has_nulls()]
     if not gaps:
         return pl.DataFrame()

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from finitewatch.packs.catalog import Catalog
 from finitewatch.stages import names
-from finitewatch.stages.aggregate import Sums, aggregate
+from finitewatch.stages.aggregate import Sums, aggregate, count_absent
 from finitewatch.stages.evaluate import evaluate, to_records
 from finitewatch.stages.filter import Filtered, filter_invalid
 from finitewatch.stages.plan import Plan
@@ -36,6 +36,7 @@ class Outcome:
     plan: Plan
     filtered: Filtered
     sums: Sums
+    absent: pl.DataFrame
 
 
 class BatchRunner:
@@ -58,7 +59,7 @@ class BatchRunner:
             del self._plans[next(iter(self._plans))]
         evaluated = evaluate(records.hstack(_origins(arrivals)), plan)
         filtered = filter_invalid(evaluated, plan)
-        return Outcome(plan, filtered, aggregate(evaluated, filtered, plan))
+        return Outcome(plan, filtered, aggregate(filtered, plan), count_absent(evaluated, plan))
 
 
 def _origins(arrivals: Sequence[Arrival]) -> pl.DataFrame:

@@ -39,9 +39,8 @@ def non_finite_kind(value: pl.Expr) -> pl.Expr:
 
 
 def _quarantine(suspects: pl.DataFrame, dirty: list[str], plan: Plan) -> pl.DataFrame:
-    scope = plan.tracing
-    traced = [pl.coalesce(scope.lookup(name).cause, 0).alias(name) for name in dirty]
-    causes = scope.program.run(suspects, traced)
+    traced = [pl.coalesce(plan.cause(name), 0).alias(name) for name in dirty]
+    causes = plan.tracing.program.run(suspects, traced)
     flags = suspects.select(pl.col(names.invalid(name)) for name in dirty).to_numpy()
     rows, cells = np.nonzero(flags)
     values = suspects.select(pl.col(name).cast(pl.Float64) for name in dirty).to_numpy()

@@ -34,7 +34,7 @@ class Slice:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    source: Source  # of its latest records, with the latest ceilings
+    source: Source  # of its latest records, and what they left unsaid from earlier ones
     first_ns: int
     last_ns: int
     attempt: int = 0  # the latest
@@ -124,9 +124,14 @@ class Roster:
             slices = (*slices[:-1], replace(slices[-1], last_ns=at_ns))
         else:
             slices = (*slices, Slice(index, at_ns, at_ns))
-        if source.ceilings is None and job.source.ceilings is not None:
-            same_machine = source.gpu_model in (None, job.source.gpu_model)
-            source = replace(source, ceilings=job.source.ceilings) if same_machine else source
+        known = job.source
+        if source != known and source.gpu_model in (None, known.gpu_model):
+            source = replace(
+                source,
+                gpu_model=known.gpu_model,
+                variables=source.variables or known.variables,
+                ceilings=source.ceilings or known.ceilings,
+            )
         self.jobs[source.job_id] = replace(job, source=source, slices=slices[-2:])
         return index, len(slices) > 2
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 import polars as pl
 
 from finitewatch.journal.entry import Entry, EntryKind
+from finitewatch.packs.architectures import with_assumed
 from finitewatch.packs.catalog import Catalog
 from finitewatch.stages.batch import Arrival
 from finitewatch.stages.incidents.detector import Detector
@@ -155,7 +156,10 @@ class Pipeline:
             )
 
     def _take_kernels(self, entry: Entry, heard: Heard) -> None:
-        source = heard.source
+        table, source = decode_batch(entry.body), heard.source
+        before = self._roster.jobs[source.job_id].source.variables
+        variables = with_assumed(source.variables, table.column_names, before)
+        source = source if variables == source.variables else replace(source, variables=variables)
         index, pushed_out = self._roster.place(source, entry.at_ns, self._policy)
         if pushed_out:
             previous = self._roster.jobs[source.job_id].slices[0].index
@@ -164,7 +168,6 @@ class Pipeline:
             )
         first = self._ledger.next_record
         self._ledger.next_record += entry.rows
-        table = decode_batch(entry.body)
         group = f"{zlib.crc32(repr(sorted(table.column_names)).encode()):x}"
         self._tally.add_batch(Arrival(table, source, entry.at_ns, index, first, heard.entry, group))
         self._detector.hear_kernels(heard, group, entry.rows)

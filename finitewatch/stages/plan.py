@@ -1,6 +1,7 @@
 """Everything about evaluating one shape of batch that can be worked out before its rows."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +9,7 @@ import polars as pl
 
 from finitewatch.formula import tree
 from finitewatch.formula.errors import FormulaError, nearest, suggestion
-from finitewatch.formula.values import NOTHING, Type
+from finitewatch.formula.values import NOTHING, Type, Value
 from finitewatch.packs.pack import Metric
 from finitewatch.packs.rules import Rules
 from finitewatch.stages import names
@@ -17,6 +18,7 @@ from finitewatch.stages.traits import traits_expr
 from finitewatch.wire.columns import FLOPS_BY_PRECISION, QUANTITIES, TEXT_COLUMNS
 from finitewatch.wire.source import Variable
 
+_FALSE = pl.lit(False)
 _MAX_HINTS = 20
 _ALIKE = 0.8  # stricter than for syntax errors: most jobs lack most counters on purpose
 
@@ -27,13 +29,18 @@ class Output:
 
     metric: Metric
     formula: tree.Node
-    function: str | None = None
+    is_input: bool = False
 
 
 class Plan:
     def __init__(
-        self, rules: Rules, schema: Mapping[str, pl.DataType], variables: Mapping[str, Variable]
+        self,
+        rules: Rules,
+        schema: Mapping[str, pl.DataType],
+        variables: Mapping[str, Variable],
+        averaged: Iterable[str] = (),
     ) -> None:
+        """`averaged` are counters whose sums are wanted for their own sake."""
         self.rules = rules
         self.variables = rules.variables | dict(variables)
         self.faults: dict[str, str] = {}  # metric -> why it cannot be computed here
@@ -41,41 +48,44 @@ class Plan:
         self.scope = Scope(self._schema, self.variables, rules.limits)
         self.outputs: dict[str, Output] = {}
         self.exprs: dict[str, pl.Expr] = {}
-        self._compile(self.scope, self.outputs, self.exprs)
+        # For each column whose sums are kept, the aggregates that are asked of it.
+        self._functions: dict[str, set[str]] = defaultdict(set)
+        self._compile()
 
         self.renamed = {name: names.own(name) for name in self.outputs if name in self._schema}
         counters = [n for n in self._schema if n not in TEXT_COLUMNS and n not in self.outputs]
         self.counted = [*counters, *self.outputs]
         numbers = [n for n in self.outputs if self.scope.lookup(n).type is Type.NUMBER]
+        self.texts = [n for n in self.outputs if self.scope.lookup(n).type is Type.TEXT]
         # An integer without limits cannot be invalid, and profilers send those by the thousand.
         self.checked = [
             *(name for name in counters if self._schema[name].is_float() or name in rules.limits),
             *numbers,
         ]
         self.checks = [
-            (~self.scope.lookup(name).expr.is_finite()).fill_null(False).alias(names.invalid(name))
+            self.scope.lookup(name).expr.is_finite().eq_missing(_FALSE).alias(names.invalid(name))
             for name in self.checked
         ]
-        self.aggregated = list(
-            dict.fromkeys(
-                [
-                    *(name for name in counters if name in QUANTITIES or name in rules.metrics),
-                    *numbers,
-                ]
-            )
-        )
+        # Counter sets rotate, so a quantity may have to be worked out from its counters' means.
+        averaged = {*averaged, *rules.behind(QUANTITIES), *rules.metrics, *self._functions}
+        self.aggregated = [*(name for name in counters if name in averaged), *numbers]
+        self.statistics = [expr for name in self.aggregated for expr in self._statistics(name)]
         self.public = [
             *(name for name in self._schema if name not in self.outputs),
-            *(name for name, output in self.outputs.items() if output.function is None),
+            *(name for name, output in self.outputs.items() if not output.is_input),
         ]
         self.traits = self._traits()
+        self.tracing = Scope(self._schema, self.variables, rules.limits, trace=True)
+        self._traced: set[str] = set()
 
-    @cached_property
-    def tracing(self) -> Scope:
-        """The same formulas, compiled to give causes."""
-        scope = Scope(self._schema, self.variables, self.rules.limits, trace=True)
-        self._compile(scope, {}, {})
-        return scope
+    def cause(self, name: str) -> pl.Expr | None:
+        """Why a column is invalid, in `tracing`. Few ever are, so each is compiled on demand."""
+        if name in self.outputs and name not in self._traced:
+            self._traced.add(name)
+            for used in tree.names(self.outputs[name].formula):
+                self.cause(used)
+            self.tracing.define(name, self._value(self.tracing, name, self.outputs[name]))
+        return self.tracing.lookup(name).cause
 
     @cached_property
     def hints(self) -> dict[str, str]:
@@ -97,38 +107,61 @@ class Plan:
 
     def label(self, column: str) -> str:
         """The name that a column's invalid and absent values are counted under."""
-        return self.outputs[column].metric.name if column in self.outputs else column
+        return self.outputs[column].metric.label if column in self.outputs else column
 
-    def _compile(self, scope: Scope, outputs: dict[str, Output], exprs: dict[str, pl.Expr]) -> None:
+    def _compile(self) -> None:
         for name, output in self._wanted().items():
-            try:
-                value = scope.compiler.compile(output.formula)
-                if value.type is Type.TEXT and (output.function or name in QUANTITIES):
-                    raise FormulaError(
-                        "a number is needed, and this is text", output.formula.offset
-                    )
-            except FormulaError as error:  # a variable is text where the formula needs a number
-                self.faults[output.metric.name] = output.metric.fault(error)
-                value = NOTHING
-            if name in self._schema:
-                # What a record brings along wins, and the formula fills its gaps.
-                if value.type is not Type.NUMBER:
-                    continue
-                own = scope.compiler.column(names.own(name), self._schema[name])
-                value = scope.compiler.coalesce([own, value])
-            elif value.type is Type.NOTHING and output.metric.built_in:
+            # A guard's `else 0` must not stand in for a counter that a panel needs.
+            if output.metric.cell and any(map(self._lacks, tree.names(output.formula))):
                 continue
-            outputs[name], exprs[name] = output, scope.define(name, value)
+            value = self._value(self.scope, name, output)
+            if name in self._schema and value.type is not Type.NUMBER:
+                continue
+            if value.type is not Type.NOTHING or not output.metric.is_optional:
+                self.outputs[name], self.exprs[name] = output, self.scope.define(name, value)
+
+    def _lacks(self, name: str) -> bool:
+        return name not in self._schema and name not in self.outputs
+
+    def _value(self, scope: Scope, name: str, output: Output) -> Value:
+        try:
+            value = scope.compiler.compile(output.formula)
+            if value.type is Type.TEXT and (output.is_input or name in QUANTITIES):
+                raise FormulaError("a number is needed, and this is text", output.formula.offset)
+        except FormulaError as error:  # a variable is text where the formula needs a number
+            self.faults[output.metric.name] = output.metric.fault(error)
+            return NOTHING
+        if name in self._schema and value.type is Type.NUMBER:
+            # What a record brings along wins, and the formula fills its gaps.
+            own = scope.compiler.column(names.own(name), self._schema[name])
+            return scope.compiler.coalesce([own, value])
+        return value
 
     def _wanted(self) -> dict[str, Output]:
         wanted = {}
         for name, metric in self.rules.metrics.items():
-            if name in self.rules.summaries:
-                for part in self.rules.summaries[name].parts:
-                    wanted[part.name] = Output(metric, part.argument, part.function)
-            elif name not in self.rules.not_streamable:
+            if name in self.rules.not_streamable:
+                continue
+            if name not in self.rules.summaries:
                 wanted[name] = Output(metric, metric.tree)
+                continue
+            for part in self.rules.summaries[name].parts:
+                self._functions[part.column].add(part.function)
+                if part.column.startswith("_"):
+                    wanted.setdefault(part.column, Output(metric, part.argument, is_input=True))
         return wanted
+
+    def _statistics(self, name: str) -> Iterator[pl.Expr]:
+        value = pl.col(name).cast(pl.Float64)
+        yield value.count().cast(pl.Int64).alias(f"n:{name}")
+        yield value.sum().alias(f"sum:{name}")
+        functions = self._functions.get(name, ())
+        if "MIN" in functions:
+            yield value.min().alias(f"min:{name}")
+        if "MAX" in functions:
+            yield value.max().alias(f"max:{name}")
+        if "STD" in functions:
+            yield (value.var(ddof=0) * value.count()).alias(f"m2:{name}")
 
     def _traits(self) -> pl.Expr:
         countable = [key for key, name in FLOPS_BY_PRECISION.items() if name in self.rules.metrics]

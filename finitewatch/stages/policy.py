@@ -1,6 +1,6 @@
 """The bounds and times that the stages keep to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from finitewatch.stages.incidents.thresholds import Thresholds
 from finitewatch.stages.names import JOB, NODE, SLICE
@@ -23,6 +23,7 @@ _SHARES = {
 }
 # What is held back from the total, so that a job that starts late still gets its `other` rows.
 _RESERVE = 0.2
+_MAX_SUMS = 1 << 26
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,10 @@ class Policy:
     max_kernels_per_job: int = 10_000
     recent_bytes: int = 64 << 20
     thresholds: Thresholds = field(default_factory=Thresholds)
+
+    def for_cells(self, cells: int) -> "Policy":
+        """Panels give each row of the window about two sums for each of their `cells`."""
+        return replace(self, max_kernels=min(self.max_kernels, _MAX_SUMS // max(1, 2 * cells)))
 
     def series(self, family: str) -> tuple[int, int]:
         """How many series a family may have in one job, and in all."""

@@ -92,7 +92,7 @@ class Tally:
                 additions["window"].append(kernels)
                 additions["kernels"].append(kernels.select(c for c in _LIFETIME if c in kernels))
                 additions["invalid"].append(outcome.sums.invalid)
-                additions["absent"].append(outcome.sums.absent)
+                additions["absent"].append(outcome.absent)
         if self._node_rows:
             schema = [JOB, NODE, FIRST, "records", "dropped"]
             additions["nodes"].append(pl.DataFrame(self._node_rows, schema, orient="row"))

@@ -40,6 +40,10 @@ def unpack(traits: int, group: str) -> list[str]:
     return [name for name in _GROUPS[group] if traits & _BITS[group, name]]
 
 
+def pack(group: str, names: Iterable[str]) -> int:
+    return sum(_BITS[group, name] for name in names)
+
+
 def traits_expr(
     arrived: Mapping[str, str], computed: Collection[str], countable: Iterable[str]
 ) -> pl.Expr:
@@ -48,7 +52,7 @@ def traits_expr(
     parts = [
         _source(columns.FLOPS_SOURCE, flops, arrived, computed),
         _source(columns.BYTES_SOURCE, list(columns.BYTES.values()), arrived, computed),
-        pl.lit(sum(_BITS[COUNTABLE, precision] for precision in countable), pl.Int64),
+        pl.lit(pack(COUNTABLE, countable), pl.Int64),
     ]
     if columns.TIME_SOURCE in arrived:
         parts.append(_stated(columns.TIME_SOURCE))

@@ -7,6 +7,7 @@ PRECISION = "precision"
 FLOPS_SOURCE = "flops_source"
 BYTES_SOURCE = "bytes_source"
 TIME_SOURCE = "time_source"
+DISPATCH = "Dispatch_ID"  # a launch's number in a profiler's file
 
 TEXT_COLUMNS = (KERNEL, PRECISION, FLOPS_SOURCE, BYTES_SOURCE, TIME_SOURCE)
 
@@ -28,6 +29,14 @@ FLOPS_BY_PRECISION = {precision: f"flops_{precision}" for precision in PRECISION
 
 # What a roofline is made of.
 QUANTITIES = (DURATION, FLOPS, *BYTES.values(), *FLOPS_BY_PRECISION.values())
+
+# A variable, set where rocprof-compute keeps some passes in files of their own.
+PASS_FILES = "pass_files"
+
+
+def of_pass(level: str, counter: str) -> str:
+    """The column for a counter of such a file. The accumulator has the name that 2026 gives it."""
+    return f"{level}_ACCUM" if counter == "SQ_ACCUM_PREV_HIRES" else f"{level}.{counter}"
 
 
 def is_reserved(name: str) -> bool:

@@ -56,7 +56,7 @@ def test_a_second_daemon_is_told_what_is_taken(serve, tmp_path):
 def test_check_lists_metrics_as_they_were_understood(tmp_path):
     (tmp_path / "p.yaml").write_text("metrics: {a: {expr: (x)--inff}, b: {expr: MEDIAN(x)}}")
     result = finitewatch("check", "--pack", tmp_path / "p.yaml", "--format", "json")
-    assert [(m["formula"], m["skipped"]) for m in json.loads(result.stdout)["metrics"]] == [
+    assert [(m["formula"], m["analyze_only"]) for m in json.loads(result.stdout)["metrics"]] == [
         ("x - -inf", None),
         ("MEDIAN(x)", "MEDIAN cannot be merged across batches"),
     ]

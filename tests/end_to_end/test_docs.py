@@ -44,7 +44,7 @@ def test_the_example_of_tensors_prints_what_it_shows():
 
 
 def test_the_example_pack_loads():
-    assert "ipc" in catalog_of(example("docs/formulas.md", "yaml")).for_unstated.summaries
+    assert "ipc" in catalog_of(example("docs/formulas.md", "yaml")).rules_for({}).summaries
 
 
 def test_the_manual_lists_exactly_the_series_that_are_exported():

@@ -17,6 +17,7 @@ class Rig(Offline):
         self.files = RooflineFiles(
             root,
             self.board,
+            self.catalog,
             painter,
             lambda: self.now_ns / 1e9,
             interval_seconds=30,

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from finitewatch.operators.costs import cost_of
-from finitewatch.operators.events import Operator, from_trace
+from finitewatch.operators.events import Kernel, Operator, from_event
 from finitewatch.operators.records import kernel_records
 from finitewatch.watching.windows import read_events
 
@@ -17,7 +17,8 @@ H200 = Path(__file__).parents[1] / "fixtures" / "h200"
 
 
 def records_of(path):
-    operators, kernels = from_trace(json.loads(path.read_text())["traceEvents"])
+    events = [from_event(event) for event in json.loads(path.read_text())["traceEvents"]]
+    operators, kernels = ([e for e in events if type(e) is kind] for kind in (Operator, Kernel))
     records = [
         each for group in kernel_records(operators, kernels, on_device=True) for each in group
     ]

@@ -24,7 +24,7 @@ counters:
 )
 def test_a_pack_adds_to_the_built_in_ones(tmp_path, content):
     (tmp_path / "pack.yaml").write_bytes(content)
-    rules = load_catalog([tmp_path]).for_unstated
+    rules = load_catalog([tmp_path]).rules_for({"gpu_arch": "gfx90a"})
     assert {"l2_hit_ratio", "clipped", "dram_bytes"} <= rules.metrics.keys()
     assert rules.limits["clipped"] == Limits(max=1e6)
     assert rules.limits["power_watts"] == Limits(0, None, (2**47, 2**63 - 15))
@@ -63,8 +63,9 @@ def test_a_bad_pack_names_file_line_and_cause(pack, line, cause):
 def test_a_pack_for_one_architecture_leaves_others_alone():
     catalog = load_catalog()
     assert "dram_bytes" in catalog.rules_for({"gpu_arch": "gfx90a:sramecc+:xnack-"}).metrics
-    assert "dram_bytes" in catalog.rules_for({}).metrics
-    assert "dram_bytes" not in catalog.rules_for({"gpu_arch": "gfx942"}).metrics
+    assert "flops_matrix_fp8" in catalog.rules_for({"gpu_arch": "gfx941"}).metrics
+    assert "flops_fp32" not in catalog.rules_for({"gpu_arch": "gfx908"}).metrics
+    assert catalog.rules_for({"gpu_arch": "gfx1100"}).metrics.keys() == {"flops"}
 
 
 def test_metrics_that_a_stream_cannot_compute_are_listed_with_the_reason():
@@ -75,9 +76,9 @@ metrics:
   median: {expr: MEDIAN(x)}
   nested: {expr: AVG(x / fine)}
   mixed: {expr: x - AVG(x)}
-""").for_unstated
-    assert rules.summaries.keys() == {"fine", "also_fine"}
-    assert rules.not_streamable == {
+""").rules_for({})
+    assert rules.summaries.keys() - rules.not_streamable.keys() == {"fine", "also_fine"}
+    assert {name: why for name in rules.listed if (why := rules.not_streamable.get(name))} == {
         "median": "MEDIAN cannot be merged across batches",
         "nested": "it has an aggregate inside AVG",
         "mixed": "it mixes an aggregate with each record's x",

@@ -1,12 +1,13 @@
+import gzip
 import math
 
-import pyarrow as pa
+import polars as pl
 import pytest
 
 from finitewatch.readers.decimal import Decimal
 from finitewatch.readers.errors import ReadError
-from finitewatch.readers.numbers import parse_number
-from finitewatch.readers.rocprof_compute import open_workload
+from finitewatch.readers.numbers import Notation, typed
+from tests.rig.files import opened
 
 COUNTERS = """\
 Dispatch_ID,Kernel_Name,pid,obj_1,SQ_WAVES,TCC_HIT_sum,Start_Timestamp,End_Timestamp
@@ -30,7 +31,7 @@ def records(folder, content, decimal=None):
     (folder / "pmc_perf.csv").write_bytes(
         content if isinstance(content, bytes) else content.encode()
     )
-    return pa.concat_tables(open_workload(folder, decimal).tables()).to_pydict()
+    return opened(folder, decimal).records
 
 
 @pytest.mark.parametrize(
@@ -63,13 +64,17 @@ def test_a_file_as_people_save_it_gives_the_same_records(tmp_path, content):
     ],
 )
 def test_numbers(cell, expected):
-    assert repr(parse_number(cell, None, likely_point=False)) == repr(expected)
+    assert repr(typed(Notation(None).plain(pl.Series([cell])))[0]) == repr(expected)
 
 
 def test_an_added_column_of_words_is_left_out_with_a_remark(tmp_path):
     content = "Kernel_Name,Remarks,Energy\na,checked on 3 May,1\nb,,2\n"
-    assert records(tmp_path, content) == {"kernel": ["a", "b"], "Energy": [1, 2]}
-    assert "column Remarks holds text" in open_workload(tmp_path).remarks[0]
+    assert records(tmp_path, content) == {
+        "kernel": ["a", "b"],
+        "Energy": [1, 2],
+        "Dispatch_ID": [0, 1],
+    }
+    assert "column Remarks holds text" in opened(tmp_path).remarks[1]
     with pytest.raises(ReadError, match=':3: column Energy: "two" is not a number'):
         records(tmp_path, content.replace("2", "two"))
 
@@ -87,13 +92,15 @@ def test_an_ambiguous_number_names_the_option_that_settles_it(tmp_path):
     [
         ("", ":1: the file is empty"),
         (b"\x89PNG\0\xff\xfe", ":1: found no header with a Kernel_Name column"),
-        (HEADER, ":1: there is a header but no dispatch"),
+        (HEADER, ":1: there is a header but no row"),
         (COUNTERS[:-25], ":3: the row has 7 cells and the header has 8; is the file cut short"),
         (COUNTERS.replace("1024", "many"), ':2: column SQ_WAVES: "many" is not a number'),
-        (COUNTERS.replace("1024", "0x10"), ':2: column SQ_WAVES: "0x10" is not a number'),
-        (COUNTERS.replace("copy", ""), ":3: column Kernel_Name: the kernel has no name"),
+        (COUNTERS[: COUNTERS.index("b>")], ":2: a quote is never closed; is the file cut short"),
+        (COUNTERS + COUNTERS.replace("WAVES", "INSTS"), ":4: a second header with other columns"),
+        (gzip.compress(COUNTERS.encode())[:-9], r":\d: the gzip stream ends early"),
+        (COUNTERS.replace("copy", ""), ":3: column Kernel_Name: the name is missing"),
         (COUNTERS.replace("pid", "SQ_WAVES"), ":1: there are 2 columns SQ_WAVES"),
-        ("Kernel_Name,Counter_Name,Counter_Value\n", ":1: this file has a row per counter"),
+        ("Kernel_Name,Counter_Name,Counter_Value\n", ":1: there is no Dispatch_ID column"),
     ],
 )
 def test_a_bad_file_gets_its_name_line_and_cause(tmp_path, content, message):
@@ -101,7 +108,7 @@ def test_a_bad_file_gets_its_name_line_and_cause(tmp_path, content, message):
         records(tmp_path, content)
 
 
-def test_only_known_facts_are_forwarded_and_a_zero_is_no_fact(tmp_path):
+def test_only_known_facts_are_forwarded_and_a_zero_is_doubted(tmp_path):
     (tmp_path / "pmc_perf.csv").write_text(COUNTERS)
     (tmp_path / "sysinfo.csv").write_text(
         "command,hostname,gpu_model,gpu_arch,cu_per_gpu,max_sclk,max_mclk\n"
@@ -110,8 +117,11 @@ def test_only_known_facts_are_forwarded_and_a_zero_is_no_fact(tmp_path):
     (tmp_path / "roofline.csv").write_text(
         "device,HBMBw,hbmBwHigh,L2Bw,MFMAF16Flops,MFMABF16Flops\n,GB/s,,,,\n2,1.5,9,0,160,170\n3,1,1,1,1,1\n"
     )
-    capture = open_workload(tmp_path)
+    capture = opened(tmp_path)
     assert (capture.machine.node, capture.machine.gpu_model) == ("n7", "MI210")
-    assert capture.machine.variables == {"gpu_arch": "gfx90a", "cu_per_gpu": 104}
-    assert capture.ceilings.bandwidth == {"dram": 1.5e9}
-    assert capture.ceilings.compute == {"matrix_fp16": 160e9, "matrix_bf16": 170e9}
+    facts = {k: v for k, v in capture.machine.variables.items() if "empirical" not in k}
+    assert facts == {"gpu_arch": "gfx90a", "cu_per_gpu": 104, "max_sclk": 0, "pass_files": 0}
+    assert capture.machine.variables["HBMBw_empirical_peak"] == 1.5
+    assert "says that max_sclk is 0; pass --set max_sclk=VALUE" in capture.remarks[0]
+    assert capture.machine.ceilings.bandwidth == {"dram": 1.5e9}
+    assert capture.machine.ceilings.compute == {"matrix_fp16": 160e9, "matrix_bf16": 170e9}

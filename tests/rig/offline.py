@@ -100,7 +100,7 @@ class Offline(Script):
         self.pipeline = Pipeline(self.catalog, self.policy, state)
 
     def roofline(self, job_id="job"):
-        return roofline_report(self.snapshot(), job_id)
+        return roofline_report(self.snapshot(), job_id, self.catalog)
 
     def records(self, which, job_id="job"):
         return records_of(self.snapshot().recent[which], which, job_id, 0)

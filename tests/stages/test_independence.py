@@ -96,7 +96,7 @@ def results(pipeline, notices, with_incidents=True):
         for sample in scrape(snapshot, CATALOG, POLICY).all
         if sample.name.startswith("finitewatch_")
     }
-    rooflines = {job_id: roofline_report(snapshot, job_id) for job_id in snapshot.jobs}
+    rooflines = {job_id: roofline_report(snapshot, job_id, CATALOG) for job_id in snapshot.jobs}
     # An incident is logged as it stands at the end of a pass.
     logged = sorted(repr(notice) for notice in notices if notice.cause != "incident")
     return flat([samples, rooflines, list_jobs(snapshot), logged])

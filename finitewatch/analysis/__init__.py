@@ -1,0 +1,1 @@
+"""A whole capture through the stages, with no daemon."""

@@ -1,0 +1,47 @@
+"""What `analyze` gives for a job of the daemon."""
+
+import polars as pl
+
+from finitewatch.analysis.choice import chosen
+from finitewatch.analysis.report import Json, Values, report_of
+from finitewatch.analysis.selection import By, Selection, SelectionError, matches
+from finitewatch.packs.catalog import Catalog
+from finitewatch.stages.names import FIRST, JOB, SLICE
+from finitewatch.stages.quantities import completed
+from finitewatch.stages.state import Snapshot
+from finitewatch.stages.totals import merge_rows
+from finitewatch.wire.columns import KERNEL
+
+_MAX_VALUES = 200_000
+
+
+def job_report(snapshot: Snapshot, job_id: str, catalog: Catalog, selection: Selection) -> Json:
+    """Over the job's window, of the metrics that merge across batches."""
+    source = snapshot.jobs[job_id].source
+    rules = catalog.rules_for(source.variables)
+    rows = snapshot.tables["window"].filter(pl.col(JOB) == job_id).drop(JOB, SLICE)
+    kernels = [name for name in rows[KERNEL].unique() if name is not None]
+    if selection.kernels:
+        kernels = [name for name in kernels if matches(name, selection.kernels)]
+        rows = rows.filter(pl.col(KERNEL).is_in(pl.Series(kernels, dtype=pl.String).implode()))
+    if rows.is_empty():
+        raise SelectionError(f"job {job_id!r} has no records of such kernels")
+    if selection.by is By.ALL:
+        rows = rows.with_columns(pl.lit(By.ALL.value).alias(KERNEL))
+    rows = rows[[each.name for each in rows if each.name == KERNEL or each.count()]]
+    rows = completed(merge_rows(rows, [KERNEL]).sort(FIRST), rules, source.variables)
+    columns = [name[2:] for name in rows.columns if name.startswith("n:") and name[2] != "_"]
+    names = [n for n in chosen(rules, columns, selection.metrics) if n not in rules.not_streamable]
+    if rows.height * len(names) > _MAX_VALUES:
+        raise SelectionError(
+            f"that is more than {_MAX_VALUES:,} values; choose fewer kernels or metrics"
+        )
+    values = Values(rows, rules, source.variables, names)
+    invalid = snapshot.tables["invalid"].filter(pl.col(JOB) == job_id)
+    invalid = invalid.group_by("metric", "kind", "cause").agg(pl.col("count").sum())
+    report = report_of(values, rules, [{"group": name} for name in rows[KERNEL]], invalid)
+    return report | {
+        "gpu_model": source.gpu_model,
+        "launches": int(rows["launches"].sum()),
+        "kernels": len(kernels),
+    }

@@ -1,0 +1,117 @@
+"""The options of the commands that read profiler files, and how those commands read them."""
+
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from finitewatch.cli.terminal import fail
+from finitewatch.readers.decimal import Decimal
+from finitewatch.readers.errors import ReadError
+from finitewatch.readers.files import Progress
+from finitewatch.wire.limits import MAX_NAME_CHARS
+from finitewatch.wire.source import Variable
+
+if TYPE_CHECKING:
+    from finitewatch.readers.capture import Capture, Reading
+
+CapturePath = Annotated[
+    Path | None,
+    typer.Argument(metavar="[PATH]", help="A profiler's file or folder.", show_default=False),
+]
+DecimalOption = Annotated[
+    Decimal | None,
+    typer.Option("--decimal", help="The decimal mark, for a file that leaves it in doubt."),
+]
+Facts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="VAR=VALUE", help="Give or override a fact, such as max_sclk. Repeatable."
+    ),
+]
+Kernels = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--kernel", "-k", metavar="TEXT", help="Only kernels whose name has this. Repeatable."
+    ),
+]
+
+_BYTES_WORTH_A_BAR = 8 << 20
+_TEXT_FACTS = ("gpu_arch", "gpu_model")
+
+
+def parse_facts(settings: Sequence[str] | None) -> dict[str, Variable]:
+    from finitewatch.readers.amd.machine import FACTS
+
+    facts: dict[str, Variable] = {}
+    for setting in settings or ():
+        name, _, text = (part.strip() for part in setting.partition("="))
+        name = name.removeprefix("$")
+        if not (name.isidentifier() and text and text.isprintable()):
+            fail(f"--set takes VAR=VALUE, such as max_sclk=1700, not {setting!r:.80}")
+        if max(len(name), len(text)) > MAX_NAME_CHARS:
+            fail(f"--set takes names and values of at most {MAX_NAME_CHARS} characters")
+        try:
+            value = float(text)
+        except ValueError:
+            value = None
+        if name in _TEXT_FACTS or (value is None and name not in FACTS):
+            facts[name] = text
+        elif value is None or not math.isfinite(value):
+            fail(f"--set {name}: {text!r} is no finite number")
+        else:
+            facts[name] = int(value) if value.is_integer() and abs(value) < 2**53 else value
+    return facts
+
+
+def one_source(path: Path | None, job_id: str | None, **of_files: object) -> None:
+    if (path is None) == (job_id is None):
+        fail("name a profiler's file or folder, or else a daemon's job with --job-id")
+    if job_id is not None and (given := [name for name, value in of_files.items() if value]):
+        fail(f"--{given[0]} goes with a PATH; a job has the daemon's packs and its own facts")
+
+
+@contextmanager
+def opened(
+    path: Path, decimal: Decimal | None, settings: Sequence[str] | None
+) -> Iterator[tuple["Capture", "Reading"]]:
+    """Bad input, in the files or in what is asked of them, ends the command here."""
+    from finitewatch.analysis.selection import SelectionError
+    from finitewatch.readers.capture import Reading
+    from finitewatch.readers.folders import find_captures, open_together
+    from finitewatch.settings.yaml_file import SettingsError
+
+    reading = Reading(decimal, parse_facts(settings))
+    try:
+        found = find_captures(path, reading)
+        size = size_of(file for each in found for file in each.files)
+        with progress_bar("reading", size) as progress:
+            reading = replace(reading, progress=progress)
+            yield open_together(found, reading), reading
+    except (ReadError, SettingsError) as error:
+        fail(error)
+    except SelectionError as error:
+        fail(f"{path}: {error}")
+
+
+def size_of(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files if file.exists())
+
+
+@contextmanager
+def progress_bar(doing: str, total: int) -> Iterator[Progress | None]:
+    if total < _BYTES_WORTH_A_BAR or not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (doing, progress.BarColumn(), progress.DownloadColumn(), progress.TimeElapsedColumn())
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(doing, total=total)
+        yield lambda size: bar.advance(task, size)

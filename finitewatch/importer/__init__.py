@@ -1,0 +1,1 @@
+"""Takes profilers' files to the daemon, once each."""

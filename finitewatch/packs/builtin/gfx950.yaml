@@ -1,0 +1,29 @@
+# MI350X and MI355X.
+
+architectures: [gfx950]
+
+metrics:
+  flops_matrix_fp8: {unit: FLOP, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_F8}
+  flops_matrix_fp4:
+    unit: FLOP
+    description: One counter holds fp6 and fp4, which have the same peak.
+    expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_F6F4
+  l1_bytes: {unit: bytes, expr: 128 * l1_requests}
+  l2_bytes:
+    unit: bytes
+    description: >-
+      A read fetches a line of 128 bytes, and a write carries 64. With these sizes a copy of known
+      size comes out right, and with one size for both it does not.
+    expr: >-
+      128 * TCP_TCC_READ_REQ_sum + 64 * (TCP_TCC_WRITE_REQ_sum + TCP_TCC_ATOMIC_WITH_RET_REQ_sum +
+      TCP_TCC_ATOMIC_WITHOUT_RET_REQ_sum)
+  dram_bytes:
+    unit: bytes
+    description: >-
+      Reads are counted by size. Early captures count only those of 32 bytes apart, and the rest are
+      taken as whole lines of 128, which is right for a copy of known size. TCC_BUBBLE reads 0
+      here, so the rule for gfx942 would halve them.
+    expr: >-
+      COALESCE(64 * TCC_EA0_RDREQ_64B_sum + 128 * TCC_EA0_RDREQ_128B_sum,
+      128 * (TCC_EA0_RDREQ_sum - TCC_EA0_RDREQ_32B_sum))
+      + 32 * TCC_EA0_RDREQ_32B_sum + 32 * TCC_EA0_WRREQ_sum + 32 * TCC_EA0_WRREQ_64B_sum

@@ -1,0 +1,1 @@
+"""What the reader of Nsight Compute's files is made of."""

@@ -1,0 +1,24 @@
+"""Profiler files, read whole."""
+
+from types import SimpleNamespace
+
+import polars as pl
+
+from finitewatch.readers.capture import Reading
+from finitewatch.readers.folders import find_captures, open_together
+
+
+def opened(path, decimal=None, **facts):
+    reading = Reading(decimal, facts)
+    capture = open_together(find_captures(path, reading), reading)
+    frame = pl.concat(map(pl.DataFrame, capture.tables), how="diagonal_relaxed")
+    records = frame.to_dict(as_series=False)
+    return SimpleNamespace(machine=capture.machine, records=records, remarks=reading.remarks)
+
+
+def written(folder, files):
+    """Returns the path of the first."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / next(iter(files))
