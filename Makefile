@@ -1,6 +1,6 @@
 PYTHON ?= python3
 .DEFAULT_GOAL := help
-.PHONY: help demo test gpu bench-watching test-install lint format clean
+.PHONY: help demo test gpu bench-watching bench-analyze test-install lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -18,6 +18,9 @@ bench-watching: .venv/installed ## Measure the cost of a watched step, census an
 	.venv/bin/python benchmarks/tensors.py
 	.venv/bin/python benchmarks/step.py
 	.venv/bin/python benchmarks/outage.py
+
+bench-analyze: .venv/installed ## Measure analyze with AMD's panels (needs ../shared/captures)
+	.venv/bin/python benchmarks/analyze.py ../shared/captures
 
 test-install: .venv/installed ## Install the last commit from a wheel and from git, and run each demo
 	bash .ci/try-install .venv/bin/python

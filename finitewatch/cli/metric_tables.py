@@ -114,7 +114,7 @@ def _number(row: Json) -> str:
     if value is None:
         return SPELLED.get(row["verdict"], "-")
     if abs(value) >= 1e15 or abs(value) < 1000:
-        return f"{value:.4g}"
+        return f"{value + 0.0:.4g}"
     return f"{value:,.0f}"
 
 

@@ -45,6 +45,11 @@ def print_roofline(report: Json) -> None:
     terminal.say(captions.provenance(report).replace("UTC. ", "UTC.\n") + " F/B: FLOPs per byte.")
     if coverage := captions.coverage(report):
         terminal.say(coverage)
+    counted = [set(k["missing_precisions"]) for k in kernels if k["mean_flops"] is not None]
+    if missing := sorted(set().union(*counted)):
+        terminal.say(f"Not counted, so FLOPs may be too low: {', '.join(missing)}.")
+    if report["ceilings"]:
+        terminal.say(f"Roof: {report['ceilings']['origin'] or 'as declared'}.")
     if any(point["above_roof"] for kernel in kernels for point in kernel["levels"].values()):
         terminal.say("Above 100%: the roof was measured low, or the bytes came from a cache.")
     for reason, where, names in captions.exclusions(kernels):

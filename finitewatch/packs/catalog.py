@@ -93,7 +93,7 @@ class Catalog:
         named.update(name for panels in self.panels for name in panels.architectures)
         counts = {name: 1 for panels in self.panels for name in panels.counts}
         yield self.rules_for(counts)
-        for name in sorted(named):
+        for name in sorted({re.sub(r"[?*]|\[.*\]", "2", pattern) for pattern in named}):
             yield self.rules_for({**counts, STATED: name})
             if any(pack.architectures and not pack.built_in for pack in self.packs):
                 yield self.rules_for({**counts, ASSUMED: name})

@@ -31,7 +31,7 @@ def canonical(name: str) -> str:
         return re.sub("_(SUM|AVR|MIN|MAX)$", lambda found: found[0].lower(), name.upper())
     if is_nvidia_counter(name) and name.isupper():
         return name.lower()
-    return _OURS.get(name.lower(), name)
+    return _OURS.get(re.sub("[ -]", "_", name.lower()), name)
 
 
 def names_fault(counters: Iterable[str]) -> str | None:

@@ -92,7 +92,7 @@ def _numbers(
     """Cells of words, such as a cache's configuration, are left out."""
     cells = cells.with_columns(
         pl.col("text")
-        .str.replace(r"\s*(\{\d+\}|\s\(.*\))$", "")  # the count or the values of the instances
+        .str.replace(r"\s*(\{\d+\}|(^|\s)\(.*\))$", "")  # the count or the values of the instances
         # A raw page prints scaled values with six digits and a point, in every locale.
         .str.replace(r"^(-?\d+\.\d{6})$", "${1}e0")
     )

@@ -9,7 +9,7 @@ http: 127.0.0.1:19411
 insecure: false
 # The default is $XDG_STATE_HOME/finitewatch, or ~/.local/state/finitewatch.
 data_dir: /var/lib/finitewatch
-# Metric packs, or folders of them, on top of the built-in ones.
+# Metric packs, or folders of them or of AMD's panels, on top of the built-in ones.
 packs: []
 
 journal:
@@ -58,6 +58,7 @@ roofline:
   # Rooflines and metric values cover between half of this and all of it.
   window_seconds: 600
   # Kernels with sums of their own in each half of a window: in all, and in one job.
+  # AMD's panels have thousands of sums for each kernel, and lower the first.
   max_kernels: 200000
   max_kernels_per_job: 10000
   # Dated snapshots kept for each job, beside latest.json and latest.svg.

@@ -4,6 +4,9 @@
 # Compute 2025.3 counts it; older tools give half of that. A standard report has only instructions
 # per cycle, which are multiplied out. Tensor instructions differ in size by a factor of 64, so only
 # the `ops_path` counters give tensor FLOPs.
+#
+# Precisions that only later chips have are in packs of their own, or older chips would seem to have
+# left them uncounted. `sm_` is an NVIDIA GPU that has not said which it is.
 
 architectures: ["sm_*"]
 
@@ -61,35 +64,12 @@ metrics:
       smsp__sass_thread_inst_executed_op_hmul_pred_on.sum.per_cycle_elapsed + 4 *
       smsp__sass_thread_inst_executed_op_hfma_pred_on.sum.per_cycle_elapsed) * sm_clock *
       duration_ns / 1e9)
-  flops_matrix_fp64:
-    unit: FLOP
-    expr: sm__ops_path_tensor_src_fp64.sum
-  flops_matrix_tf32:
-    unit: FLOP
-    expr: sm__ops_path_tensor_src_tf32_dst_fp32.sum
-  flops_matrix_bf16:
-    unit: FLOP
-    expr: sm__ops_path_tensor_src_bf16_dst_fp32.sum
   flops_matrix_fp16:
     unit: FLOP
     expr: >-
       COALESCE(sm__ops_path_tensor_src_fp16.sum, sm__ops_path_tensor_src_fp16_dst_fp16.sum +
       sm__ops_path_tensor_src_fp16_dst_fp32.sum, sm__ops_path_tensor_src_fp16_dst_fp16.sum +
       sm__ops_path_tensor_src_fp16_bf16_tf32_dst_fp32.sum)
-  flops_matrix_fp8:
-    unit: FLOP
-    description: B200 has one counter for fp8, fp6 and the fp4 that runs at their rate.
-    expr: >-
-      COALESCE(sm__ops_path_tensor_src_fp8.sum, sm__ops_path_tensor_src_fp8_dst_fp16.sum +
-      sm__ops_path_tensor_src_fp8_dst_fp32.sum, sm__ops_path_tensor_src_fp4_fp6_fp8_dst_fp16.sum +
-      sm__ops_path_tensor_src_fp4_fp6_fp8_dst_fp32.sum)
-  flops_matrix_fp6:
-    unit: FLOP
-    expr: >-
-      sm__ops_path_tensor_src_fp4_fp6_dst_fp16.sum + sm__ops_path_tensor_src_fp4_fp6_dst_fp32.sum
-  flops_matrix_fp4:
-    unit: FLOP
-    expr: sm__ops_path_tensor_src_fp4_dst_fp32.sum
   tensor_instructions:
     unit: instructions
     expr: sm__inst_executed_pipe_tensor.sum
@@ -116,8 +96,8 @@ metrics:
   dram_throughput:
     unit: "%"
     expr: >-
-      COALESCE(AVG(gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed),
-      AVG(dram__throughput.avg.pct_of_peak_sustained_elapsed))
+      COALESCE(gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed,
+      dram__throughput.avg.pct_of_peak_sustained_elapsed)
   tensor_utilization:
     unit: "%"
     expr: AVG(sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed)

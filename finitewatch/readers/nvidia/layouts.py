@@ -125,6 +125,8 @@ class _Table:
             self._metrics = [Metric(m.name, units.get(i) or m.unit) for i, m in self._wide.items()]
             return
         if not re.fullmatch(r"\d[\d.,]*", first):
+            if len(cells) >= max(self._width, 2) and cells[1].isdigit() and cells[self._kernel]:
+                raise ReadError(f"{self._path}:{number}: {first!r:.40} is no launch's ID")
             return
         if len(cells) < self._width:
             has_process = len(cells) > self._kernel and cells[1].isdigit()

@@ -1,0 +1,17 @@
+# For `rocprofv3 -i`: all that the built-in packs need on a gfx90a. Each group fits one pass.
+# The groups take turns every 7 launches, an odd number so that few training loops keep step with it.
+jobs:
+  - pmc_group_interval: 7
+    pmc_groups:
+      - [SQ_INSTS_VALU_ADD_F16, SQ_INSTS_VALU_MUL_F16, SQ_INSTS_VALU_TRANS_F16,
+         SQ_INSTS_VALU_FMA_F16, SQ_INSTS_VALU_ADD_F32, SQ_INSTS_VALU_MUL_F32,
+         SQ_INSTS_VALU_TRANS_F32, SQ_INSTS_VALU_FMA_F32, TCC_EA_RDREQ_sum, TCC_EA_RDREQ_32B_sum,
+         TCC_EA_WRREQ_sum, TCC_EA_WRREQ_64B_sum, TCP_TCC_READ_REQ_sum, TCP_TCC_WRITE_REQ_sum,
+         TCP_TCC_ATOMIC_WITH_RET_REQ_sum, TCP_TCC_ATOMIC_WITHOUT_RET_REQ_sum]
+      - [SQ_INSTS_VALU_ADD_F64, SQ_INSTS_VALU_MUL_F64, SQ_INSTS_VALU_TRANS_F64,
+         SQ_INSTS_VALU_FMA_F64, SQ_INSTS_VALU_MFMA_MOPS_F16, SQ_INSTS_VALU_MFMA_MOPS_BF16,
+         SQ_INSTS_VALU_MFMA_MOPS_F32, SQ_INSTS_VALU_MFMA_MOPS_F64, TCP_TOTAL_CACHE_ACCESSES_sum]
+      - [SQ_LDS_IDX_ACTIVE, SQ_LDS_BANK_CONFLICT, TCC_HIT_sum, TCC_MISS_sum]
+      - [SQ_ACTIVE_INST_VALU, SQ_ACTIVE_INST_SCA, SQ_VALU_MFMA_BUSY_CYCLES,
+         SQ_THREAD_CYCLES_VALU, SQ_INSTS, SQ_BUSY_CU_CYCLES, SQ_WAVE_CYCLES, SQ_WAIT_ANY,
+         GRBM_GUI_ACTIVE]
