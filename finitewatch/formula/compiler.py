@@ -16,6 +16,7 @@ from finitewatch.formula import functions, operators, tree
 from finitewatch.formula.errors import FormulaError
 from finitewatch.formula.grammar import is_aggregate
 from finitewatch.formula.program import Program
+from finitewatch.formula.summaries import quantile_of
 from finitewatch.formula.values import (
     NOTHING,
     Cause,
@@ -147,7 +148,7 @@ class Compiler:
     def _call(self, node: tree.Call, values: list[Value]) -> Value:
         name, program, x = node.function, self._program, values[0]
         digits = _digits(node) if name == "ROUND" else 0
-        quantile = _quantile(node) if name == "QUANTILE" else 0.0
+        quantile = quantile_of(node) or 0.0
         if name == "SUM_PRESENT":
             values = [value for value in values if value.type is not Type.NOTHING]
             if not values:
@@ -250,10 +251,3 @@ def _digits(call: tree.Call) -> int:
         f"the digits of ROUND must be a whole number from 0 to {_MAX_ROUND_DIGITS}",
         call.operands[1].offset,
     )
-
-
-def _quantile(call: tree.Call) -> float:
-    argument = call.operands[1]
-    if isinstance(argument, tree.Number) and 0 <= argument.value <= 1:
-        return float(argument.value)
-    raise FormulaError("the second argument of QUANTILE must be from 0 to 1", argument.offset)

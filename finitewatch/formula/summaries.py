@@ -7,6 +7,7 @@ outer formula that divides the two totals when someone asks.
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
+from finitewatch.formula.errors import FormulaError
 from finitewatch.formula.grammar import is_aggregate
 from finitewatch.formula.tree import Branch, Call, Name, Node, Number, rewrite
 
@@ -92,13 +93,18 @@ def split_summary(tree: Node, column_for: Callable[[Node], str]) -> Summary:
     def extract(node: Node) -> Node | None:
         if not isinstance(node, Call) or not is_aggregate(node):
             return None
-        argument, *more = node.operands
-        quantile = float(more[0].value) if more and isinstance(more[0], Number) else 0.5
-        is_quantile = node.function in ("MEDIAN", "QUANTILE")
-        part = Part(
-            node.function, column_for(argument), argument, quantile if is_quantile else None
-        )
+        argument = node.operands[0]
+        part = Part(node.function, column_for(argument), argument, quantile_of(node))
         return Name(parts.setdefault(part.name, part).name, offset=node.offset)
 
     outer = rewrite(tree, extract)
     return Summary(outer, tuple(parts.values()))
+
+
+def quantile_of(call: Call) -> float | None:
+    if call.function != "QUANTILE":
+        return 0.5 if call.function == "MEDIAN" else None
+    argument = call.operands[1]
+    if isinstance(argument, Number) and 0 <= argument.value <= 1:
+        return float(argument.value)
+    raise FormulaError("the second argument of QUANTILE must be from 0 to 1", argument.offset)

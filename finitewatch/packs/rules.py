@@ -74,7 +74,10 @@ def merge(packs: Sequence[Pack]) -> Rules:
         if whole.limits:
             rules.limits[whole.name] = whole.limits.over(rules.limits.get(whole.name, Limits()))
         for metric, its_uses in _separated(whole, uses[whole.name], rules):
-            _add(rules, metric, its_uses, columns.setdefault(metric.label, {}))
+            try:
+                _add(rules, metric, its_uses, columns.setdefault(metric.label, {}))
+            except FormulaError as error:
+                raise SettingsError(whole.fault(error)) from None
     return rules
 
 
