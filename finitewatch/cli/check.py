@@ -13,6 +13,7 @@ def check(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Check a config and packs as the daemon would, and list their metrics."""
+    from finitewatch.formula.parser import parse
     from finitewatch.formula.printer import show
 
     _, catalog = options.load_settings(config, packs=packs, insecure=insecure)
@@ -22,7 +23,7 @@ def check(
         {
             "metric": metric.name,
             "unit": metric.unit or None,
-            "formula": show(metric.tree),
+            "formula": show(parse(metric.formula)),
             "analyze_only": why,
         }
         for metric, why in own or every

@@ -59,9 +59,10 @@ def _gauges(snapshot: Snapshot, catalog: Catalog, share: int) -> Iterator[Gauge]
         if not any(map(window.has_input, rules.metrics)) or not names:
             continue
         place = pl.col("_order").rank("dense").over(JOB)
+        is_named = (place < share // len(names)) | (pl.col(KERNEL).n_unique().over(JOB) == 1)
         rows = (
             rows.join(named, on=[JOB, KERNEL], how="left")
-            .with_columns(pl.when(place < share // len(names)).then(KERNEL).alias(KERNEL))
+            .with_columns(pl.when(is_named).then(KERNEL).alias(KERNEL))
             .drop(SLICE, "_order")
         )
         rows = completed(merge_rows(rows, [JOB, KERNEL]).sort(FIRST), rules, variables)
