@@ -8,7 +8,7 @@ import polars as pl
 
 from finitewatch.analysis.choice import chosen
 from finitewatch.analysis.report import Json, capture_report, remarks_on
-from finitewatch.analysis.selection import By, Selection, SelectionError
+from finitewatch.analysis.selection import By, Selection, SelectionError, matches
 from finitewatch.analysis.tally import tally
 from finitewatch.formula.errors import suggestion
 from finitewatch.packs import architectures
@@ -39,6 +39,8 @@ def catalog_for(
     for meant in (pack.architectures for pack in packs if not pack.built_in):
         if stated and meant and not architectures.fits(stated, meant):
             reading.remark(f"a pack for {', '.join(meant)} does not apply to this {stated}")
+    if stated and not any(architectures.fits(stated, pack.architectures) for pack in packs):
+        reading.remark(f"no built-in pack is for a {stated}")
     catalog = Catalog(packs, panels, norm)
     known = {*FACTS, *_OTHER_FACTS, *catalog.used_variables} if reading.facts else set()
     for name in reading.facts.keys() - known:
@@ -75,6 +77,14 @@ def roofline(
     )
     rows = tallied.sums.with_columns(pl.Series(KERNEL, tallied.groups.labels))
     report = report_of(rows, source, catalog)
+    if not report["ceilings"]:
+        known = [gpu.name for pack in catalog.packs for gpu in pack.gpus]
+        alike = [name for name in known if machine.gpu_model and matches(name, [machine.gpu_model])]
+        near = f"; there are {', '.join(alike)}" if alike else ""
+        which = repr(machine.gpu_model) if machine.gpu_model else "an unnamed GPU"
+        reading.remark(
+            f"no roof is known for {which}; --set gpu_model=NAME or a pack gives one{near}"
+        )
     report["warnings"] = reading.remarks + remarks_on(tallied) + report["warnings"]
     return report
 

@@ -7,7 +7,7 @@ from finitewatch.analysis.report import Json, Values, report_of
 from finitewatch.analysis.selection import By, Selection, SelectionError, matches
 from finitewatch.packs.catalog import Catalog
 from finitewatch.stages.names import FIRST, JOB, SLICE
-from finitewatch.stages.quantities import completed
+from finitewatch.stages.pooling import pooled
 from finitewatch.stages.state import Snapshot
 from finitewatch.stages.totals import merge_rows
 from finitewatch.wire.columns import KERNEL
@@ -26,10 +26,9 @@ def job_report(snapshot: Snapshot, job_id: str, catalog: Catalog, selection: Sel
         rows = rows.filter(pl.col(KERNEL).is_in(pl.Series(kernels, dtype=pl.String).implode()))
     if rows.is_empty():
         raise SelectionError(f"job {job_id!r} has no records of such kernels")
-    if selection.by is By.ALL:
-        rows = rows.with_columns(pl.lit(By.ALL.value).alias(KERNEL))
     rows = rows[[each.name for each in rows if each.name == KERNEL or each.count()]]
-    rows = completed(merge_rows(rows, [KERNEL]).sort(FIRST), rules, source.variables)
+    group = pl.lit(By.ALL.value).alias(KERNEL) if selection.by is By.ALL else pl.col(KERNEL)
+    rows = pooled(merge_rows(rows, [KERNEL]), [group], rules, source.variables).sort(FIRST)
     columns = [name[2:] for name in rows.columns if name.startswith("n:") and name[2] != "_"]
     names = [n for n in chosen(rules, columns, selection.metrics) if n not in rules.not_streamable]
     if rows.height * len(names) > _MAX_VALUES:

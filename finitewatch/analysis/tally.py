@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 
 from finitewatch.analysis.groups import GROUP, Groups
-from finitewatch.analysis.selection import Selection, SelectionError
+from finitewatch.analysis.selection import By, Selection, SelectionError
 from finitewatch.packs.architectures import with_assumed
 from finitewatch.packs.catalog import Catalog
 from finitewatch.packs.rules import Rules
@@ -21,6 +21,7 @@ from finitewatch.stages.aggregate import aggregate
 from finitewatch.stages.evaluate import evaluate, to_records
 from finitewatch.stages.filter import filter_invalid
 from finitewatch.stages.plan import Plan
+from finitewatch.stages.pooling import pooled
 from finitewatch.stages.quantities import completed
 from finitewatch.stages.totals import merge_rows
 from finitewatch.stages.window import Window
@@ -52,7 +53,11 @@ def tally(
     selection: Selection,
     choose: Choose,
 ) -> Tallied:
-    groups, first = Groups(selection), _Round()
+    groups = Groups(selection)
+    # Panels have thousands of sums, and none that needs the kernels kept apart.
+    first = _Round(
+        by_kernel=selection.by is By.ALL and bool(selection.metrics or not catalog.panels)
+    )
     columns: dict[str, None] = {}
     held: list[pl.DataFrame] = []
     known = variables
@@ -75,7 +80,7 @@ def tally(
             later = rules.behind(name for name in needed if rules.rounds.get(name))
             held.append(records[[n for n in records.columns if n in later or n in _CARRIED]])
     groups.check_any()
-    sums, invalid = completed(first.sums(), rules.only(needed), known), first.invalid
+    sums, invalid = first.sums(rules.only(needed), known), first.invalid
     for number in range(1, max(rules.rounds.get(name, 0) for name in needed) + 1):
         own = [name for name in needed if rules.rounds.get(name) == number]
         sums = _go_on(sums, invalid, pl.concat(held, how="diagonal_relaxed"), rules, known, own)
@@ -89,7 +94,8 @@ _CARRIED = (GROUP, KERNEL, names.RECORD)
 class _Round:
     """One pass over the records."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, by_kernel: bool = False) -> None:
+        self._keys = [GROUP, KERNEL] if by_kernel else [GROUP]
         self.invalid: list[pl.DataFrame] = []
         self._sums: list[pl.DataFrame] = []
         self._kept: list[pl.DataFrame] = []
@@ -110,15 +116,19 @@ class _Round:
         origin = (pl.lit(None, pl.UInt8).alias(n) for n in _UNUSED)
         evaluated = evaluate(records.with_columns(origin), plan)
         filtered = filter_invalid(evaluated, plan)
-        sums = aggregate(filtered, plan, [GROUP])
+        sums = aggregate(filtered, plan, self._keys)
         self._sums.append(sums.kernels)
         self.invalid.append(sums.invalid.select("metric", "kind", "cause", "count"))
         self._keep(filtered.clean, plan)
         if sum(frame.height * frame.width for frame in self._sums[1:]) > 4 * _CELLS_PER_FRAME:
             self._sums = [self._merged()]
 
-    def sums(self) -> pl.DataFrame:
-        sums = self._merged().sort(GROUP)
+    def sums(self, rules: Rules, variables: dict[str, Variable]) -> pl.DataFrame:
+        if KERNEL in self._keys:
+            sums = pooled(self._merged().drop(KERNEL), [pl.col(GROUP)], rules, variables)
+        else:
+            sums = completed(self._merged(), rules, variables)
+        sums = sums.sort(GROUP)
         if not self._of_kept:
             return sums
         kept = pl.concat(self._kept, how="diagonal_relaxed").group_by(GROUP)
@@ -130,7 +140,7 @@ class _Round:
     def _merged(self) -> pl.DataFrame:
         if len(self._sums) == 1:
             return self._sums[0]
-        return merge_rows(pl.concat(self._sums, how="diagonal_relaxed"), [GROUP])
+        return merge_rows(pl.concat(self._sums, how="diagonal_relaxed"), self._keys)
 
     def _keep(self, clean: pl.DataFrame, plan: Plan) -> None:
         kept = {GROUP: None}
@@ -170,7 +180,9 @@ def _go_on(
     this.add(records, rules, variables, [n for n in behind - set(known) if n in rules.metrics])
     labels = [rules.metrics[name].label for name in own]
     invalid += [frame.filter(pl.col("metric").is_in(labels)) for frame in this.invalid]
-    return sums.hstack([column for column in this.sums() if column.name not in sums])
+    return sums.hstack(
+        [column for column in this.sums(rules.only(own), variables) if column.name not in sums]
+    )
 
 
 def _frames(tables: Iterable[pa.Table]) -> Iterator[pl.DataFrame]:

@@ -71,7 +71,8 @@ def parse_facts(settings: Sequence[str] | None) -> dict[str, Variable]:
 
 def one_source(path: Path | None, job_id: str | None, **of_files: object) -> None:
     if (path is None) == (job_id is None):
-        fail("name a profiler's file or folder, or else a daemon's job with --job-id")
+        both = ", not both" * (path is not None)
+        fail(f"name a profiler's file or folder, or else a daemon's job with --job-id{both}")
     if job_id is not None and (given := [name for name, value in of_files.items() if value]):
         fail(f"--{given[0]} goes with a PATH; a job has the daemon's packs and its own facts")
 

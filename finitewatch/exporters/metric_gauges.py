@@ -10,7 +10,7 @@ from finitewatch.packs.catalog import Catalog
 from finitewatch.packs.rules import Rules
 from finitewatch.stages.names import FIRST, JOB, SLICE
 from finitewatch.stages.policy import Policy
-from finitewatch.stages.quantities import completed
+from finitewatch.stages.pooling import pooled
 from finitewatch.stages.state import Snapshot
 from finitewatch.stages.totals import merge_rows
 from finitewatch.stages.window import Window, verdict
@@ -60,12 +60,9 @@ def _gauges(snapshot: Snapshot, catalog: Catalog, share: int) -> Iterator[Gauge]
             continue
         place = pl.col("_order").rank("dense").over(JOB)
         is_named = (place < share // len(names)) | (pl.col(KERNEL).n_unique().over(JOB) == 1)
-        rows = (
-            rows.join(named, on=[JOB, KERNEL], how="left")
-            .with_columns(pl.when(is_named).then(KERNEL).alias(KERNEL))
-            .drop(SLICE, "_order")
-        )
-        rows = completed(merge_rows(rows, [JOB, KERNEL]).sort(FIRST), rules, variables)
+        rows = merge_rows(rows.drop(SLICE), [JOB, KERNEL]).join(named, [JOB, KERNEL], "left")
+        keys = [pl.col(JOB), pl.when(is_named).then(KERNEL).alias(KERNEL)]
+        rows = pooled(rows, keys, rules, variables).sort(FIRST)
         results, groups = Window(rows, rules, variables).results(names), rows[JOB, KERNEL].rows()
         for name in names:
             result, unit = results[name], rules.metrics[name].unit
@@ -82,5 +79,7 @@ def _in_order_of_claim(rules: Rules) -> list[str]:
         rules.metrics[name]
         for name in rules.listed
         if name not in QUANTITIES and name not in rules.not_streamable
+        # Prometheus can work out the rates from the kernels' counters.
+        if not (rules.metrics[name].built_in and set(rules.uses[name]) <= set(QUANTITIES))
     ]
     return [m.name for m in sorted(metrics, key=lambda m: (m.cell is not None, m.built_in))]

@@ -18,11 +18,17 @@ class Part:
     column: str  # its input, which the aggregates of one metric share
     argument: Node
     quantile: float | None = None  # a median is one too
+    owner: str = ""  # the built-in metric, if it pairs this part with others
+
+    @property
+    def pooled(self) -> str:
+        """The column with its input over the kernels that have its owner's other inputs too."""
+        return f"_{self.owner}|{self.column}" if self.owner else self.column
 
     @property
     def name(self) -> str:
         """What the outer formula calls it."""
-        return f"_{self.function if self.quantile is None else self.quantile}:{self.column}"
+        return f"_{self.function if self.quantile is None else self.quantile}:{self.pooled}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,14 +93,14 @@ def hoist(tree: Node, prefix: str, *, outermost_too: bool) -> tuple[Node, dict[s
     return rest, {name: node for node, name in names.items()}
 
 
-def split_summary(tree: Node, column_for: Callable[[Node], str]) -> Summary:
+def split_summary(tree: Node, column_for: Callable[[Node], str], owner: str = "") -> Summary:
     parts: dict[str, Part] = {}
 
     def extract(node: Node) -> Node | None:
         if not isinstance(node, Call) or not is_aggregate(node):
             return None
         argument = node.operands[0]
-        part = Part(node.function, column_for(argument), argument, quantile_of(node))
+        part = Part(node.function, column_for(argument), argument, quantile_of(node), owner)
         return Name(parts.setdefault(part.name, part).name, offset=node.offset)
 
     outer = rewrite(tree, extract)

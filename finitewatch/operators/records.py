@@ -1,7 +1,7 @@
 """One record for each call of an operator whose cost is known, and records of time for the rest."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -78,7 +78,8 @@ def _owners(
     costs: Sequence[Cost | None],
 ) -> dict[int | None, list[int]]:
     """The kernels that did the work of each operator with a cost, and under None the rest."""
-    by_id = {operator.id: index for index, operator in enumerate(operators) if operator.id}
+    uses = Counter(operator.id for operator in operators)  # traces that were merged repeat them
+    by_id = {each.id: i for i, each in enumerate(operators) if each.id and uses[each.id] == 1}
     owned: dict[int | None, list[int]] = defaultdict(list)
     for position, kernel in enumerate(kernels):
         launcher = by_id.get(kernel.operator_id or 0)

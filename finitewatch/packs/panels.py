@@ -47,6 +47,7 @@ class _Table:
     title: str
     rows: tuple[_Row, ...]
     template: tuple[str, str] | None  # the token in the rows, and how many copies to make
+    has_sums: bool  # its file has, which dates it
 
 
 class Panels:
@@ -56,7 +57,6 @@ class Panels:
         if not any(table.rows for table in self.tables):
             raise SettingsError(f"{documents[0].path}:1: the panels have no metric_table with rows")
         formulas = " ".join(c[1] for t in self.tables for row in t.rows for c in row.cells)
-        self._has_sums = "SUM(" in formulas
         self.counts = {
             t.template[1][1:] for t in self.tables if t.template and "$" in t.template[1]
         }
@@ -64,7 +64,7 @@ class Panels:
             name
             for norm in Norm
             for used in set(re.findall(r"\$\w+", formulas))
-            for name in re.findall(r"\$(\w+)", substitute(used, norm, has_sums=self._has_sums))
+            for name in re.findall(r"\$(\w+)", substitute(used, norm, has_sums=False))
         }
 
     @property
@@ -92,7 +92,7 @@ class Panels:
                     name = f"{cell.label}:{column}"
                     try:
                         text = _of_level(formula, row.level, has_files=PASS_FILES in variables)
-                        text = substitute(text, norm, has_sums=self._has_sums)
+                        text = substitute(text, norm, has_sums=table.has_sums)
                         parsed = _parse(text)
                     except FormulaError as error:
                         raise SettingsError(f"{place}: {name}, {_fault(formula, error)}") from None
@@ -162,6 +162,7 @@ def _rows(table: _Table, copies: int) -> Iterator[_Row]:
 def _tables(document: Document) -> Iterator[_Table]:
     _at(document, (TOP_KEY,), dict)
     sources = _at(document, (TOP_KEY, "data source"), list)
+    has_sums = "SUM(" in repr(sources)
     for index, source in enumerate(sources):
         if not isinstance(source, dict) or "metric_table" not in source:
             continue
@@ -180,7 +181,7 @@ def _tables(document: Document) -> Iterator[_Table]:
             if name != "placeholder_range"
         )
         template = _template(document, (*keys, "metric", "placeholder_range"))
-        yield _Table(int(table["id"]), str(table.get("title") or ""), rows, template)
+        yield _Table(int(table["id"]), str(table.get("title") or ""), rows, template, has_sums)
 
 
 def _template(document: Document, keys: KeyPath) -> tuple[str, str] | None:

@@ -113,7 +113,8 @@ def _add(rules: Rules, metric: Metric, uses: Uses, columns: dict[tree.Node, str]
     )
     why = next((f"it uses {used}" for used in uses.names if used in rules.not_streamable), None)
     if is_whole:
-        summary = split_summary(metric.tree, partial(_column_for, metric, columns))
+        owner = name if metric.built_in and len(uses.inner_names) > 1 else ""
+        summary = split_summary(metric.tree, partial(_column_for, metric, columns), owner)
         rules.summaries[name] = summary
         for part in summary.parts:
             if awaited and set(tree.names(part.argument)) & set(awaited):

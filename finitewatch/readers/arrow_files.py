@@ -9,6 +9,7 @@ from typing import IO
 
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from finitewatch.readers.capture import Capture, Machine, Reading
 from finitewatch.readers.errors import ReadError
@@ -40,7 +41,9 @@ def _tables(path: Path, reading: Reading) -> Iterator[pa.Table]:
             for batch in _batches(file):
                 batch.validate(full=True)
                 names = own.named(batch.schema.names)
-                table = pa.table([batch.column(index) for index in names], list(names.values()))
+                table = pa.table(
+                    [_flat(batch.column(index)) for index in names], list(names.values())
+                )
                 if batch.num_rows:
                     yield own.records(pl.DataFrame(table), partial(_place, path, rows))
                 rows += batch.num_rows
@@ -52,6 +55,16 @@ def _tables(path: Path, reading: Reading) -> Iterator[pa.Table]:
         raise ReadError(f"{_place(path, rows, 0)}: {cause}") from None
     if not rows:
         raise ReadError(f"{path}: the file has no row")
+
+
+def _flat(column: pa.Array) -> pa.Array:
+    """Polars knows neither every encoding nor every nested type."""
+    if pa.types.is_run_end_encoded(column.type):
+        column = pc.run_end_decode(column)
+    if pa.types.is_decimal(column.type):
+        return column.cast(pa.float64())
+    is_foreign = pa.types.is_nested(column.type) or pa.types.is_interval(column.type)
+    return pa.nulls(len(column), pa.list_(pa.int8())) if is_foreign else column
 
 
 def _place(path: Path, before: int, row: int) -> str:

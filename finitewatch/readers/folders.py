@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,7 +13,8 @@ import pyarrow as pa
 
 from finitewatch.readers import rocprof_compute, rocprofv3
 from finitewatch.readers.amd.long import is_long
-from finitewatch.readers.capture import Capture, Reading
+from finitewatch.readers.amd.machine import FACTS
+from finitewatch.readers.capture import Capture, Machine, Reading
 from finitewatch.readers.errors import ExportError, ReadError, UnknownFormatError
 from finitewatch.readers.files import Head, files_in, in_order, plain_name
 from finitewatch.readers.formats import OF_OWN_COLUMNS, reader_for
@@ -82,23 +83,32 @@ def find_captures(path: Path, reading: Reading) -> list[Found]:
 
 def open_together(found: Sequence[Found], reading: Reading) -> Capture:
     """As one capture, such as those of a job's processes."""
-    first = found[0].open(reading)
-
-    def tables() -> Iterator[pa.Table]:
-        yield from first.tables
-        for other in found[1:]:
-            capture = other.open(reading)
-            kinds = [
-                (each.machine.gpu_model, each.machine.variables.get("gpu_arch"))
-                for each in (first, capture)
-            ]
-            if any(a and b and a != b for a, b in zip(*kinds, strict=True)):
+    captures = [each.open(reading) for each in found]
+    machine, tellers = Machine(), dict[str, Path]()
+    for each, capture in zip(found, captures, strict=True):
+        known, its = _facts(machine), capture.machine
+        for name, value in _facts(its).items():
+            if known.get(name, value) != value:
                 raise ReadError(
-                    f"{found[0].path} and {other.path} are from different GPUs; name one of them"
+                    f"{tellers[name]} and {each.path} are from different GPUs: {name} is "
+                    f"{known[name]} and {value}. Name one of them, or pass --set {name}=VALUE."
                 )
-            yield from capture.tables
+            tellers.setdefault(name, each.path)
+        machine = Machine(
+            machine.node or its.node,
+            machine.gpu_model or its.gpu_model,
+            its.variables | machine.variables,
+            machine.ceilings or its.ceilings,
+        )
+    machine = captures[0].machine if len(captures) == 1 else machine
+    return Capture(machine, chain.from_iterable(capture.tables for capture in captures))
 
-    return replace(first, tables=tables())
+
+def _facts(machine: Machine) -> dict[str, object]:
+    """Those that do not vary from run to run."""
+    names = {"gpu_arch", *FACTS} - {"cur_sclk", "cur_mclk"}
+    facts = {name: value for name, value in machine.variables.items() if name in names}
+    return {"gpu_model": machine.gpu_model, **facts} if machine.gpu_model else {**facts}
 
 
 def in_file(path: Path) -> Found:

@@ -16,7 +16,7 @@ from finitewatch.readers import (
 )
 from finitewatch.readers.capture import Reader
 from finitewatch.readers.errors import ExportError, UnknownFormatError
-from finitewatch.readers.files import Head
+from finitewatch.readers.files import Head, text_blocks, whole_lines
 
 OF_OWN_COLUMNS: tuple[Reader, ...] = (arrow_files, json_lines, plain_csv)
 # ncu's table can lie below anything that the program printed, so it is looked for early.
@@ -60,7 +60,16 @@ def reader_for(path: Path) -> Reader:
     for reader in _READERS:
         if reader.recognises(head):
             return reader
+    if b"\0" not in head.bytes[:4096]:
+        is_json = head.text.lstrip().startswith("{")
+        if _holds(path, b'"traceEvents"' if is_json else b'"Kernel Name","'):
+            return torch_trace if is_json else ncu
     raise UnknownFormatError(
         f"{path}:1: the format is unknown. Expected CSV from rocprof-compute, rocprof, rocprofv3 "
-        "or `ncu --csv`, a PyTorch trace, or a table with a `kernel` column."
+        "or ncu (run with --csv), a PyTorch trace, or a table with a `kernel` column."
     )
+
+
+def _holds(path: Path, mark: bytes) -> bool:
+    """For a file in which much else comes first."""
+    return any(mark in lines for lines in whole_lines(text_blocks(path)))

@@ -50,6 +50,10 @@ def _records(stream: JsonStream) -> Iterator[tuple[int, dict[str, Any]]]:
             line, record = stream.line, stream.value()
             if not isinstance(record, dict):
                 raise ReadError(f"{stream.path}:{line}: expected a record, not {record!r:.60}")
+            if isinstance(record.get("kernel"), list | dict):
+                raise ReadError(
+                    f"{stream.path}:{line}: expected a record for each launch, not columns"
+                )
             yield line, record
 
 

@@ -59,6 +59,9 @@ def read(path: Path, reading: Reading) -> Capture:
         schema_overrides={columns.DISPATCH: pl.Int64},
     ).with_columns(*counters, pl.lit("device").alias(columns.TIME_SOURCE))
     machine = _machine(launches[0], records)
+    if any(len({each.facts.get(key) for each in launches} - {None}) > 1 for key in ("cc", "model")):
+        reading.remark(f"{path} has launches on different GPUs, so it names none and has no roof")
+        machine = Machine()
     if not launches[0].id:
         records = _repeated(path, records.drop(columns.DISPATCH), launches, reading)
     return Capture(machine, in_pieces([records]))

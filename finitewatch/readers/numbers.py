@@ -13,7 +13,7 @@ from finitewatch.readers.decimal import Decimal
 
 ABSENT = ["", "n/a", "na", "#n/a", "null", "none", "-"]
 
-_NAN = r"^[+-]?([qs]?nan(\(\w*\))?|1[.,]#(ind|qnan|snan)0*)$"
+_NAN = r"^[+-]?([qs]?nan(\(\w*\))?|1[.,]#(ind|qnan|snan)0*|#(div/0|num|value)!)$"
 _INFINITY = r"^[+-]?(inf|infinity|∞|1[.,]#inf0*)$"
 _GAP = "[ '\u00a0\u202f\u2019]"
 _GAPPED = rf"^[+-]?[0-9]{{1,3}}({_GAP}[0-9]{{3}})+([.,][0-9]*)?$"
@@ -58,7 +58,7 @@ class Notation:
                 doubtful = doubtful & cell["text"].str.contains(",")
             if doubtful.any():
                 row = doubtful.arg_true()[0]
-                raise CellError(row, _two_readings(cells[row].strip()))
+                raise CellError(row, _two_readings(cells[row].strip(), is_mixed=bool(self._seen)))
         fits = cell[self._given.value] if self._given else point | comma
         if (wrong := ~(fits | cell["neutral"])).any():
             row = wrong.arg_true()[0]
@@ -113,6 +113,8 @@ def _classified(cells: pl.Series) -> pl.DataFrame:
             .then(pl.lit("nan"))
             .when(text.str.contains(_INFINITY))
             .then(signed_infinity.otherwise(pl.lit("inf")))
+            .when(text.is_in(["true", "false"]))
+            .then((text == "true").cast(pl.Int8).cast(pl.String))
             .when(text.str.contains(_GAPPED))
             .then(text.str.replace_all(_GAP, ""))
             .otherwise(text)
@@ -128,8 +130,9 @@ def _classified(cells: pl.Series) -> pl.DataFrame:
     )
 
 
-def _two_readings(cell: str) -> str:
+def _two_readings(cell: str, *, is_mixed: bool) -> str:
+    mixed = "The file has both decimal marks; if it joins several runs, read each alone. "
     return (
         f'"{cell}" may be {cell.replace(",", ".")} or {re.sub("[.,]", "", cell)}. '
-        "Pass --decimal point or --decimal comma."
+        f"{mixed * is_mixed}Pass --decimal point or --decimal comma."
     )

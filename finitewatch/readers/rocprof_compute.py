@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 
 import polars as pl
@@ -10,7 +9,7 @@ import pyarrow as pa
 
 from finitewatch.readers.amd.long import is_long, long_frames
 from finitewatch.readers.amd.machine import machine_beside
-from finitewatch.readers.amd.passes import join_by_id, join_by_order, without_bookkeeping
+from finitewatch.readers.amd.passes import by_id, join_by_id, join_by_order, without_bookkeeping
 from finitewatch.readers.amd.wide import wide_tables
 from finitewatch.readers.capture import Capture, Reading, in_pieces
 from finitewatch.readers.files import Head, files_in, plain_name
@@ -45,35 +44,48 @@ def read_passes(paths: Sequence[Path], reading: Reading) -> Capture:
     machine = machine_beside(paths[0], reading)
     is_workload = len(paths) > 1 or is_joined(paths[0])
     levels = [path for path in files_in(paths[0].parent) if is_level(path) and is_workload]
-    if levels or not is_long(Head(paths[0])):
+    if levels or (len(paths) == 1 and not is_long(Head(paths[0]))):
         machine = machine.with_facts({columns.PASS_FILES: len(levels)})
     return Capture(machine, _with_levels(_tables(paths, reading), levels, reading))
 
 
 def _tables(paths: Sequence[Path], reading: Reading) -> Iterator[pa.Table]:
     if all(is_long(Head(path)) for path in paths):
-        frames = chain.from_iterable(long_frames(path, reading) for path in paths)
+        frames = (_named(each, path) for path in paths for each in long_frames(path, reading))
         yield from in_pieces([without_bookkeeping(join_by_id(frames))])
     elif len(paths) == 1:
         yield from wide_tables(paths[0], reading)
     else:
-        yield from in_pieces([join_by_order(_whole(path, reading) for path in paths)])
+        passes = {path: _named(_whole(path, reading), path) for path in paths}
+        joined = join_by_order(passes.values())
+        _compare_lengths(passes, joined.height, reading)
+        yield from in_pieces([joined])
+
+
+def _named(frame: pl.DataFrame, path: Path) -> pl.DataFrame:
+    """The file's name says what its accumulator holds."""
+    level = _LEVEL.fullmatch(plain_name(path).removeprefix("results_"))
+    name = columns.of_pass(level[1].upper(), columns.ACCUMULATOR) if level else None
+    return (
+        frame.rename({columns.ACCUMULATOR: name}, strict=False)
+        if name and name not in frame
+        else frame
+    )
 
 
 def _whole(path: Path, reading: Reading) -> pl.DataFrame:
-    return pl.concat(map(pl.DataFrame, _tables([path], reading)), how="diagonal_relaxed")
+    return by_id(pl.concat(map(pl.DataFrame, _tables([path], reading)), how="diagonal_relaxed"))
 
 
 def _with_levels(
     tables: Iterable[pa.Table], paths: Sequence[Path], reading: Reading
 ) -> Iterator[pa.Table]:
-    """Rows are matched by position, as the profiler matches them."""
     levels = {path: _whole(path, reading) for path in paths}
     start = 0
     for table in tables:
         names, arrays = table.column_names, table.columns
         for path, frame in levels.items():
-            rows = frame.slice(start, table.num_rows)
+            rows = _matching(frame, table, start)
             if rows[columns.KERNEL].ne(pl.Series(table[columns.KERNEL]).head(rows.height)).any():
                 reading.remark(f"{path} has its kernels in another order; its metrics are doubtful")
             level = plain_name(path).removesuffix(".csv").upper()
@@ -86,9 +98,22 @@ def _with_levels(
                     arrays.append(column.to_arrow())
         start += table.num_rows
         yield pa.table(arrays, names)
-    for path, frame in levels.items():
-        if frame.height != start:
+    _compare_lengths(levels, start, reading)
+
+
+def _matching(level: pl.DataFrame, table: pa.Table, start: int) -> pl.DataFrame:
+    """By position, as the profiler matches them, unless someone has sorted the table's rows."""
+    if columns.DISPATCH in level and columns.DISPATCH in table.schema.names:
+        ids = pl.DataFrame(table.select([columns.DISPATCH])).cast(level[columns.DISPATCH].dtype)
+        if not ids.to_series().is_sorted() and level[columns.DISPATCH].is_unique().all():
+            return ids.join(level, columns.DISPATCH, "left", maintain_order="left")
+    return level.slice(start, table.num_rows)
+
+
+def _compare_lengths(passes: dict[Path, pl.DataFrame], dispatches: int, reading: Reading) -> None:
+    for path, frame in passes.items():
+        if frame.height != dispatches:
             reading.remark(
-                f"{path} has {frame.height} dispatches and the workload has {start}; "
+                f"{path} has {frame.height} dispatches and the workload has {dispatches}; "
                 "is one of them cut short?"
             )

@@ -9,7 +9,7 @@ import polars as pl
 from finitewatch.readers.amd.long import AGENT, is_long, long_frames
 from finitewatch.readers.amd.machine import agents, machine_beside
 from finitewatch.readers.amd.names import GPU, KERNEL_NAMES
-from finitewatch.readers.amd.passes import join_by_id, join_by_order, without_bookkeeping
+from finitewatch.readers.amd.passes import by_id, join_by_id, join_by_order, without_bookkeeping
 from finitewatch.readers.amd.wide import wide_tables
 from finitewatch.readers.capture import Capture, Machine, Reading, in_pieces
 from finitewatch.readers.files import Head, beside, files_in, plain_name
@@ -52,7 +52,7 @@ def _gpus(path: Path, reading: Reading) -> dict[str, tuple[int, Machine]]:
 
 
 def _process(path: Path, reading: Reading) -> tuple[pl.DataFrame, Machine | None]:
-    frame, gpus = join_by_id(long_frames(path, reading)), _gpus(path, reading)
+    frame, gpus = by_id(join_by_id(long_frames(path, reading))), _gpus(path, reading)
     if AGENT not in frame or not gpus:
         return without_bookkeeping(frame), None
     agent = frame[AGENT].str.to_lowercase()

@@ -52,6 +52,8 @@ def read(path: Path, reading: Reading) -> Capture:
                 trace.distributed = stream.value()
             else:
                 stream.value()
+    if stream.peek():
+        raise stream.fault("more follows the trace; save each trace in a file of its own")
     frames = [_frame(path, records) for records in _records(path, trace, reading) if records]
     if not frames:
         raise ReadError(f"{path}:1: the trace holds no kernel and no operator")
@@ -64,7 +66,9 @@ def _read_events(stream: JsonStream, trace: _Trace) -> None:
         try:
             _take(event, trace)
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
-            fault = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.100}"
+            fault = (
+                f"it lacks {error}" if isinstance(error, KeyError) else "a field has the wrong type"
+            )
             raise ReadError(f"{stream.path}:{line}: the event cannot be read: {fault}") from None
 
 

@@ -62,13 +62,15 @@ class Window:
         return any(map(self.has_column, self.inputs(name)))
 
     def left_out(self, name: str) -> Counts:
-        """For each group, how many of a metric's inputs were of each invalid kind, and absent."""
+        """For each group, the most values of one input that had each verdict but finite."""
         inputs = tuple(self.inputs(name))
         if inputs not in self._left_out:
-            counts = [self._total(kind, inputs) for kind in KINDS]
-            offered = self._sums["launches"].to_numpy() * len(inputs)
-            absent = offered - self._total("n", inputs) - sum(counts)
-            self._left_out[inputs] = np.column_stack([*counts, absent])
+            most = np.zeros((self._groups, len(KINDS) + 1), np.int64)
+            for column in inputs:
+                counts = [self._count(kind, column) for kind in KINDS]
+                absent = self._sums["launches"].to_numpy() - self._count("n", column) - sum(counts)
+                most = np.maximum(most, np.column_stack([*counts, absent]))
+            self._left_out[inputs] = most
         return self._left_out[inputs]
 
     def results(self, names: Iterable[str]) -> dict[str, Result]:
@@ -116,10 +118,11 @@ class Window:
         if part.quantile is not None:
             return self._sums.get(part.name, self._nothing)
         prefix = {"MIN": "min", "MAX": "max", "STD": "m2"}.get(part.function, "sum")
-        statistic = self._sums.get(f"{prefix}:{part.column}")
+        column = part.pooled if self.has_column(part.pooled) else part.column
+        statistic = self._sums.get(f"{prefix}:{column}")
         if statistic is None:
             return self._nothing
-        count, values = self._total("n", [part.column]), statistic.to_numpy()
+        count, values = self._count("n", column), statistic.to_numpy()
         is_deviation = part.function == "STD"
         with np.errstate(all="ignore"):
             if is_deviation:
@@ -129,12 +132,11 @@ class Window:
         too_few = count <= is_deviation
         return pl.Series(pa.array(values, pa.float64(), too_few) if too_few.any() else values)
 
-    def _total(self, statistic: str, columns: Iterable[str]) -> Counts:
-        total = np.zeros(self._groups, np.int64)
-        for column in columns:
-            if (counts := self._sums.get(f"{statistic}:{column}")) is not None:
-                total += (counts.fill_null(0) if counts.has_nulls() else counts).to_numpy()
-        return total
+    def _count(self, statistic: str, column: str) -> Counts:
+        counts = self._sums.get(f"{statistic}:{column}")
+        if counts is None:
+            return np.zeros(self._groups, np.int64)
+        return (counts.fill_null(0) if counts.has_nulls() else counts).to_numpy().astype(np.int64)
 
 
 def without_metrics(window: pl.DataFrame) -> pl.DataFrame:

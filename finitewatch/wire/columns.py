@@ -32,11 +32,12 @@ QUANTITIES = (DURATION, FLOPS, *BYTES.values(), *FLOPS_BY_PRECISION.values())
 
 # A variable, set where rocprof-compute keeps some passes in files of their own.
 PASS_FILES = "pass_files"
+ACCUMULATOR = "SQ_ACCUM_PREV_HIRES"
 
 
 def of_pass(level: str, counter: str) -> str:
     """The column for a counter of such a file. The accumulator has the name that 2026 gives it."""
-    return f"{level}_ACCUM" if counter == "SQ_ACCUM_PREV_HIRES" else f"{level}.{counter}"
+    return f"{level}_ACCUM" if counter == ACCUMULATOR else f"{level}.{counter}"
 
 
 def is_reserved(name: str) -> bool:

@@ -168,7 +168,23 @@ def test_counters_that_never_share_a_launch_give_one_point_in_a_file_and_in_a_st
         assert kernel["levels"]["l1"]["mean_bytes"] == 1280  # the fp8 counter shows a gfx942
         assert kernel["levels"]["lds"]["excluded"] == "invalid_bytes"
     assert values(tmp_path)["all", "flop_rate"] == pytest.approx(1280e8)
-    assert run.metrics().total("metric_value", metric="flop_rate") == pytest.approx(1280e8)
+
+
+def test_a_ratio_over_several_kernels_covers_those_that_have_all_its_inputs(tmp_path):
+    frame = pl.DataFrame(
+        [("a", 1000, 5000, 3, None), ("a", 1000, None, None, 1), ("c", 2000, 2000, 1, 1)]
+        + [("b", 1, None, 100, None)] * 50,
+        ["kernel", "duration_ns", "flops", "TCC_HIT_sum", "TCC_MISS_sum"],
+        orient="row",
+    )
+    frame.write_parquet(tmp_path / "run.parquet")
+    found = values(tmp_path)
+    assert found["all", "flop_rate"] == pytest.approx(1e9 * 12_000 / 4000)
+    assert found["all", "l2_hit_rate"] == pytest.approx(70)
+    run = Offline(max_series_per_job=200, max_series=400)
+    for job in range(50):  # so that each has room for one pooled series
+        run.send(frame, f"{job}")
+    assert run.metrics().total("metric_value", job_id="0") == pytest.approx(70)
 
 
 def test_a_page_keeps_a_kernels_name_as_text(tmp_path):

@@ -55,7 +55,8 @@ def test_the_manual_lists_exactly_the_series_that_are_exported():
 
 def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)
             if anchor:

@@ -12,6 +12,7 @@ from finitewatch.wire.source import Ceilings
 from tests.rig.offline import Offline, catalog_of
 
 ROOT = Path(__file__).parents[2]
+RATES = ("flop_rate", "dram_bandwidth", "dram_intensity")
 PER_PASS = {"SQ": 8, "TCC": 4, "TCP": 4, "GRBM": 2}
 
 
@@ -35,7 +36,7 @@ def test_the_groups_for_rocprofv3_fit_a_pass_each_and_give_every_metric(name):
     (kernel,) = run.roofline()["kernels"]
     assert kernel["missing_precisions"] == []
     assert [point["excluded"] for point in kernel["levels"].values()] == [None] * 4
-    expected = run.catalog.rules_for(facts).metrics.keys() - {*QUANTITIES}
+    expected = run.catalog.rules_for(facts).metrics.keys() - {*QUANTITIES, *RATES}
     assert expected - run.metrics().by("metric_value", "metric").keys() == set()
 
 

@@ -104,3 +104,16 @@ def test_a_number_in_a_later_block_settles_an_earlier_one(tmp_path, monkeypatch)
     path.write_text(f"Kernel_Name;SQ_WAVES\n{rows.replace('.', '')}k;many\n")
     with pytest.raises(ReadError, match=":29: column SQ_WAVES"):
         opened(path)
+
+
+def test_rows_that_someone_has_sorted_still_meet_their_own_passes(tmp_path):
+    header = "Dispatch_ID,Kernel_Name,{}\n"
+    first = header.format("SQ_WAVES") + "1,a,2\n0,a,1\n"
+    second = header.format("SQ_ACCUM_PREV_HIRES") + "0,a,10\n1,a,20\n"
+    written(tmp_path, {"old/pmc_perf.csv": first, "old/SQ_LEVEL_WAVES.csv": second})
+    written(
+        tmp_path, {"new/results_pmc_perf_0.csv": first, "new/results_SQ_LEVEL_WAVES.csv": second}
+    )
+    for folder in ("old", "new"):
+        found = columns(tmp_path / folder, "SQ_WAVES", "SQ_LEVEL_WAVES_ACCUM")
+        assert sorted(found) == [(1, 10), (2, 20)]

@@ -51,7 +51,9 @@ def test_every_layout_and_locale_gives_the_same_record(tmp_path, content):
 
 def test_joined_runs_and_columns_of_launches_stay_apart(tmp_path):
     assert opened(written(tmp_path, {"a.csv": DETAILS * 2})).records["Dispatch_ID"] == [0, 0]
-    export = f"ID,3,4\nFunction Name,a,b\nDevice Name,NVIDIA L40S,x\n{NAMES[0]} [us],1,n/a\n"
+    export = (
+        f"ID,3,4\nFunction Name,a,b\nDevice Name,NVIDIA L40S,NVIDIA L40S\n{NAMES[0]} [us],1,n/a\n"
+    )
     capture = opened(written(tmp_path, {"a.csv": export}))
     assert (capture.records[NAMES[0]], capture.machine.gpu_model) == ([1000, None], "NVIDIA L40S")
 
@@ -87,3 +89,13 @@ def test_a_lone_ambiguous_number_is_refused_until_the_option_settles_it(tmp_path
 def test_a_bad_file_gets_its_name_line_and_cause(tmp_path, content, message):
     with pytest.raises(ReadError, match=f"(?s)a.csv{message}"):
         opened(written(tmp_path, {"a.csv": content}))
+
+
+def test_a_table_is_found_between_any_amount_of_the_programs_output(tmp_path):
+    content = "step 1 loss 2.5\n" * 100_000 + DETAILS.replace("==PROF==", "") + "1,2," * 9 + "\n"
+    assert opened(written(tmp_path, {"a.log": content})).records == RECORDS
+
+
+def test_runs_on_two_kinds_of_gpu_name_neither(tmp_path):
+    capture = opened(written(tmp_path, {"a.csv": DETAILS + DETAILS.replace('"9.0"', '"8.6"')}))
+    assert (capture.machine.variables, "different GPUs" in capture.remarks[0]) == ({}, True)

@@ -61,6 +61,8 @@ def test_a_file_as_people_save_it_gives_the_same_records(tmp_path, content):
         ("0,125", 0.125),
         ("-1.#INF", -math.inf),
         ("Infinity", math.inf),
+        ("#DIV/0!", math.nan),
+        ("TRUE", 1),
     ],
 )
 def test_numbers(cell, expected):

@@ -1,9 +1,7 @@
-# What the roofline's quantities give, for every GPU that has a built-in pack.
+# What the roofline's quantities give.
 #
 # These and the other built-in ratios divide means, and do not average quotients. So a long launch
 # weighs more than a short one, and the counters may come from different launches.
-
-architectures: [gfx908, gfx90a, gfx942, gfx950, "sm_*"]
 
 metrics:
   flop_rate:

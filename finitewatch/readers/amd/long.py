@@ -40,8 +40,8 @@ def long_frames(path: Path, reading: Reading) -> Iterator[pl.DataFrame]:
         is_last = rows.select(identity.eq_missing(identity.last())).to_series()
         held = rows.filter(is_last)
         if not is_last.all():
-            yield _widened(file, rows.filter(~is_last))
-    yield _widened(file, held)
+            yield _widened(file, rows.filter(~is_last), reading)
+    yield _widened(file, held, reading)
 
 
 def numbered(keys: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -75,7 +75,7 @@ def _rows(file: CsvFile, chunk: Chunk) -> pl.DataFrame:
     return pl.DataFrame(pa.table(table)).cast({VALUE: pl.Float64, KERNEL: pl.Categorical})
 
 
-def _widened(file: CsvFile, rows: pl.DataFrame) -> pl.DataFrame:
+def _widened(file: CsvFile, rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
     """Rows of one counter in one pass are its hardware instances, and add up."""
     firsts, dispatch = numbered(rows.select(_identity(rows)))
     spellings = {each: canonical(each) for each in rows[COUNTER].unique(maintain_order=True)}
@@ -89,6 +89,9 @@ def _widened(file: CsvFile, rows: pl.DataFrame) -> pl.DataFrame:
     cell, shape = (counter * len(firsts) + dispatch)[given], (len(counters), len(firsts))
     size = shape[0] * shape[1]
     sums = np.bincount(cell, rows[VALUE].to_numpy()[given], size).astype(float).reshape(shape)
-    absent = (np.bincount(cell, minlength=size) == 0).reshape(shape)
+    repeats = np.bincount(cell, minlength=size).reshape(shape)
+    if AGENT in rows and repeats.max() > 1:  # rocprofv3 has added up the instances already
+        reading.remark(f"{file.path} repeats counters of a dispatch; they are added up")
+    absent = repeats == 0
     values = [pl.Series(n, pa.array(sums[i], mask=absent[i])) for n, i in counters.items()]
     return described.hstack([pl.Series(ROWS, np.bincount(dispatch)), *values])

@@ -30,6 +30,12 @@ def join_by_order(passes: Iterable[pl.DataFrame]) -> pl.DataFrame:
     return _join(counted, (KERNEL, GRID, _OCCURRENCE))
 
 
+def by_id(frame: pl.DataFrame) -> pl.DataFrame:
+    """In the order of the launches, if the ids tell it: a spreadsheet may have sorted the rows."""
+    has_ids = DISPATCH in frame and frame[DISPATCH].is_unique().all()
+    return frame.sort(DISPATCH) if has_ids else frame
+
+
 def _join(frames: Sequence[pl.DataFrame], keys: Sequence[str]) -> pl.DataFrame:
     """As in rocprof-compute, a counter that several passes collected takes its last value."""
     frames = [frame.cast({KERNEL: pl.Categorical}) for frame in frames]

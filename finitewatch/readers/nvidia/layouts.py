@@ -50,7 +50,6 @@ def rows_of(path: Path, reading: Reading) -> Iterator[Row]:
     """Runs may have been joined into one file, each with its header."""
     layout: _Table | _Transposed | None = None
     messages: list[str] = []
-    first_id = None
     for number, line in numbered_lines(path, reading.progress):
         if line.startswith(("==", '"==')):
             if "==ERROR==" in line or "==WARNING== No kernels" in line:
@@ -60,11 +59,8 @@ def rows_of(path: Path, reading: Reading) -> Iterator[Row]:
         if header and is_table(header):
             layout = _Table(path, header)
             continue
-        if layout is None and re.match(r'"?id"?[,;\t]', line, re.IGNORECASE):
-            first_id = number, line
-        if layout is None and header and first_id:
-            layout = _Transposed(header.delimiter)
-            yield from layout.rows(*first_id)
+        if start := re.match(r'\ufeff?[,;\t]*"?id"?([,;\t])"?\d', line, re.IGNORECASE):
+            layout = _Transposed(start[1])
         if not line.endswith("\n") and layout:
             if line.count('"') % 2:
                 raise ReadError(f"{path}:{number}: a quote is never closed; is the file cut short?")
@@ -136,6 +132,8 @@ class _Table:
                     f"{self._width}; is the file cut short?"
                 )
             return
+        if re.fullmatch(r"[\d.,e+-]+", cells[self._kernel]):
+            return  # the program's own row of numbers
         launch = self._launch(number, cells)
         if self._name is None or self._value is None:
             yield Row(number, launch, self._metrics, [cells[index] for index in self._wide])
@@ -175,7 +173,7 @@ class _Transposed:
         self._launches: list[Launch] = []
 
     def rows(self, number: int, line: str) -> Iterator[Row]:
-        label, *cells = split(line, self._delimiter) or [""]
+        label, *cells = split(line.lstrip(self._delimiter), self._delimiter) or [""]
         metric = _labelled(label)
         key = metric.name.lower()
         if key == "id":
