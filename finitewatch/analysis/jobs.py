@@ -5,7 +5,6 @@ import polars as pl
 from finitewatch.analysis.choice import chosen
 from finitewatch.analysis.report import Json, Values, report_of
 from finitewatch.analysis.selection import By, Selection, SelectionError, matches
-from finitewatch.packs.catalog import Catalog
 from finitewatch.stages.names import FIRST, JOB, SLICE
 from finitewatch.stages.pooling import pooled
 from finitewatch.stages.state import Snapshot
@@ -15,10 +14,10 @@ from finitewatch.wire.columns import KERNEL
 _MAX_VALUES = 200_000
 
 
-def job_report(snapshot: Snapshot, job_id: str, catalog: Catalog, selection: Selection) -> Json:
+def job_report(snapshot: Snapshot, job_id: str, selection: Selection) -> Json:
     """Over the job's window, of the metrics that merge across batches."""
     source = snapshot.jobs[job_id].source
-    rules = catalog.rules_for(source.variables)
+    rules = snapshot.catalog.rules_for(source.variables)
     rows = snapshot.tables["window"].filter(pl.col(JOB) == job_id).drop(JOB, SLICE)
     kernels = [name for name in rows[KERNEL].unique() if name is not None]
     if selection.kernels:

@@ -12,7 +12,9 @@ from finitewatch.cli.ceilings import ceilings
 from finitewatch.cli.check import check
 from finitewatch.cli.demo import demo
 from finitewatch.cli.explain import explain
+from finitewatch.cli.keygen import keygen
 from finitewatch.cli.lean import make_lean
+from finitewatch.cli.query import query
 from finitewatch.cli.roofline import roofline
 from finitewatch.cli.run import run
 from finitewatch.cli.scan import scan
@@ -55,6 +57,19 @@ def make_app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     app.command(context_settings={"allow_interspersed_args": False})(run)
-    for command in (status, explain, serve, demo, send, analyze, roofline, scan, ceilings, check):
+    for command in (
+        status,
+        explain,
+        query,
+        serve,
+        demo,
+        send,
+        analyze,
+        roofline,
+        scan,
+        ceilings,
+        check,
+        keygen,
+    ):
         app.command()(command)
     return app

@@ -12,12 +12,11 @@ def check(
     insecure: options.Insecure = False,
     form: FormatOption = Format.TABLE,
 ) -> None:
-    """Check a config and packs as the daemon would, and list their metrics."""
+    """Check a config, its keys and packs as the daemon would, and list their metrics."""
     from finitewatch.formula.parser import parse
     from finitewatch.formula.printer import show
 
-    _, catalog = options.load_settings(config, packs=packs, insecure=insecure)
-    every = catalog.listing()
+    every = options.load_settings(config, packs=packs, insecure=insecure).catalog.listing()
     own = [(metric, why) for metric, why in every if not metric.built_in]
     rows = [
         {

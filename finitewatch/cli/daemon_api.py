@@ -1,10 +1,13 @@
 """Asks a running daemon, over HTTP."""
 
 import json
+import os
+import ssl
 import urllib.error
 import urllib.request
 from http.client import HTTPException
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
 from urllib.parse import quote, urlencode
 
 import typer
@@ -15,36 +18,91 @@ from finitewatch.wire.limits import DEFAULT_HTTP
 DEFAULT_URL = f"http://{DEFAULT_HTTP}"
 Url = Annotated[str, typer.Option(envvar="FINITEWATCH_URL", help="The daemon.")]
 
-_TIMEOUT_SECONDS = 30
+_TOKEN_FILE, _CA_FILE = "FINITEWATCH_TOKEN_FILE", "FINITEWATCH_CA_FILE"
 
 
 def fetch(
     url: str, job_id: str | None = None, route: str = "", query: dict[str, list[str]] | None = None
 ) -> Any:
     """The list of jobs, or one job's `route`."""
+    path = "jobs" if job_id is None else f"jobs/{quote(job_id, safe='', errors='replace')}/{route}"
+    parameters = f"?{urlencode(query, doseq=True, errors='replace')}" if query else ""
+    missing = (
+        f"has no job {job_id!r}; `finitewatch status` lists its jobs"
+        if job_id is not None
+        else None
+    )
+    return request(url, path + parameters, missing=missing)
+
+
+def request(
+    url: str,
+    path: str,
+    *,
+    body: bytes | None = None,
+    missing: str | None = None,
+    timeout_seconds: float = 60,
+) -> Any:
     url = (url if "://" in url else f"http://{url}").rstrip("/")
     if not url.startswith(("http://", "https://")):
         fail(f"--url must start with http:// or https://, not {url!r}")
-    address = f"{url}/api/v1/jobs"
-    if job_id is not None:
-        address += f"/{quote(job_id, safe='', errors='replace')}/{route}"
-    if query:
-        address += f"?{urlencode(query, doseq=True, errors='replace')}"
     # Clusters set http_proxy for the internet, and that proxy cannot see the daemon.
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    handlers = [urllib.request.ProxyHandler({}), *([_https()] if url.startswith("https") else [])]
     try:
-        with opener.open(address, timeout=_TIMEOUT_SECONDS) as response:
+        asked = urllib.request.Request(
+            f"{url}/api/v1/{path}", body, {"Content-Type": "application/sql"}
+        )
+        if token := _token():
+            asked.add_unredirected_header("Authorization", f"Bearer {token}")
+        with urllib.request.build_opener(*handlers).open(
+            asked, timeout=timeout_seconds
+        ) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
-        if error.code == 404 and job_id is not None:
-            fail(f"the daemon at {url} has no job {job_id!r}; `finitewatch status` lists its jobs")
-        if error.code == 400 and error.headers.get_content_type() == "application/json":
-            fail(json.load(error).get("error"))
-        fail(f"{address} answered {error.code} {error.reason}", Exit.UNREACHABLE)
+        _refused(url, error, missing)
     except (OSError, HTTPException, ValueError) as error:
         cause = getattr(error, "reason", error)
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            fail(
+                f"the certificate of {url} is not trusted ({cause.verify_message}). {_CA_FILE} "
+                "names one to trust.",
+                Exit.UNREACHABLE,
+            )
+        is_cut = isinstance(cause, ConnectionResetError | HTTPException) and url.startswith("http:")
+        advice = "If it has TLS, use https://" if is_cut else "Start one with `finitewatch serve`"
         fail(
-            f"no daemon answered at {url} ({cause!s:.100}). Start one with `finitewatch serve`, "
-            "or name it with --url.",
+            f"no daemon answered at {url} ({cause!s:.100}). {advice}, or name it with --url.",
             Exit.UNREACHABLE,
         )
+
+
+def _refused(url: str, error: urllib.error.HTTPError, missing: str | None) -> NoReturn:
+    if error.code == 404 and missing:
+        fail(f"the daemon at {url} {missing}")
+    try:
+        cause = str(json.load(error)["error"])
+    except (OSError, HTTPException, ValueError, KeyError, TypeError):
+        cause = f"{error.code} {error.reason}"
+    if error.code in (400, 413):
+        fail(cause)
+    advice = f"; {_TOKEN_FILE} names the file that holds it" * (error.code == 401)
+    fail(f"{url} answered: {cause}{advice}", Exit.UNREACHABLE)
+
+
+def _token() -> str | None:
+    if not (path := os.environ.get(_TOKEN_FILE)):
+        return None
+    from finitewatch.wire.keys import KeyFileError, read_token
+
+    try:
+        return read_token(Path(path))
+    except KeyFileError as error:
+        fail(f"{_TOKEN_FILE}: {error}")
+
+
+def _https() -> urllib.request.BaseHandler:
+    path = os.environ.get(_CA_FILE) or None
+    try:
+        return urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=path))
+    except OSError as error:
+        fail(f"{_CA_FILE}: {path} cannot be used: {error.strerror}")

@@ -1,5 +1,6 @@
 """The options of the commands that run or check a daemon."""
 
+import os
 import signal
 import threading
 from pathlib import Path
@@ -11,8 +12,7 @@ from finitewatch.cli.terminal import fail
 from finitewatch.wire.limits import DEFAULT_ENDPOINT, DEFAULT_HTTP
 
 if TYPE_CHECKING:
-    from finitewatch.daemon.config import Config
-    from finitewatch.packs.catalog import Catalog
+    from finitewatch.daemon.settings import Settings
 
 ConfigFile = Annotated[
     Path | None, typer.Option("--config", metavar="FILE", help="A YAML file of settings.")
@@ -29,7 +29,7 @@ DataDir = Annotated[
     Path | None,
     typer.Option(
         metavar="FOLDER",
-        help="Where the journal and the rooflines go.",
+        help="Where the journal and history go.",
         show_default="~/.local/state/finitewatch",
     ),
 ]
@@ -42,20 +42,26 @@ Packs = Annotated[
     ),
 ]
 Insecure = Annotated[
-    bool, typer.Option("--insecure", help="Listen beyond loopback, with no authentication.")
+    bool, typer.Option("--insecure", help="Listen beyond loopback without keys, TLS and a token.")
 ]
 
 
-def load_settings(config_file: Path | None, **flags: Any) -> tuple["Config", "Catalog"]:
-    from finitewatch.daemon.config import load_config
-    from finitewatch.packs.catalog import load_catalog
+def load_settings(config_file: Path | None, **flags: Any) -> "Settings":
+    from finitewatch.daemon import settings
     from finitewatch.settings.yaml_file import SettingsError
 
     try:
-        config = load_config(config_file, flags)
-        return config, load_catalog(config.packs)
+        return settings.load_settings(config_file, flags)
     except SettingsError as error:
         fail(error)
+
+
+def forget_keys() -> None:
+    """For a daemon of this command's own, which has none. Its jobs inherit the environment."""
+    from finitewatch.wire.keys import KEY_FILE, SERVER_KEY_FILE
+
+    for name in (KEY_FILE, SERVER_KEY_FILE):
+        os.environ.pop(name, None)
 
 
 def stop_on_signals() -> threading.Event:

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,9 +16,8 @@ from finitewatch.cli.roofline_table import print_roofline
 from finitewatch.cli.terminal import Exit, fail, log_to_stderr, print_table, say
 
 if TYPE_CHECKING:
-    from finitewatch.daemon.config import Config
     from finitewatch.daemon.daemon import Daemon
-    from finitewatch.packs.catalog import Catalog
+    from finitewatch.daemon.settings import Settings
 
 
 def demo(
@@ -33,11 +33,14 @@ def demo(
 ) -> None:
     """Run a daemon, and a real NumPy job that overflows half-way through."""
     stop = options.stop_on_signals()
-    settings, catalog = options.load_settings(
+    settings = options.load_settings(
         config, listen=listen, http=http, data_dir=data_dir, packs=packs, insecure=insecure
     )
+    if settings.keys:
+        fail("the demo's job has no key, so its config may have no access.key_file")
+    options.forget_keys()
     log_to_stderr()
-    with _open_daemon(settings, catalog) as daemon:
+    with _open_daemon(settings) as daemon:
         taken = daemon.board.caught_up(timeout_seconds=60).jobs
         names = ("demo", *(f"demo-{number}" for number in range(2, len(taken) + 2)))
         job_id = next(name for name in names if name not in taken)
@@ -54,22 +57,22 @@ def demo(
     _summarise(daemon, job_id)
 
 
-def _open_daemon(settings: "Config", catalog: "Catalog") -> "Daemon":
+def _open_daemon(settings: "Settings") -> "Daemon":
     """A real daemon on this machine keeps its folder and its ports."""
     from finitewatch.daemon.daemon import Daemon
     from finitewatch.daemon.errors import AddressInUseError, StartError
 
-    given = settings.model_fields_set
+    config, given = settings.config, settings.config.model_fields_set
     if "data_dir" not in given:
         folder = Path(tempfile.mkdtemp(prefix="finitewatch-demo-"))
-        settings = settings.model_copy(update={"data_dir": folder})
+        config = config.model_copy(update={"data_dir": folder})
     free = {"listen": "tcp://127.0.0.1:0", "http": "127.0.0.1:0"}
     try:
         try:
-            return Daemon(settings, catalog)
+            return Daemon(replace(settings, config=config))
         except AddressInUseError:
             free = {name: address for name, address in free.items() if name not in given}
-            return Daemon(settings.model_copy(update=free), catalog)
+            return Daemon(replace(settings, config=config.model_copy(update=free)))
     except StartError as error:
         fail(error)
 
@@ -104,5 +107,5 @@ def _summarise(daemon: "Daemon", job_id: str) -> None:
         headers = ["metric", "kind", "cause", "count"]
         print_table(headers, ([row[key] for key in headers] for row in invalid), numbers=["count"])
         print()
-    print_roofline(roofline_report(snapshot, job_id, daemon.catalog))
+    print_roofline(roofline_report(snapshot, job_id))
     say(f"\nThe picture stays at {job_folder(daemon.rooflines_folder, job_id) / 'latest.svg'}")

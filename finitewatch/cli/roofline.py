@@ -12,6 +12,7 @@ from finitewatch.cli.daemon_api import DEFAULT_URL, Url, fetch
 from finitewatch.cli.daemon_options import Packs
 from finitewatch.cli.roofline_table import print_roofline, print_roofline_csv
 from finitewatch.cli.terminal import Format, FormatOption, fail, say
+from finitewatch.cli.times import Since, Until, time_range
 from finitewatch.roofline.captions import Json
 
 _SUFFIXES = (".json", ".svg", ".png", ".html")
@@ -24,6 +25,8 @@ def roofline(
         str | None, typer.Option(help="A daemon's job, in place of a PATH.", show_default=False)
     ] = None,
     url: Url = DEFAULT_URL,
+    since: Since = None,
+    until: Until = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -38,10 +41,12 @@ def roofline(
 ) -> None:
     """Show the roofline of a profiler's capture, or of a daemon's job."""
     options.one_source(path, job_id, pack=packs, kernel=kernels, set=facts, decimal=decimal)
+    if path and (since or until):
+        fail("--since and --until go with --job-id")
     if output and output.suffix.lower() not in _SUFFIXES:
         fail(f"{output}: the name must end in one of {', '.join(_SUFFIXES)}")
     if path is None:
-        report = fetch(url, job_id, "roofline")
+        report = fetch(url, job_id, "roofline", time_range(since, until))
     else:
         from finitewatch.analysis import captures
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from finitewatch.cli.daemon_options import forget_keys
 from finitewatch.cli.terminal import fail, say
 from finitewatch.launch import process
 from finitewatch.launch.environment import job_environment, spans_machines
@@ -70,15 +71,19 @@ def run(
         daemon = None
         if client.flush(_ANSWER_SECONDS):
             say(f"finitewatch: job {job_id} reports to the daemon at {endpoint}")
+        elif to and client.stats.denial:
+            say(
+                f"finitewatch: job {job_id} is not watched until this is mended: "
+                f"{client.stats.denial}"
+            )
         elif to:
             say(f"finitewatch: job {job_id} reports to {endpoint}, where no daemon answers yet")
         elif daemon := _embed(stack, command):
+            lack = client.stats.denial or f"no daemon answers at {DEFAULT_ENDPOINT}"
             client.abandon()
+            forget_keys()
             endpoint, client = daemon.endpoint, OwnClient(daemon.endpoint, job_id=job_id)
-            say(
-                f"finitewatch: no daemon answers at {DEFAULT_ENDPOINT}, so job {job_id} has one of "
-                f"its own at {daemon.url}"
-            )
+            say(f"finitewatch: {lack}, so job {job_id} has one of its own at {daemon.url}")
         steps = deep_steps or ("0-" if deep else None)
         code = _run(command, job_environment(os.environ, endpoint, job_id, steps, profile), mask)
         client.set_exit_code(code if code >= 0 else 128 - code)
@@ -102,13 +107,14 @@ def _run(command: list[str], environ: dict[str, str], mask: "set[int]") -> int:
 def _embed(stack: ExitStack, command: list[str]) -> "Daemon | None":
     from finitewatch.daemon.config import Config
     from finitewatch.daemon.daemon import Daemon
+    from finitewatch.daemon.settings import Settings
     from finitewatch.packs.catalog import load_catalog
 
     try:
         folder = Path(tempfile.mkdtemp(prefix="finitewatch-run-"))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         config = Config(listen="tcp://127.0.0.1:0", http="127.0.0.1:0", data_dir=folder)
-        daemon = stack.enter_context(Daemon(config, load_catalog(), saves_rooflines=False))
+        daemon = stack.enter_context(Daemon(Settings(config, load_catalog()), is_passing=True))
     except Exception as error:  # the job runs all the same
         say(f"finitewatch: no daemon answers at {DEFAULT_ENDPOINT}, and none would start: {error}")
         return None

@@ -106,7 +106,7 @@ def _send_once(
 
 
 def _deliver(captures: list["Spooled"], endpoint: str, timeout: float) -> None:
-    from finitewatch.importer.delivery import Delivery, RefusalError, UnansweredError
+    from finitewatch.importer.delivery import Delivery, DeniedError, RefusalError, UnansweredError
 
     done = 0
     with options.progress_bar("sending", sum(each.size for each in captures)) as progress:
@@ -117,6 +117,8 @@ def _deliver(captures: list["Spooled"], endpoint: str, timeout: float) -> None:
                 except RefusalError as error:
                     done += delivery.acknowledged
                     fail(f"the daemon refused a batch: {error}; {done} records were acknowledged")
+                except DeniedError as error:
+                    fail(error, Exit.UNREACHABLE)
                 except UnansweredError:
                     fail(
                         _silence(endpoint, timeout, done + delivery.acknowledged), Exit.UNREACHABLE

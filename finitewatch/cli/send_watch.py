@@ -9,9 +9,9 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from finitewatch.cli.daemon_options import stop_on_signals
-from finitewatch.cli.terminal import Format, fail, print_csv, say
+from finitewatch.cli.terminal import Exit, Format, fail, print_csv, say
 from finitewatch.client.client import OwnClient
-from finitewatch.importer.delivery import UnansweredError
+from finitewatch.importer.delivery import DeniedError, UnansweredError
 from finitewatch.importer.ledger import LedgerError
 from finitewatch.importer.watch import FolderWatch, Outcome
 from finitewatch.readers.capture import Reading
@@ -63,6 +63,8 @@ def watch_folders(
                             present.add(source.job_id)
                             stack.enter_context(_presence(endpoint, source))
                 time.sleep(min(_POLL_SECONDS, settle))
+        except DeniedError as error:
+            fail(error, Exit.UNREACHABLE)
         except LedgerError as error:
             fail(error)
 

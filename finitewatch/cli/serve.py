@@ -1,14 +1,25 @@
 """`finitewatch serve`."""
 
 import logging
+import os
+import signal
+import threading
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 import typer
 
 from finitewatch.cli import daemon_options as options
-from finitewatch.cli.terminal import Exit, fail, log_to_stderr
+from finitewatch.cli.terminal import Exit, fail
 
-_log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from finitewatch.daemon.daemon import Daemon
+    from finitewatch.daemon.logs import DaemonLog
+    from finitewatch.daemon.settings import Settings
+
+_log = logging.getLogger("finitewatch")
 
 
 def serve(
@@ -19,34 +30,75 @@ def serve(
     packs: options.Packs = None,
     insecure: options.Insecure = False,
 ) -> None:
-    """Run the daemon. It needs no config."""
-    stop = options.stop_on_signals()
+    """Run the daemon. It needs no config. SIGHUP reloads the config, packs and keys."""
+    stop, hang_up = options.stop_on_signals(), threading.Event()
+    signal.signal(signal.SIGHUP, lambda *_: hang_up.set())
     from finitewatch.daemon.daemon import Daemon
     from finitewatch.daemon.errors import StartError
+    from finitewatch.daemon.logs import DaemonLog
+    from finitewatch.daemon.settings import load_settings
+    from finitewatch.daemon.systemd import Notifier
 
-    settings, catalog = options.load_settings(
-        config, listen=listen, http=http, data_dir=data_dir, packs=packs, insecure=insecure
+    flags = {
+        "listen": listen,
+        "http": http,
+        "data_dir": data_dir,
+        "packs": packs,
+        "insecure": insecure,
+    }
+    settings, log, notifier = (
+        options.load_settings(config, **flags),
+        DaemonLog(),
+        Notifier(os.environ),
     )
-    log_to_stderr()
-    skipped = [(metric, reason) for metric, reason in catalog.listing() if reason]
+    _adopt(settings, log)
+    try:
+        daemon = Daemon(settings)
+    except StartError as error:
+        fail(error)
+    daemon.health.suppressed_lines = lambda: log.suppressed
+    with daemon:
+        folder, board = settings.config.data_dir, daemon.board
+        _log.info(
+            "taking records on %s, serving %s, data in %s", daemon.endpoint, daemon.url, folder
+        )
+        while not (stop.is_set() or daemon.failed.is_set()):
+            if hang_up.is_set():
+                hang_up.clear()
+                notifier.reloading()
+                _reload(daemon, partial(load_settings, config, flags), log)
+            notifier.report(
+                is_replaying=board.is_replaying, fault=board.why_not_ready, alive_at=daemon.alive_at
+            )
+            time.sleep(0.1)
+        notifier.stopping()
+        _log.info("stopping")
+    if daemon.failed.is_set():
+        raise typer.Exit(Exit.FAILED)
+
+
+def _reload(daemon: "Daemon", load: Callable[[], "Settings"], log: "DaemonLog") -> None:
+    from finitewatch.settings.yaml_file import SettingsError
+
+    try:
+        settings = load()
+        daemon.apply(settings)
+    except Exception as error:  # whatever is in those files, the daemon goes on
+        is_foreseen = isinstance(error, SettingsError)
+        _log.error("the old settings stay: %s", error, exc_info=not is_foreseen)
+        daemon.health.last_reload_worked = False
+    else:
+        _adopt(settings, log)
+        _log.info("reloaded the config, packs and keys")
+        daemon.health.last_reload_worked = True
+    daemon.health.reloads["applied" if daemon.health.last_reload_worked else "failed"] += 1
+
+
+def _adopt(settings: "Settings", log: "DaemonLog") -> None:
+    log.install(settings.config.log)
+    skipped = [(metric, reason) for metric, reason in settings.catalog.listing() if reason]
     for metric, reason in skipped:
         if metric.cell is None:
             _log.warning("metric %r is not computed: %s", metric.name, reason)
     if cells := sum(1 for metric, _ in skipped if metric.cell):
         _log.info("%d cells of the panels are for `analyze` only; `check` lists them", cells)
-    try:
-        daemon = Daemon(settings, catalog)
-    except StartError as error:
-        fail(error)
-    with daemon:
-        _log.info(
-            "taking records on %s, serving %s, data in %s",
-            daemon.endpoint,
-            daemon.url,
-            settings.data_dir,
-        )
-        while not (stop.is_set() or daemon.failed.is_set()):
-            time.sleep(0.1)
-        _log.info("stopping")
-    if daemon.failed.is_set():
-        raise typer.Exit(Exit.FAILED)

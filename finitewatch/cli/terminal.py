@@ -66,9 +66,9 @@ def print_table(
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
         if header in numbers:
-            table.add_column(header, justify="right", no_wrap=True)
+            table.add_column(Text(printable(header)), justify="right", no_wrap=True)
         else:
-            table.add_column(header, overflow="fold")
+            table.add_column(Text(printable(header)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable("" if cell is None else str(cell))) for cell in row))
     Console(width=width()).print(table)
@@ -82,7 +82,7 @@ def print_csv(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         return "'" * cell.startswith(("=", "+", "-", "@")) + printable(cell)
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerows([headers] if headers else [])
+    writer.writerows([map(as_text, headers)] if headers else [])
     writer.writerows(map(as_text, row) for row in rows)
 
 

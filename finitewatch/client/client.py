@@ -20,6 +20,7 @@ from finitewatch.client.sender import Options, Sender
 from finitewatch.client.tables import to_table
 from finitewatch.wire.endpoints import check_endpoint
 from finitewatch.wire.fields import FieldError
+from finitewatch.wire.keys import KEY_FILE, SERVER_KEY_FILE, read_client_keys
 from finitewatch.wire.limits import DEFAULT_ENDPOINT
 from finitewatch.wire.source import Source, decode_source
 from finitewatch.wire.tensor_records import Row
@@ -53,6 +54,8 @@ class Client:
         block: bool = False,
         buffer_bytes: int = 64 << 20,
         close_timeout: float = 2.0,
+        key_file: str | Path | None = None,
+        server_key_file: str | Path | None = None,
     ) -> None:
         if buffer_bytes < _MIN_BUFFER_BYTES:
             raise ValueError(f"buffer_bytes must be {_MIN_BUFFER_BYTES} or more")
@@ -76,7 +79,13 @@ class Client:
         ).encode()
         self.job_id = decode_source(source).job_id
         endpoint = _default_endpoint() if endpoint is None else check_endpoint(endpoint)
-        self._options = Options(endpoint, source, block, buffer_bytes, close_timeout)
+        key_files = (
+            key_file or os.environ.get(KEY_FILE),
+            server_key_file or os.environ.get(SERVER_KEY_FILE),
+        )
+        if key_file or server_key_file:  # a slip in the environment is reported by the thread
+            read_client_keys(*key_files)
+        self._options = Options(endpoint, source, block, buffer_bytes, close_timeout, key_files)
         self._starting = threading.RLock()
         self._sender: Sender | None = None
         self._start()

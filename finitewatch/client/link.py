@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import zmq
-from zmq.utils.monitor import parse_monitor_message
 
+from finitewatch.client.connection import Connection
 from finitewatch.client.outbox import Outbox
 from finitewatch.client.pieces import Piece, join
 from finitewatch.wire.fields import FieldError
-from finitewatch.wire.limits import HEARTBEAT_SECONDS, MAX_JSON_BYTES, MAX_WINDOW
+from finitewatch.wire.keys import ClientKeys
+from finitewatch.wire.limits import HEARTBEAT_SECONDS, MAX_WINDOW
 from finitewatch.wire.messages import Envelope, MessageType, Reply
 
 # Few enough in flight that an urgent piece has little to wait behind.
@@ -35,7 +36,14 @@ class _Flight:
 
 
 class Link:
-    def __init__(self, endpoint: str, source: bytes, outbox: Outbox, wake_descriptor: int) -> None:
+    def __init__(
+        self,
+        endpoint: str,
+        keys: ClientKeys | None,
+        source: bytes,
+        outbox: Outbox,
+        wake_descriptor: int,
+    ) -> None:
         self._source = source
         self._outbox = outbox
         self._sender = uuid.uuid4().hex
@@ -43,26 +51,12 @@ class Link:
         self._next_seq = 1
         self.exit_code: int | None = None
         self._sent_at = time.monotonic()
-        self._connected = self._blocked = False
-        # Its own context, because one that was inherited through fork has lost its threads.
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.DEALER)
-        self._socket.immediate = 1
-        self._socket.sndhwm = _URGENT_WINDOW
-        self._socket.maxmsgsize = MAX_JSON_BYTES
-        self._socket.reconnect_ivl_max = 1000
-        self._socket.ipv6 = "[" in endpoint
-        self._monitor = self._socket.get_monitor_socket(
-            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        )
+        self._blocked = False
+        self.connection = Connection(endpoint, keys, _URGENT_WINDOW)
+        self._socket = self.connection.socket
         self._poller = zmq.Poller()
-        self._poller.register(self._monitor, zmq.POLLIN)
+        self._poller.register(self.connection.monitor, zmq.POLLIN)
         self._poller.register(wake_descriptor, zmq.POLLIN)
-        try:
-            self._socket.connect(endpoint)
-        except zmq.ZMQError:
-            self.close(0)
-            raise
 
     @property
     def is_idle(self) -> bool:
@@ -74,10 +68,12 @@ class Link:
 
     def exchange(self) -> None:
         """Take in the replies, and send whatever is due. Never blocks."""
-        self._read_events()
+        if self.connection.look():
+            for flight in self._flights.values():
+                flight.due_at, flight.patience = -math.inf, _FIRST_RESEND_SECONDS
         self._read_replies()
         self._blocked = False
-        if not self._connected:
+        if not self.connection.is_up:
             return
         now = time.monotonic()
         for seq, flight in self._flights.items():
@@ -94,11 +90,10 @@ class Link:
     def launch(self, kind: MessageType, pieces: Sequence[Piece] = ()) -> bool:
         seq, self._next_seq = self._next_seq, self._next_seq + 1
         self._flights[seq] = _Flight(kind, pieces)
-        return self._connected and self._transmit(seq, self._flights[seq])
+        return self.connection.is_up and self._transmit(seq, self._flights[seq])
 
     def close(self, linger_seconds: float) -> None:
-        self._socket.disable_monitor()
-        self._context.destroy(int(linger_seconds * 1000))
+        self.connection.close(linger_seconds)
 
     @property
     def _floor(self) -> int:
@@ -123,14 +118,6 @@ class Link:
         if flight.first_dropped is None:
             flight.first_dropped = dropped
         return True
-
-    def _read_events(self) -> None:
-        while self._monitor.poll(0):
-            event = parse_monitor_message(self._monitor.recv_multipart())["event"]
-            self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-            if not self._connected:  # whatever was under way is gone with the connection
-                for flight in self._flights.values():
-                    flight.due_at, flight.patience = -math.inf, _FIRST_RESEND_SECONDS
 
     def _read_replies(self) -> None:
         while self._socket.poll(0):

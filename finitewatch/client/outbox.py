@@ -45,6 +45,7 @@ class Stats:
     dropped: int
     refused: int
     refusals: tuple[Refusal, ...]  # the latest ones
+    denial: str | None = None  # why the daemon does not let this client in, while it does not
 
 
 class Outbox:

@@ -6,7 +6,8 @@ import math
 import socket
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -18,6 +19,7 @@ from finitewatch.client.observations import Observations
 from finitewatch.client.outbox import LINGER_SECONDS, Outbox, Stats
 from finitewatch.client.pieces import make_piece
 from finitewatch.client.tables import to_table
+from finitewatch.wire.keys import KeyFileError, read_client_keys
 from finitewatch.wire.messages import MessageType
 
 _log = logging.getLogger("finitewatch")
@@ -33,6 +35,7 @@ class Options:
     block: bool
     buffer_bytes: int
     close_timeout: float
+    key_files: tuple[str | Path | None, str | Path | None]
 
 
 class Sender:
@@ -45,6 +48,7 @@ class Sender:
         self.observations = Observations(self.tensor_rows, self._outbox.drop)
         self.exit_code: int | None = None
         self._has_finished = False
+        self._denial: str | None = None
         self._launches_due_at = self._tensor_rows_due_at = 0.0
         self._closing_since: float | None = None
         self._refused_at_last_flush = 0
@@ -70,7 +74,8 @@ class Sender:
             self._queue_waiting(force=False)  # which counts them as dropped
         with self._outbox.changed:
             kernels = len(self.launches) + len(self.device_timers)
-            return self._outbox.stats(kernels + len(self.tensor_rows) + len(self.observations))
+            stats = self._outbox.stats(kernels + len(self.tensor_rows) + len(self.observations))
+        return replace(stats, denial=self._denial)
 
     def flush(self, timeout: float | None) -> bool:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -151,7 +156,8 @@ class Sender:
     def _run(self) -> None:
         try:
             options = self._options
-            link = Link(options.endpoint, options.source, self._outbox, self._ear.fileno())
+            keys = read_client_keys(*options.key_files)
+            link = Link(options.endpoint, keys, options.source, self._outbox, self._ear.fileno())
             try:
                 self._deliver(link)
                 self._say_goodbye(link)
@@ -179,6 +185,9 @@ class Sender:
                     self._tensor_rows_due_at = now + tensor_rows.LINGER_SECONDS
                 self._queue_waiting(force=self._options.block, tensors=tensors)
             link.exchange()
+            if link.connection.denial not in (self._denial, None):
+                _log.warning("finitewatch: %s", link.connection.denial)
+            self._denial = link.connection.denial
             if self._closing_since is not None and (
                 self._outbox.is_empty or self._time_left() <= 0
             ):
@@ -201,5 +210,9 @@ class Sender:
 
     def _give_up(self, error: Exception) -> None:
         """A fault of ours must not become the job's."""
-        _log.error("finitewatch cannot send to %s: %r", self._options.endpoint, error)
+        if isinstance(error, KeyFileError):
+            self._denial = str(error)
+        _log.error(
+            "finitewatch cannot send to %s: %s", self._options.endpoint, self._denial or repr(error)
+        )
         self._outbox.shut()

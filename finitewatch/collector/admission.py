@@ -1,11 +1,12 @@
 """Turns a message into its journal entry and the reply that it gets once that is durable."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from finitewatch.collector.batch_checks import BatchChecker
+from finitewatch.collector.batch_checks import BatchChecker, at_most
 from finitewatch.journal.entry import Entry, EntryKind
 from finitewatch.wire.fields import FieldError
+from finitewatch.wire.limits import MAX_BATCH_BYTES
 from finitewatch.wire.messages import (
     Envelope,
     Reason,
@@ -23,7 +24,13 @@ class Admission:
     source: Source | None
 
 
-def admit(frames: Sequence[bytes], at_ns: int, checker: BatchChecker) -> Admission:
+def admit(
+    frames: Sequence[bytes],
+    at_ns: int,
+    checker: BatchChecker,
+    oversize: int = 0,
+    has_room_for: Callable[[str], bool] = bool,
+) -> Admission:
     """A refusal is journalled too, so that its count survives a restart and a resend."""
     envelope = source = None
     try:
@@ -32,20 +39,26 @@ def admit(frames: Sequence[bytes], at_ns: int, checker: BatchChecker) -> Admissi
             source = decode_source(frames[1])
         has_batch = envelope.type.has_batch
         if len(frames) != 2 + has_batch:
-            raise FieldError(
-                f"a {envelope.type} message has {2 + has_batch} frames, not {len(frames)}"
+            found = "more" if len(frames) > 3 else len(frames)
+            raise FieldError(f"a {envelope.type} message has {2 + has_batch} frames, not {found}")
+        at_most(oversize, MAX_BATCH_BYTES, "bytes")
+        if source and not has_room_for(source.job_id):
+            raise RefusedError(
+                Reason.TOO_MANY_JOBS, "the daemon has as many running jobs as its jobs.max_jobs"
             )
         rows = checker.count_rows(frames[2], envelope.type) if has_batch else 0
         entry = Entry(EntryKind.MESSAGE, at_ns, rows, *frames)
         return Admission(entry, Reply(envelope.seq), source)
     except (RefusedError, FieldError) as error:
         reason = error.reason if isinstance(error, RefusedError) else Reason.BAD_MESSAGE
+        # If this answer is lost and the resend finds room, that must not pass for a duplicate.
+        is_marked = source is not None and reason is not Reason.TOO_MANY_JOBS
         entry = Entry(
             EntryKind.REFUSAL,
             at_ns,
             envelope.rows if envelope else 0,
-            frames[0] if source else b"",
-            frames[1] if source else b"",
+            frames[0] if is_marked else b"",
+            frames[1] if is_marked else b"",
             reason.encode(),
         )
         seq = envelope.seq if envelope else salvage_seq(frames[0])

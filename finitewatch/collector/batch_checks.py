@@ -22,7 +22,7 @@ class BatchChecker:
 
     def count_rows(self, stream: bytes, kind: MessageType = MessageType.KERNELS) -> int:
         """The number of records in a good batch. Raises RefusedError for any other."""
-        _at_most(len(stream), limits.MAX_BATCH_BYTES, "bytes")
+        at_most(len(stream), limits.MAX_BATCH_BYTES, "bytes")
         try:
             if stream.startswith(b"ARROW1"):
                 raise ValueError("this is the IPC file format")
@@ -31,10 +31,10 @@ class BatchChecker:
             text_columns = _check_flat(schema) if is_of_tensors else self._check_schema(schema)
             check_headers(stream)
             table = decode_batch(stream)
-            _at_most(table.num_rows, limits.MAX_ROWS, "rows")
+            at_most(table.num_rows, limits.MAX_ROWS, "rows")
             # Columns can share a buffer, and nulls have none, so the frame's size says little.
             size = table.num_rows * table.num_columns * _VALUE_BYTES
-            _at_most(size, limits.MAX_DECODED_BYTES, "bytes when decoded")
+            at_most(size, limits.MAX_DECODED_BYTES, "bytes when decoded")
             table.validate(full=True)
             for name in text_columns:
                 size += _check_text(name, table[name], limits.MAX_DECODED_BYTES - size)
@@ -56,7 +56,7 @@ class BatchChecker:
         return self._good_schemas[key]
 
 
-def _at_most(found: int, limit: int, what: str) -> None:
+def at_most(found: int, limit: int, what: str) -> None:
     if found > limit:
         raise RefusedError(
             Reason.TOO_LARGE, f"the batch has {found} {what}; the limit is {limit}. Split it."
@@ -65,7 +65,7 @@ def _at_most(found: int, limit: int, what: str) -> None:
 
 def _check_flat(schema: pa.Schema) -> list[str]:
     """Returns the text columns."""
-    _at_most(len(schema), limits.MAX_COLUMNS, "columns")
+    at_most(len(schema), limits.MAX_COLUMNS, "columns")
     names = Counter(schema.names)
     for field in schema:
         dtype = field.type
@@ -79,7 +79,7 @@ def _check_flat(schema: pa.Schema) -> list[str]:
 
 
 def _check_fields(schema: pa.Schema) -> None:
-    _at_most(len(schema), limits.MAX_COLUMNS, "columns")
+    at_most(len(schema), limits.MAX_COLUMNS, "columns")
     names = Counter(schema.names)
     if columns.KERNEL not in names:
         raise RefusedError(
@@ -129,9 +129,9 @@ def _check_text(name: str, column: pa.ChunkedArray, room: int) -> int:
             lengths = pc.binary_length(chunk)
         if name == columns.KERNEL and lengths.null_count:
             raise RefusedError(Reason.NO_KERNEL, "a record has null for its `kernel`")
-        _at_most(pc.max(lengths).as_py() or 0, limits.MAX_KERNEL_BYTES, f"bytes in one {name}")
+        at_most(pc.max(lengths).as_py() or 0, limits.MAX_KERNEL_BYTES, f"bytes in one {name}")
         total += pc.sum(lengths).as_py() or 0
-    _at_most(total, room, f"bytes of {name} text when decoded")
+    at_most(total, room, f"bytes of {name} text when decoded")
     if allowed := columns.ALLOWED_TEXT.get(name):
         for value in pc.unique(column.cast(pa.string()))[: len(allowed) + 2].to_pylist():
             if value is not None and value not in allowed:

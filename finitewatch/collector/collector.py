@@ -1,97 +1,118 @@
-"""The ROUTER socket. No message is answered before the journal has synced it."""
+"""From the socket to the journal. No message is answered before the journal has synced it."""
 
 import logging
 import threading
+import time
 from collections.abc import Callable
+from typing import Protocol
 
 import zmq
 
 from finitewatch.collector.admission import Admission, admit
+from finitewatch.collector.backlog import Backlog, Message
 from finitewatch.collector.batch_checks import BatchChecker
+from finitewatch.collector.gate import Gate
 from finitewatch.journal.entry import Entry, EntryKind, JournalError, JournalWriter
-from finitewatch.wire.limits import MAX_FRAME_BYTES
+from finitewatch.wire.fields import FieldError
+from finitewatch.wire.limits import MAX_BATCH_BYTES, MAX_JSON_BYTES
+from finitewatch.wire.source import decode_source
 
 _log = logging.getLogger(__name__)
 
 _TICK_NS = 1_000_000_000
-_POLL_MS = 100
+_POLL_MS, _BUSY_POLL_MS = 100, 10
 _RETRY_SECONDS = 0.5
 # One sync serves all the messages that were waiting, up to these limits.
 _GROUP_MESSAGES = 1024
 _GROUP_BYTES = 16 << 20
-_QUEUED_PER_SENDER = 16
 _REFUSAL_LOG_NS = 60_000_000_000
 
 
+class Stages(Protocol):
+    """What the collector knows of the other side of the journal."""
+
+    position: int
+
+    def has_room_for(self, job_id: str) -> bool: ...
+
+
 class Collector:
-    def __init__(self, endpoint: str, journal: JournalWriter, clock_ns: Callable[[], int]) -> None:
-        self._journal = journal
+    def __init__(
+        self,
+        gate: Gate,
+        backlog: Backlog,
+        journal: JournalWriter,
+        stages: Stages,
+        clock_ns: Callable[[], int],
+    ) -> None:
+        self._gate, self._backlog, self._journal, self._stages = gate, backlog, journal, stages
         self._clock_ns = clock_ns
         self._checker = BatchChecker()
         self._logged_ns: dict[str, int] = {}
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
-        self._socket.maxmsgsize = MAX_FRAME_BYTES
-        self._socket.rcvhwm = _QUEUED_PER_SENDER
-        self._socket.backlog = 4096
-        self._socket.tcp_keepalive = 1  # or the connections of crashed nodes stay for ever
-        self._socket.ipv6 = "[" in endpoint
-        self._socket.linger = 500
-        try:
-            self._socket.bind(endpoint)
-        except zmq.ZMQError:
-            self.close()
-            raise
-        self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.alive_at = time.monotonic()
 
     def run(self, stop: threading.Event) -> None:
-        written_ns = 0
+        written_ns, group = 0, list[tuple[bytes, Admission]]()
         while not stop.is_set():
-            self._socket.poll(_POLL_MS)
-            group = self._receive()
-            now_ns = self._clock_ns()
+            waiting_ms = 0 if group else _BUSY_POLL_MS
+            self._receive(waiting_ms if self._backlog.waiting_bytes else _POLL_MS)
+            group, now_ns = self._admit(), self._clock_ns()
             entries = [admission.entry for _, admission in group]
             if not entries and abs(now_ns - written_ns) < _TICK_NS:
                 continue
             if not self._append(entries or [Entry(EntryKind.TICK, now_ns)], stop):
                 return
             written_ns = now_ns
+            self._backlog.written(self._journal.end, time.monotonic())
             for peer, admission in group:
-                self._socket.send_multipart([peer, admission.reply.encode()])
+                self._gate.reply(peer, admission.reply.encode())
                 self._log_refusal(admission)
 
-    def close(self) -> None:
-        self._socket.close()
-        self._context.term()
-
-    def _receive(self) -> list[tuple[bytes, Admission]]:
-        group: list[tuple[bytes, Admission]] = []
-        size = 0
-        while len(group) < _GROUP_MESSAGES and size < _GROUP_BYTES:
-            try:
-                peer, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
-            except zmq.Again:
-                break
+    def _receive(self, milliseconds: int) -> None:
+        self.alive_at, size = time.monotonic(), 0
+        self._gate.wait(milliseconds)
+        for _ in range(_GROUP_MESSAGES):
+            if size >= _GROUP_BYTES or (received := self._gate.receive()) is None:
+                return
+            peer, frames = received
             size += sum(map(len, frames))
-            group.append((peer, admit(frames, self._clock_ns(), self._checker)))
+            if frames:
+                message = _message(peer, frames)
+                self._backlog.offer(_job_of(message), message)
+
+    def _admit(self) -> list[tuple[bytes, Admission]]:
+        group, size, stages = [], 0, self._stages
+        for message in self._backlog.take(stages.position, self._journal.end, time.monotonic()):
+            admission = admit(
+                message.frames,
+                self._clock_ns(),
+                self._checker,
+                message.oversize,
+                stages.has_room_for,
+            )
+            group.append((message.peer, admission))
+            size += sum(map(len, message.frames))
+            if len(group) >= _GROUP_MESSAGES or size >= _GROUP_BYTES:
+                break
         return group
 
     def _append(self, entries: list[Entry], stop: threading.Event) -> bool:
-        """While this waits nothing is read or acknowledged, so senders keep their batches."""
+        """While this waits nothing is acknowledged, so senders keep their batches."""
         failed = False
-        while True:
+        while not (failed and stop.is_set()):
             try:
                 self._journal.append(entries)
             except JournalError as error:
                 if not failed:
                     _log.error("%s; acknowledging nothing until that clears", error)
-                failed = True
-                if stop.wait(_RETRY_SECONDS):
-                    return False
+                failed, retry_at = True, time.monotonic() + _RETRY_SECONDS
+                while time.monotonic() < retry_at and not stop.is_set():
+                    self._receive(_POLL_MS)  # or ZeroMQ would queue for every connection
             else:
                 if failed:
                     _log.info("the journal takes entries again")
                 return True
+        return False
 
     def _log_refusal(self, admission: Admission) -> None:
         reason, at_ns = admission.reply.reason, admission.entry.at_ns
@@ -100,3 +121,18 @@ class Collector:
         self._logged_ns[reason] = at_ns
         sender = f"job {admission.source.job_id!r}" if admission.source else "an unknown sender"
         _log.warning("refused a message from %s (%s): %s", sender, reason, admission.reply.detail)
+
+
+def _message(peer: bytes, frames: list[zmq.Frame]) -> Message:
+    """Copies no more than a message may have, and a byte to show that there was more."""
+    kept = [bytes(frame.buffer[: MAX_JSON_BYTES + 1]) for frame in frames[:2]]
+    if len(frames) == 3 and len(frames[2]) <= MAX_BATCH_BYTES:
+        return Message(peer, [*kept, frames[2].bytes])
+    return Message(peer, kept + [b""] * len(frames[2:]), len(frames[2]) if frames[2:] else 0)
+
+
+def _job_of(message: Message) -> str:
+    try:
+        return decode_source(message.frames[1]).job_id
+    except (FieldError, IndexError):
+        return ""  # which is no job's id

@@ -3,23 +3,22 @@
 import errno
 import os
 import socket
-import time
+from collections import Counter
 
 import zmq
 
-from finitewatch.collector.collector import Collector
+from finitewatch.collector.gate import Gate, ServerKeys
 from finitewatch.daemon.errors import AddressInUseError, StartError
-from finitewatch.journal.entry import JournalWriter
 from finitewatch.wire.endpoints import join_address, split_address
 
 
-def open_collector(endpoint: str, journal: JournalWriter) -> Collector:
+def open_gate(endpoint: str, keys: ServerKeys | None, denials: Counter[str]) -> Gate:
     try:
         address = split_address(endpoint)
         # ZeroMQ binds to numbers and interface names, but resolves no host name.
         if address and address[0] not in ("*", *(name for _, name in socket.if_nameindex())):
             endpoint = f"tcp://{join_address(_resolve(*address)[1], address[1])}"
-        return Collector(endpoint, journal, time.time_ns)
+        return Gate(endpoint, keys, denials)
     except (zmq.ZMQError, OSError) as error:
         raise _cannot_listen(endpoint, "--listen", error) from None
 

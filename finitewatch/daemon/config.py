@@ -4,10 +4,12 @@ import ipaddress
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
+from finitewatch.history.tables import Table
+from finitewatch.history.upkeep import Retention
 from finitewatch.settings.yaml_file import SettingsError, Strict, read_yaml
 from finitewatch.stages.incidents.thresholds import Thresholds
 from finitewatch.stages.policy import Policy
@@ -32,7 +34,48 @@ def _default_data_dir() -> Path:
 
 class JournalConfig(Strict):
     max_bytes: int = Field(4 << 30, ge=1 << 20)
+    max_lag_bytes: int = Field(64 << 20, ge=1 << 20)
     checkpoint_seconds: float = Field(60, gt=0, le=_YEAR_SECONDS)
+
+
+class HistoryConfig(Strict):
+    records: Literal["all", "invalid"] = "all"
+    records_days: float = Field(14, gt=0)
+    rooflines_days: float = Field(90, gt=0)
+    evidence_days: float = Field(400, gt=0)
+    max_bytes: int = Field(20 << 30, ge=1 << 20)
+    query_seconds: float = Field(60, gt=0, le=3000)
+
+    @model_validator(mode="after")
+    def _evidence_is_kept_longest(self) -> Self:
+        if self.evidence_days < max(self.records_days, self.rooflines_days):
+            raise ValueError("evidence_days may not be less than records_days or rooflines_days")
+        return self
+
+    def retention(self, max_bytes: int) -> Retention:
+        days = dict.fromkeys(Table, self.evidence_days) | {Table.ROOFLINES: self.rooflines_days}
+        records = dict.fromkeys((Table.RECORDS, Table.TENSORS), self.records_days)
+        return Retention(days | records, max_bytes)
+
+
+class AccessConfig(Strict):
+    key_file: Path | None = None
+    client_keys: Path | None = None
+    tls_certificate_file: Path | None = None
+    tls_key_file: Path | None = None
+    token_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _in_pairs(self) -> Self:
+        for pair in (("key_file", "client_keys"), ("tls_certificate_file", "tls_key_file")):
+            if len({getattr(self, name) is None for name in pair}) > 1:
+                raise ValueError(f"{' and '.join(pair)} go together")
+        return self
+
+
+class LogConfig(Strict):
+    format: Literal["auto", "json", "text"] = "auto"
+    level: Literal["info", "warning", "error"] = "info"
 
 
 class JobsConfig(Strict):
@@ -56,6 +99,7 @@ class RooflineConfig(Strict):
     max_kernels_per_job: int = Field(_DEFAULTS.max_kernels_per_job, ge=1, le=10**8)
     keep_per_job: int = Field(20, ge=0)
     max_bytes: int = Field(1 << 30, ge=1 << 20)
+    max_jobs: int = Field(1000, ge=1)
 
 
 class RecordsConfig(Strict):
@@ -81,6 +125,9 @@ class Config(Strict):
     data_dir: Path = Field(default_factory=_default_data_dir)
     packs: tuple[Path, ...] = ()
     journal: JournalConfig = JournalConfig.model_construct()
+    history: HistoryConfig = HistoryConfig.model_construct()
+    access: AccessConfig = AccessConfig.model_construct()
+    log: LogConfig = LogConfig.model_construct()
     jobs: JobsConfig = JobsConfig.model_construct()
     incidents: IncidentsConfig = IncidentsConfig.model_construct()
     series: SeriesConfig = SeriesConfig.model_construct()
@@ -120,7 +167,8 @@ def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
                 raise SettingsError(f"{document.place('packs', index)}: there is no pack {pack}")
         if "data_dir" in config.model_fields_set:
             changes.setdefault("data_dir", path.parent / config.data_dir.expanduser())
-        config = config.model_copy(update=found)
+        secrets = {name: path.parent / file.expanduser() for name, file in config.access if file}
+        config = config.model_copy(update={**found, "access": AccessConfig(**secrets)})
     if "packs" in changes:
         changes["packs"] = (*config.packs, *changes["packs"])
     for name, check in (("listen", check_endpoint), ("http", _check_http)):
@@ -129,12 +177,22 @@ def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
         except ValueError as error:
             raise SettingsError(f"--{name}: {error}") from None
     config = config.model_copy(update=changes)
-    for name, address in (("listen", config.listen), ("http", config.http)):
-        if not (config.insecure or _is_local(address)):
+    access = config.access
+    for name, address, guards in (
+        ("listen", config.listen, {"key_file": access.key_file, "client_keys": access.client_keys}),
+        (
+            "http",
+            config.http,
+            {"token_file": access.token_file, "tls_certificate_file": access.tls_certificate_file},
+        ),
+    ):
+        lacking = [f"access.{key}" for key, file in guards.items() if file is None]
+        if lacking and not (config.insecure or _is_local(address)):
             raise SettingsError(
-                f"{places[name]}: {address} can be reached from other machines, and the daemon "
-                "neither authenticates nor encrypts. On a network that you trust, pass --insecure "
-                "or set `insecure: true`."
+                f"{places[name]}: {address} can be reached from other machines, so it needs "
+                f"{' and '.join(lacking)} in the config; "
+                "`finitewatch keygen` makes keys and tokens. "
+                "On a network that you trust, pass --insecure or set `insecure: true` instead."
             )
     return config
 

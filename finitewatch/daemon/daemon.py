@@ -1,6 +1,6 @@
-"""One daemon: a collector, a worker, an HTTP server and a roofline writer, a thread each.
+"""One daemon: a collector, a worker, a janitor, a roofline writer and an HTTP server.
 
-If one of them dies, `failed` is set and its owner is expected to close the rest.
+Each is a thread. If one ends before it is told to, `failed` is set and the owner closes the rest.
 """
 
 import fcntl
@@ -8,26 +8,27 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
-import uvicorn
-
-from finitewatch.daemon.addresses import open_collector, open_http
-from finitewatch.daemon.checkpoint import load_checkpoint
-from finitewatch.daemon.config import Config
+from finitewatch.collector.backlog import Backlog
+from finitewatch.collector.collector import Collector
+from finitewatch.daemon.addresses import open_gate, open_http
 from finitewatch.daemon.errors import StartError
+from finitewatch.daemon.janitor import Janitor
+from finitewatch.daemon.settings import Settings
+from finitewatch.daemon.suspect import Suspect
+from finitewatch.daemon.web import Web
 from finitewatch.daemon.worker import Worker
-from finitewatch.exporters.board import Board
-from finitewatch.exporters.http import make_app
-from finitewatch.exporters.prometheus import make_registry
+from finitewatch.exporters.health import Health
 from finitewatch.exporters.roofline_files import RooflineFiles
+from finitewatch.history.manifest import StoreError
+from finitewatch.history.store import Store
+from finitewatch.journal.entry import JournalError
 from finitewatch.journal.files import FileJournal
-from finitewatch.packs.catalog import Catalog
 from finitewatch.roofline.painter import Painter
-from finitewatch.stages.pipeline import Pipeline
-from finitewatch.wire.endpoints import join_address
+from finitewatch.settings.yaml_file import SettingsError
 
 _log = logging.getLogger(__name__)
 
@@ -37,39 +38,44 @@ _ROOFLINE_POLL_SECONDS = 0.5
 
 
 class Daemon:
-    def __init__(self, config: Config, catalog: Catalog, *, saves_rooflines: bool = True) -> None:
-        self._saves_rooflines = saves_rooflines
+    def __init__(self, settings: Settings, *, is_passing: bool = False) -> None:
+        """One that `is_passing` lives for one job, and keeps neither history nor rooflines."""
+        self._settings, self._is_passing = settings, is_passing
         self.failed = threading.Event()
-        self.rooflines_folder = config.data_dir / "rooflines"
-        self._stop_ingest = threading.Event()
-        self._stop_worker = threading.Event()
+        self.rooflines_folder = settings.config.data_dir / "rooflines"
+        self._is_stopping = False
+        self._stop_ingest, self._stop_janitor = threading.Event(), threading.Event()
         self._stop_rooflines = threading.Event()
-        self._drain_until = 0.0
         with ExitStack() as resources:
             try:
-                self._open(config, catalog, resources)
+                self._open(resources)
+            except (StoreError, JournalError) as error:
+                raise StartError(str(error)) from None
             except OSError as error:
-                raise StartError(f"cannot use the data folder {config.data_dir}: {error}") from None
+                folder = settings.config.data_dir
+                raise StartError(f"cannot use the data folder {folder}: {error}") from None
             self._resources = resources.pop_all()
 
     def __enter__(self) -> Self:
         self._threads = [
             self._spawn("collector", lambda: self._collector.run(self._stop_ingest)),
-            self._spawn("worker", self._work),
+            self._spawn("worker", self._worker.run),
+            self._spawn("janitor", lambda: self._janitor.run(self._stop_janitor)),
             self._spawn("rooflines", self._write_rooflines),
-            self._spawn("http", lambda: self._server.run([self._listener])),
+            self._spawn("http", self._web.run),
         ]
         return self
 
     def __exit__(self, *_: object) -> None:
         """Stops each thread after the one that feeds it, all within one deadline."""
-        started = time.monotonic()
-        self._drain_until = started + _DRAIN_SECONDS
+        self._is_stopping, started = True, time.monotonic()
+        self._stop_janitor.set()
         stops: tuple[Callable[[], None], ...] = (
             self._stop_ingest.set,
-            self._stop_worker.set,
+            lambda: self._worker.stop(started + _DRAIN_SECONDS),
+            self._stop_janitor.set,
             self._stop_rooflines.set,
-            lambda: setattr(self._server, "should_exit", True),
+            self._web.stop,
         )
         for stop, thread in zip(stops, self._threads, strict=True):
             stop()
@@ -79,62 +85,67 @@ class Daemon:
         else:
             self._resources.close()
 
-    def _open(self, config: Config, catalog: Catalog, resources: ExitStack) -> None:
-        folder, policy = (
-            config.data_dir,
-            config.policy().for_cells(sum(panels.cells for panels in catalog.panels)),
-        )
+    @property
+    def alive_at(self) -> float:
+        return min(self._collector.alive_at, self._worker.alive_at)
+
+    def apply(self, settings: Settings) -> None:
+        """All of them, or with a SettingsError, none."""
+        before, after = self._settings.fixed(), settings.fixed()
+        if changed := [name for name in before if before[name] != after[name]]:
+            raise SettingsError(f"only a restart can change {' or '.join(changed)}")
+        self._settings = self._worker.settings = self._web.settings = settings
+        self._gate.keys = settings.keys
+        self._journal.max_bytes = settings.config.journal.max_bytes
+        self._backlog.max_bytes = settings.config.journal.max_lag_bytes
+
+    def _open(self, resources: ExitStack) -> None:
+        settings, config = self._settings, self._settings.config
+        folder = config.data_dir
         folder.mkdir(parents=True, exist_ok=True)
         _lock(folder, resources)
-        checkpoint = folder / "checkpoint.zip"
-        state, position = load_checkpoint(checkpoint)
-        journal = FileJournal(
-            folder / "journal", committed=position, max_bytes=config.journal.max_bytes
+        store = Store(folder)
+        self._journal = journal = FileJournal(
+            folder / "journal",
+            committed=store.manifest.position,
+            max_bytes=config.journal.max_bytes,
+            keeps_room=not self._is_passing,
         )
         resources.callback(journal.close)
         if journal.torn_bytes:
             _log.warning(
                 "cut %d bytes of an unacknowledged entry off the journal", journal.torn_bytes
             )
-        self.catalog = catalog
-        pipeline = Pipeline(catalog, policy, state)
-        self.board = Board(journal, pipeline.snapshot(), position)
-        self._worker = Worker(journal, pipeline, self.board, checkpoint, config.journal)
+        suspect = resources.enter_context(closing(Suspect(folder / "working-on")))
+        self._worker = Worker(journal, store, suspect, settings, keeps=not self._is_passing)
+        self.board = self._worker.board
+        self._janitor = Janitor(store, self.board, lambda: self._settings.config.history)
 
-        self._collector = open_collector(config.listen, journal)
-        resources.callback(self._collector.close)
-        self.endpoint = self._collector.endpoint
-        self._listener = resources.enter_context(open_http(config.http))
-        self.url = f"http://{join_address(*self._listener.getsockname()[:2])}"
+        self._backlog = Backlog(config.journal.max_lag_bytes)
+        self.health = Health(store, self._backlog)
+        self._gate = open_gate(config.listen, settings.keys, self.health.denials)
+        resources.callback(self._gate.close)
+        self.endpoint = self._gate.endpoint
+        self._collector = Collector(self._gate, self._backlog, journal, self.board, time.time_ns)
 
-        painter = Painter()
-        resources.callback(painter.close)
+        painter = resources.enter_context(closing(Painter()))
         self._rooflines = RooflineFiles(
             self.rooflines_folder,
             self.board,
-            catalog,
             painter,
             time.monotonic,
-            interval_seconds=config.roofline.interval_seconds,
-            keep_per_job=config.roofline.keep_per_job,
-            max_bytes=config.roofline.max_bytes,
+            lambda: self._settings.config.roofline,
         )
-        app = make_app(self.board, catalog, make_registry(self.board, catalog, policy), painter)
-        self._server = uvicorn.Server(
-            uvicorn.Config(
-                app,
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                lifespan="off",
-                timeout_graceful_shutdown=2,
-            )
-        )
+        listener = resources.enter_context(open_http(config.http))
+        self._web = Web(listener, settings, self.board, self.health, painter)
+        self.url = self._web.url
 
     def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:
             try:
                 work()
+                if not self._is_stopping:
+                    raise RuntimeError("it ended unasked")
             except BaseException:
                 _log.exception("the %s thread died, so the daemon stops", name)
                 self.failed.set()
@@ -143,18 +154,12 @@ class Daemon:
         thread.start()
         return thread
 
-    def _work(self) -> None:
-        self._worker.run(self._stop_worker)
-        self._worker.drain(self._drain_until)
-
     def _write_rooflines(self) -> None:
-        if not self._saves_rooflines:
-            return
-        while not self._stop_rooflines.wait(_ROOFLINE_POLL_SECONDS):
-            if not self.board.is_replaying:
-                self._rooflines.write_due()
-        if not self.board.is_replaying:
-            self._rooflines.write_due(final=True)
+        is_final = False
+        while not is_final:
+            is_final = self._stop_rooflines.wait(_ROOFLINE_POLL_SECONDS)
+            if not (self._is_passing or self.board.is_replaying or self._journal.fault):
+                self._rooflines.write_due(final=is_final)
 
 
 def _lock(folder: Path, resources: ExitStack) -> None:

@@ -1,15 +1,22 @@
-"""Feeds the journal to the stages, publishes their snapshots and commits their state."""
+"""Feeds the journal to the stages, publishes their snapshots and commits what they have made."""
 
 import logging
+import math
 import threading
 import time
-from pathlib import Path
+from contextlib import suppress
 
-from finitewatch.daemon.checkpoint import save_checkpoint
-from finitewatch.daemon.config import JournalConfig
+from finitewatch.daemon.settings import Settings
+from finitewatch.daemon.state_file import committed_state, encode_state
+from finitewatch.daemon.suspect import Suspect
 from finitewatch.exporters.board import Board
+from finitewatch.history.archive import Archive
+from finitewatch.history.store import Store
+from finitewatch.journal.entry import EntryKind
 from finitewatch.journal.files import FileJournal
+from finitewatch.stages.notices import Notice
 from finitewatch.stages.pipeline import Pipeline
+from finitewatch.stages.state import State
 
 _log = logging.getLogger(__name__)
 
@@ -17,69 +24,139 @@ _ROUND_BYTES = 16 << 20
 # A pass over the stages costs about the same for ten records as for ten thousand.
 _ROUND_SECONDS = 0.2
 _RETRY_SECONDS = 1.0
+_ASKED_SECONDS = 0.5  # between two commits that readers ask for
+
+
+class _AbandonedError(BaseException):
+    """Leaves a pass half done, so nothing may be committed after it."""
 
 
 class Worker:
     def __init__(
         self,
         journal: FileJournal,
-        pipeline: Pipeline,
-        board: Board,
-        checkpoint: Path,
-        config: JournalConfig,
+        store: Store,
+        suspect: Suspect,
+        settings: Settings,
+        *,
+        keeps: bool,
     ) -> None:
-        self._journal = journal
-        self._pipeline = pipeline
-        self._board = board
-        self._checkpoint = checkpoint
-        self._config = config
-        self._position = self._committed = board.position
-        self._tried_at = time.monotonic()
-        self._is_failing = False
+        self.settings = self._applied = settings  # another thread may replace the first
+        self.alive_at = self._tried_at = time.monotonic()
+        self._journal, self._store, self._suspect = journal, store, suspect
+        self._archive = Archive(store, self._wait_for_disk) if keeps else None
+        self._position = store.manifest.position
+        self._stop, self._deadline = threading.Event(), math.inf
+        self._pipeline = self._new_pipeline(committed_state(store.folder, store.manifest))
+        self.board = Board(journal, self._pipeline.snapshot(), self._position)
 
-    def run(self, stop: threading.Event) -> None:
-        while not stop.is_set():
-            self._journal.wait_past(self._position, _ROUND_SECONDS)
-            started = time.monotonic()
-            is_behind = self._step()
-            if self._commit_is_due():
-                self.commit()
-            if not is_behind:
-                stop.wait(started + _ROUND_SECONDS - time.monotonic())
-
-    def drain(self, deadline: float) -> None:
+    def run(self) -> None:
         """What is left at the deadline is safe in the journal, for the next start."""
-        while self._position < self._journal.end and time.monotonic() < deadline:
-            self._step()
-        self.commit()
+        with suppress(_AbandonedError):
+            while not self._stop.is_set():
+                self._journal.wait_past(self._position, _ROUND_SECONDS)
+                started = time.monotonic()
+                self._follow_settings()
+                is_behind = self._step()
+                if self._commit_is_due():
+                    self._commit()
+                if not is_behind:
+                    self._stop.wait(started + _ROUND_SECONDS - time.monotonic())
+            while self._position < self._journal.end and time.monotonic() < self._deadline:
+                self._step()
+            self._commit()
 
-    def commit(self) -> None:
-        self._tried_at = time.monotonic()
-        try:
-            save_checkpoint(self._checkpoint, self._pipeline.state, self._position)
-            self._committed = self._position
-            self._journal.release(self._position)
-        except OSError as error:
-            self._board.write_failures["checkpoint"] += 1
-            if not self._is_failing:
-                _log.error("cannot write %s, so the journal grows: %s", self._checkpoint, error)
-            self._is_failing = True
-        else:
-            self._is_failing = False
+    def stop(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._stop.set()
+
+    def _new_pipeline(self, state: State) -> Pipeline:
+        settings = self._applied
+        if self._archive:
+            self._archive.only_invalid = settings.config.history.records == "invalid"
+        return Pipeline(settings.catalog, settings.policy, state, self._archive)
+
+    def _follow_settings(self) -> None:
+        """A commit first, so that a replay does not use the new packs for the old entries."""
+        if self.settings is not self._applied:
+            self._commit()
+            self._applied = self.settings
+            self._pipeline = self._new_pipeline(self._pipeline.state)
+            self.board.publish(self._pipeline.snapshot(), self._position)
 
     def _step(self) -> bool:
         """Whether it left behind some of what was there when it began."""
-        end = self._journal.end
-        entries, self._position = self._journal.read(self._position, _ROUND_BYTES)
-        if entries:
-            for notice in self._pipeline.advance(entries):
-                _log.warning("job %r: %s", notice.job_id, notice.text)
-            self._board.publish(self._pipeline.snapshot(), self._position)
-        return self._position < end
+        self.alive_at, end, start = time.monotonic(), self._journal.end, self._position
+        entries, behind = self._journal.read(start, self._suspect.allowance(start, _ROUND_BYTES))
+        if not entries:
+            return False
+        is_convicted = self._suspect.is_convicted(start, behind)
+        if is_convicted:
+            _log.error("the journal's entry at %d has ended the daemon three times", start)
+            notices = self._pipeline.pass_over(entries[-1], "the daemon died on them three times")
+        else:
+            with self._suspect.working_on(start, behind):
+                notices = self._pipeline.advance(entries)
+        for entry in entries:
+            if entry.kind is EntryKind.DAMAGED:
+                _log.error(
+                    "the journal is damaged after %d; %d records are lost", start, entry.rows
+                )
+        self._position = behind
+        self.board.publish(self._pipeline.snapshot(), behind)
+        _tell(notices)
+        if is_convicted or behind == self._suspect.start:
+            self._commit()
+        return behind < end
+
+    def _commit(self) -> None:
+        """Counts, incidents, marks, history's files and the position: all of them, or none."""
+        self._tried_at, state, archive = time.monotonic(), self._pipeline.state, self._archive
+        try:
+            if archive:
+                archive.write_all()
+            files = archive.written if archive else []
+            self._store.commit(self._position, state.ledger.next_record, encode_state(state), files)
+        except OSError as error:
+            self._failed(error)
+            return
+        files.clear()
+        self._journal.release(self._position)
+        if self.board.commit_fault:
+            _log.info("commits work again")
+        self.board.note_commit(self._position)
+
+    def _failed(self, error: OSError) -> None:
+        self.board.write_failures["commit"] += 1
+        fault = f"cannot commit to {self._store.folder}: {error.strerror or error}"
+        if not self.board.commit_fault:
+            _log.error("%s; the journal keeps what came since the last commit", fault)
+        self.board.commit_fault = fault
+
+    def _wait_for_disk(self, error: OSError) -> None:
+        self._failed(error)
+        self.alive_at = time.monotonic()
+        with self._suspect.excused():
+            if self._stop.wait(_RETRY_SECONDS):
+                raise _AbandonedError
 
     def _commit_is_due(self) -> bool:
-        waited = time.monotonic() - self._tried_at
-        uncommitted = self._position - self._committed
-        if uncommitted >= min(self._config.max_bytes // 4, 1 << 30):
-            return not self._is_failing or waited >= _RETRY_SECONDS
-        return uncommitted > 0 and waited >= self._config.checkpoint_seconds
+        waited, config = time.monotonic() - self._tried_at, self._applied.config.journal
+        committed = self._store.manifest.position
+        uncommitted = self._position - committed
+        if self.board.commit_fault or (self._journal.fault and uncommitted):
+            return waited >= _RETRY_SECONDS  # a commit lets the journal free its space
+        if committed < self.board.asked_position <= self._position:
+            return waited >= _ASKED_SECONDS
+        is_much = uncommitted >= min(config.max_bytes // 4, 1 << 30)
+        return is_much or (uncommitted > 0 and waited >= config.checkpoint_seconds)
+
+
+def _tell(notices: list[Notice]) -> None:
+    """Incidents have a template of their own, so that other warnings cannot use up their rate."""
+    for notice in notices:
+        fields = {"job_id": notice.job_id}
+        if notice.cause == "incident":
+            _log.warning("job %r has a %s", notice.job_id, notice.text, extra=fields)
+        else:
+            _log.warning("job %r: %s", notice.job_id, notice.text, extra=fields)

@@ -7,7 +7,6 @@ from prometheus_client.core import Metric
 
 from finitewatch.exporters.families import counter, gauge
 from finitewatch.exporters.labels import label
-from finitewatch.stages.policy import Policy
 from finitewatch.stages.state import Snapshot
 
 _ORIGIN = ("rank", "node", "gpu_uuid", "step", "phase", "module", "metric", "kernel", "certain")
@@ -45,8 +44,8 @@ def incident_series(snapshot: Snapshot) -> Iterator[Metric]:
     )
 
 
-def training_series(snapshot: Snapshot, policy: Policy) -> Iterator[Metric]:
-    room = policy.series("training")[1] // _SERIES_PER_JOB
+def training_series(snapshot: Snapshot) -> Iterator[Metric]:
+    room = snapshot.policy.series("training")[1] // _SERIES_PER_JOB
     jobs = ((label(k), v) for k, v in snapshot.findings.items() if v.training or v.headroom)
     shown = list(islice(jobs, room))
     training = [(job, findings.training) for job, findings in shown if findings.training]

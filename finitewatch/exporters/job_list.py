@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import Any
 
-import polars as pl
-
+from finitewatch.history.revisions import tensor_totals
 from finitewatch.roofline.report import timestamp
+from finitewatch.stages.incidents.report import Findings
 from finitewatch.stages.names import FIRST, JOB
 from finitewatch.stages.state import Snapshot
 from finitewatch.stages.totals import merge_rows
@@ -42,17 +42,22 @@ def list_jobs(snapshot: Snapshot) -> list[dict[str, Any]]:
 
 def list_incidents(snapshot: Snapshot, job_id: str) -> dict[str, Any]:
     """Also for a job that has expired, while its incidents are kept."""
-    findings = snapshot.findings.get(job_id)
     job = snapshot.jobs.get(job_id)
-    rows = snapshot.tables["tensors"].filter(pl.col(JOB) == job_id)
-    totals = rows.group_by("phase", "kind").agg(pl.col("count").sum()).sort("phase", "kind")
+    state = "expired" if job is None else str(job.state)
+    totals = tensor_totals(snapshot.tables["tensors"], {job_id})[job_id]
+    return incident_report(job_id, state, snapshot.findings.get(job_id), totals)
+
+
+def incident_report(
+    job_id: str, state: str, findings: Findings | None, totals: list[dict[str, Any]]
+) -> dict[str, Any]:
     return {
         "job_id": job_id,
-        "state": "expired" if job is None else str(job.state),
+        "state": state,
         "incidents": [_public(each) for each in (findings.incidents if findings else ())],
         "training": findings and findings.training,
         "headroom": findings and findings.headroom,
-        "tensor_invalid_values": [row | {"count": int(row["count"])} for row in totals.to_dicts()],
+        "tensor_invalid_values": totals,
     }
 
 

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from finitewatch.packs.catalog import Catalog
 from finitewatch.packs.rules import Rules
 from finitewatch.stages.names import FIRST, JOB, SLICE
-from finitewatch.stages.policy import Policy
 from finitewatch.stages.pooling import pooled
 from finitewatch.stages.state import Snapshot
 from finitewatch.stages.totals import merge_rows
@@ -26,21 +24,22 @@ class Gauges:
     omitted: int
 
 
-def metric_gauges(snapshot: Snapshot, catalog: Catalog, policy: Policy) -> Gauges:
+def metric_gauges(snapshot: Snapshot) -> Gauges:
     """Jobs share the series evenly. A job's later kernels are pooled to fit its share."""
-    per_job, total = policy.series("metrics")
+    per_job, total = snapshot.policy.series("metrics")
     jobs = sum(1 for job in snapshot.jobs.values() if job.slices)
     share = max(1, min(per_job, total // max(1, jobs)))
     rows: list[Gauge] = []
     offered: dict[str, int] = defaultdict(int)
-    for gauge in _gauges(snapshot, catalog, share):
+    for gauge in _gauges(snapshot, share):
         offered[gauge[0]] += 1
         if offered[gauge[0]] <= share and len(rows) < total:
             rows.append(gauge)
     return Gauges(rows, sum(offered.values()) - len(rows))
 
 
-def _gauges(snapshot: Snapshot, catalog: Catalog, share: int) -> Iterator[Gauge]:
+def _gauges(snapshot: Snapshot, share: int) -> Iterator[Gauge]:
+    catalog = snapshot.catalog
     alike: dict[str, list[str]] = defaultdict(list)
     for job_id, job in snapshot.jobs.items():
         alike[catalog.relevant(job.source.variables)].append(job_id)

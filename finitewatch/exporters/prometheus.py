@@ -12,12 +12,11 @@ from prometheus_client.registry import Collector
 from finitewatch.exporters.board import Board
 from finitewatch.exporters.families import Rows, counter, gauge
 from finitewatch.exporters.finding_series import incident_series, training_series
+from finitewatch.exporters.health import Health
 from finitewatch.exporters.labels import KERNEL_CHARS, label
 from finitewatch.exporters.metric_gauges import metric_gauges
-from finitewatch.packs.catalog import Catalog
 from finitewatch.stages.jobs import Liveness
 from finitewatch.stages.names import JOB, NODE
-from finitewatch.stages.policy import Policy
 from finitewatch.stages.recent import SCHEMAS
 from finitewatch.stages.state import Snapshot
 from finitewatch.wire.columns import BYTES, DURATION, FLOPS, KERNEL
@@ -26,27 +25,25 @@ from finitewatch.wire.messages import Reason
 OUTCOMES = ("processed", "refused", "dropped", "set_aside", "lost")
 
 
-def make_registry(board: Board, catalog: Catalog, policy: Policy) -> CollectorRegistry:
+def make_registry(board: Board, health: Health) -> CollectorRegistry:
     registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Exporter(board, catalog, policy))
+    registry.register(_Exporter(board, health))
     ProcessCollector(registry=registry)
     return registry
 
 
 class _Exporter(Collector):
-    def __init__(self, board: Board, catalog: Catalog, policy: Policy) -> None:
-        self._board = board
-        self._catalog = catalog
-        self._policy = policy
+    def __init__(self, board: Board, health: Health) -> None:
+        self._board, self._health = board, health
         self._version = version("finitewatch")
 
     def collect(self) -> Iterator[Metric]:
         snapshot = self._board.snapshot
-        gauges = metric_gauges(snapshot, self._catalog, self._policy)
+        gauges = metric_gauges(snapshot)
         of_jobs = [
             *_record_counts(snapshot.tables),
             *_kernel_counters(snapshot.tables["kernels"]),
-            *training_series(snapshot, self._policy),
+            *training_series(snapshot),
             gauge(
                 "metric_value",
                 "A pack's metric over the job's window, from finite values only.",
@@ -80,7 +77,7 @@ class _Exporter(Collector):
         )
         yield gauge("build_info", "The daemon's version.", ["version"], [[self._version, 1]])
         yield from _ledger(snapshot)
-        yield from _health(self._board, snapshot)
+        yield from self._health.series(self._board)
 
 
 def _labelled(table: pl.DataFrame, *columns: str) -> Rows:
@@ -169,6 +166,12 @@ def _ledger(snapshot: Snapshot) -> Iterator[Metric]:
         single("journal:damaged"),
     )
     yield counter(
+        "incident_rule_failures",
+        "Times that the incident rules failed on a job's batch.",
+        [],
+        single("incidents:failed"),
+    )
+    yield counter(
         "evicted_jobs", "Ended jobs forgotten early to make room.", [], single("jobs:evicted")
     )
     yield counter(
@@ -179,29 +182,3 @@ def _ledger(snapshot: Snapshot) -> Iterator[Metric]:
     )
     states = Counter(job.state for job in snapshot.jobs.values())
     yield gauge("jobs", "Jobs by state.", ["state"], [(str(s), states[s]) for s in Liveness])
-
-
-def _health(board: Board, snapshot: Snapshot) -> Iterator[Metric]:
-    journal = board.journal
-    for name, text, value in (
-        ("ready", "1 while the daemon takes records.", int(board.why_not_ready is None)),
-        ("journal_bytes", "Size of the journal on disk.", journal.size_bytes),
-        ("journal_lag_bytes", "Journal not yet processed.", max(0, journal.end - board.position)),
-        (
-            "journal_torn_bytes",
-            "Unfinished entry cut off the journal at start.",
-            journal.torn_bytes,
-        ),
-        (
-            "processed_timestamp_seconds",
-            "Arrival of the last entry processed.",
-            snapshot.at_ns / 1e9,
-        ),
-    ):
-        yield gauge(name, text, [], [[value]])
-    yield counter(
-        "write_failures",
-        "Files that could not be written.",
-        ["file"],
-        list(board.write_failures.items()),
-    )

@@ -9,15 +9,16 @@ When the folder passes its size, the jobs that were written longest ago go first
 import contextlib
 import json
 import logging
+import math
 import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from finitewatch.exporters.board import Board
 from finitewatch.exporters.labels import digest
-from finitewatch.packs.catalog import Catalog
 from finitewatch.roofline.painter import Painter, PaintError
 from finitewatch.roofline.report import roofline_report
 from finitewatch.stages.jobs import Job, Liveness
@@ -26,7 +27,7 @@ from finitewatch.storage import PARTIAL_SUFFIX, write_atomically
 _log = logging.getLogger(__name__)
 
 _JOB_FOLDER = re.compile(r"[\w-]*~[0-9a-f]{12}", re.ASCII)
-_PAINTING_SECONDS = 5.0
+_WRITING_SECONDS = _PAINTING_SECONDS = 4.0
 
 
 def job_folder(root: Path, job_id: str) -> Path:
@@ -44,28 +45,28 @@ def _revision(job: Job) -> tuple[int, int]:
     return job.first_ns, job.records
 
 
+class Limits(Protocol):
+    interval_seconds: float
+    keep_per_job: int
+    max_bytes: int
+    max_jobs: int
+
+
 class RooflineFiles:
     def __init__(
         self,
         root: Path,
         board: Board,
-        catalog: Catalog,
         painter: Painter,
         clock: Callable[[], float],
-        *,
-        interval_seconds: float,
-        keep_per_job: int,
-        max_bytes: int,
+        limits: Callable[[], Limits],
     ) -> None:
         root.mkdir(parents=True, exist_ok=True)
         self._root = root
         self._board = board
-        self._catalog = catalog
         self._painter = painter
         self._clock = clock
-        self._interval_seconds = interval_seconds
-        self._keep_per_job = keep_per_job
-        self._max_bytes = max_bytes
+        self._limits = limits
         self._written: dict[str, _Written] = {}
         self._unpainted: dict[str, None] = {}  # in order of waiting
         self._is_failing = False
@@ -77,10 +78,15 @@ class RooflineFiles:
         """Numbers first: a picture takes a second, and with many jobs they take turns."""
         snapshot = self._board.snapshot
         self._written = {key: old for key, old in self._written.items() if key in snapshot.jobs}
-        for job_id, job in snapshot.jobs.items():
-            if job.records and self._is_due(job_id, job, final):
+        self._unpainted = {key: None for key in self._unpainted if key in snapshot.jobs}
+        deadline = self._clock() + _WRITING_SECONDS
+        # Those that have waited longest first, in case time runs out. History has them all.
+        waited = {job_id: written.at for job_id, written in self._written.items()}
+        for job_id in sorted(snapshot.jobs, key=lambda job_id: waited.get(job_id, -math.inf)):
+            job = snapshot.jobs[job_id]
+            if job.records and self._is_due(job_id, job, final) and self._clock() < deadline:
                 running = job.state is Liveness.RUNNING
-                report = roofline_report(snapshot, job_id, self._catalog)
+                report = roofline_report(snapshot, job_id)
                 content = json.dumps(report, allow_nan=False).encode()
                 stamp = re.sub("[-:]", "", report["window"]["end"])
                 if self._write(job_id, {f"{stamp}.json": content, "latest.json": content}):
@@ -98,13 +104,15 @@ class RooflineFiles:
         if last is None:
             return True
         just_ended = last.was_running and job.state is not Liveness.RUNNING
-        is_time = self._clock() - last.at >= self._interval_seconds
+        is_time = self._clock() - last.at >= self._limits().interval_seconds
         return last.revision != _revision(job) and (final or just_ended or is_time)
 
     def _paint(self, job_id: str) -> None:
         try:
             report = json.loads((job_folder(self._root, job_id) / "latest.json").read_bytes())
             self._write(job_id, {"latest.svg": self._painter.paint(report, "svg")})
+        except FileNotFoundError:
+            pass  # its folder has made room for others
         except (OSError, ValueError, PaintError) as error:
             self._failed(job_id, error)
 
@@ -120,8 +128,8 @@ class RooflineFiles:
             self._failed(job_id, error)
             return False
         self._is_failing = False
-        excess = sum(self._sizes.values()) - self._max_bytes
-        while excess > 0 and len(self._sizes) > 1:
+        excess = sum(self._sizes.values()) - self._limits().max_bytes
+        while len(self._sizes) > (1 if excess > 0 else self._limits().max_jobs):
             oldest = next(iter(self._sizes))
             excess -= self._sizes.pop(oldest)
             shutil.rmtree(oldest, ignore_errors=True)
@@ -130,7 +138,7 @@ class RooflineFiles:
     def _tidy(self, folder: Path) -> int:
         """Removes old snapshots and what a crash left. Returns the size of the rest."""
         dated = sorted(folder.glob("[0-9]*.json"), reverse=True)
-        for path in [*dated[self._keep_per_job :], *folder.glob(f".*{PARTIAL_SUFFIX}")]:
+        for path in [*dated[self._limits().keep_per_job :], *folder.glob(f".*{PARTIAL_SUFFIX}")]:
             with contextlib.suppress(FileNotFoundError):
                 path.unlink()
         return sum(path.stat().st_size for path in folder.iterdir())

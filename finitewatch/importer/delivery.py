@@ -4,6 +4,7 @@ A client chooses its own sender id and batches. Here both are the caller's, so a
 made again, by a later process too, counts once.
 """
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,11 +12,12 @@ from typing import Self
 
 import zmq
 
+from finitewatch.client.connection import Connection
 from finitewatch.importer.spool import Spooled
 from finitewatch.readers.files import Progress
 from finitewatch.wire.fields import FieldError
-from finitewatch.wire.limits import MAX_JSON_BYTES
-from finitewatch.wire.messages import Envelope, MessageType, Reply
+from finitewatch.wire.keys import KEY_FILE, SERVER_KEY_FILE, KeyFileError, read_client_keys
+from finitewatch.wire.messages import Envelope, MessageType, Reason, Reply
 
 _POLL_MS = 100
 _FIRST_RESEND_SECONDS, _LAST_RESEND_SECONDS = 2.0, 15.0
@@ -26,6 +28,10 @@ class UnansweredError(Exception):
     """The caller's patience ran out."""
 
 
+class DeniedError(Exception):
+    """The daemon does not let this sender in."""
+
+
 class RefusalError(Exception):
     """The daemon will never take this batch."""
 
@@ -34,17 +40,12 @@ class Delivery:
     def __init__(self, endpoint: str, spooled: Spooled, sender: str) -> None:
         self.acknowledged = 0
         self._spooled, self._sender, self._seq = spooled, sender, 0
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.DEALER)
-        self._socket.immediate = self._socket.sndhwm = 1
-        self._socket.maxmsgsize = MAX_JSON_BYTES
-        self._socket.reconnect_ivl_max = 1000
-        self._socket.ipv6 = "[" in endpoint
         try:
-            self._socket.connect(endpoint)
-        except zmq.ZMQError as error:
-            self.__exit__()
+            keys = read_client_keys(os.environ.get(KEY_FILE), os.environ.get(SERVER_KEY_FILE))
+            self._connection = Connection(endpoint, keys, queued=1)
+        except (zmq.ZMQError, KeyFileError) as error:
             raise FieldError(f"cannot connect to {endpoint}: {error}") from None
+        self._socket = self._connection.socket
 
     def send(self, goes_on: Callable[[float], bool], progress: Progress | None = None) -> None:
         """`goes_on` is asked, with the seconds since the last answer, whether to keep waiting."""
@@ -57,14 +58,14 @@ class Delivery:
 
     def say_goodbye(self) -> None:
         """The daemon forgets what it has seen of a sender an hour after this."""
-        with suppress(UnansweredError, RefusalError):
+        with suppress(UnansweredError, DeniedError, RefusalError):
             self._exchange(MessageType.GOODBYE, lambda waited: waited < _GOODBYE_SECONDS)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._context.destroy(linger=0)
+        self._connection.close(0)
 
     def _exchange(
         self, kind: MessageType, goes_on: Callable[[float], bool], rows: int = 0, *batch: bytes
@@ -74,6 +75,10 @@ class Delivery:
         due_at = began_at = time.monotonic()
         patience = _FIRST_RESEND_SECONDS
         while (reply := self._reply()) is None:
+            if self._connection.look():
+                due_at = began_at
+            if self._connection.denial:
+                raise DeniedError(self._connection.denial)
             if not goes_on(time.monotonic() - began_at):
                 raise UnansweredError
             if time.monotonic() < due_at:
@@ -84,6 +89,8 @@ class Delivery:
                     due_at = time.monotonic() + patience
                     patience = min(2 * patience, _LAST_RESEND_SECONDS)
         self._seq += 1
+        if reply.reason == Reason.TOO_MANY_JOBS:
+            raise DeniedError(reply.detail)
         if reply.reason is not None:
             raise RefusalError(reply.detail)
 

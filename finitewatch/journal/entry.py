@@ -27,5 +27,7 @@ class JournalError(Exception):
 
 
 class JournalWriter(Protocol):
+    end: int  # the position behind all that is durable
+
     def append(self, entries: list[Entry]) -> None:
         """Return once the entries are durable, or raise JournalError."""

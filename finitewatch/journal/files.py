@@ -15,20 +15,27 @@ from finitewatch.journal.entry import Entry, EntryKind, JournalError
 from finitewatch.storage import sync_folder
 
 _SUFFIX = ".journal"
+_SEGMENT_BYTES = 64 << 20
+_RESERVE_BYTES = 512 << 20
 
 
 class FileJournal:
-    def __init__(self, folder: Path, *, committed: int = 0, max_bytes: int = 4 << 30) -> None:
-        """`committed` is the position up to which a checkpoint already holds the results."""
+    def __init__(
+        self, folder: Path, *, committed: int = 0, max_bytes: int = 4 << 30, keeps_room: bool = True
+    ) -> None:
+        """`committed` is the position up to which a commit already holds the results.
+
+        With `keeps_room` it leaves the end of the disk to commits, which are what frees its own.
+        """
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self._max_bytes = max_bytes
-        self._segment_bytes = min(64 << 20, max_bytes // 8)
+        self.max_bytes, self._keeps_room = max_bytes, keeps_room
         self._changed = threading.Condition()
         self._starts = sorted(int(p.stem) for p in folder.glob(f"*{_SUFFIX}") if p.stem.isdigit())
         self._descriptor: int | None = None
         self._committed = committed
         self.torn_bytes = 0
+        self._check_versions()
         self.end = max(committed, self._cut_torn_tail())
         self.fault: str | None = None  # why the last append failed
 
@@ -37,14 +44,24 @@ class FileJournal:
         with self._changed:
             return self.end - self._starts[0] if self._starts else 0
 
+    @property
+    def free_bytes(self) -> int:
+        return self._room()[0]
+
     def append(self, entries: list[Entry]) -> None:
         content = b"".join([part for entry in entries for part in codec.encode(entry)])
         try:
-            if self.end - self._committed >= self._max_bytes:
+            if self.end - self._committed >= self.max_bytes:
                 raise JournalError("the journal has reached journal.max_bytes")
+            free, reserve = self._room()
+            if free < reserve:
+                raise JournalError(
+                    f"the disk is full: {free} bytes are free, and {reserve} must be"
+                )
             self._write(content)
         except (OSError, JournalError) as error:
             self.fault = f"cannot append to {self._folder}: {error}"
+            self._give_back()
             raise JournalError(self.fault) from error
         with self._changed:
             self.fault = None
@@ -66,12 +83,13 @@ class FileJournal:
         if index == 0:  # someone removed a segment that was still needed
             return [Entry(EntryKind.DAMAGED, 0)], limit
         start = starts[index - 1]
-        entries, offset = [], position - start
+        entries: list[Entry] = []
+        offset = position - start
         with self._path(start).open("rb") as file:
             while start + offset < min(limit, position + max_bytes):
-                cut_short = Entry(EntryKind.DAMAGED, 0), limit - start
-                entry, offset = codec.read_entry(file, offset, limit - start) or cut_short
-                entries.append(entry)
+                cut_short = [Entry(EntryKind.DAMAGED, 0)], limit - start
+                found, offset = codec.read_entry(file, offset, limit - start) or cut_short
+                entries += found
         return entries, start + offset
 
     def release(self, committed: int) -> None:
@@ -80,8 +98,7 @@ class FileJournal:
             self._committed = committed
             count = max(0, bisect.bisect_right(self._starts, committed) - 1)
             finished, self._starts = self._starts[:count], self._starts[count:]
-        for start in finished:
-            self._path(start).unlink(missing_ok=True)
+        self._remove(finished)
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -91,10 +108,42 @@ class FileJournal:
     def _path(self, start: int) -> Path:
         return self._folder / f"{start:020d}{_SUFFIX}"
 
+    def _room(self) -> tuple[int, int]:
+        """What is free, and how much of it is not for the journal."""
+        try:
+            disk = os.statvfs(self._folder)
+        except OSError:
+            return 0, 0  # the write will say why
+        reserve = min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 8) * self._keeps_room
+        return disk.f_bavail * disk.f_frsize, reserve
+
+    def _give_back(self) -> None:
+        """The last segment too, once all of it is committed."""
+        with self._changed:
+            if self._committed < self.end:
+                return
+            finished, self._starts = self._starts, []
+        self.close()
+        self._remove(finished)
+
+    def _remove(self, starts: list[int]) -> None:
+        for start in starts:
+            with contextlib.suppress(OSError):
+                self._path(start).unlink()
+
+    def _check_versions(self) -> None:
+        for start in self._starts:
+            with self._path(start).open("rb") as file:
+                if (version := codec.version_of(file)) > codec.VERSION:
+                    raise JournalError(
+                        f"{self._path(start)} has format version {version}, and this finitewatch "
+                        f"reads version {codec.VERSION}. Upgrade it, or choose another --data-dir."
+                    )
+
     def _write(self, content: bytes) -> None:
         with self._changed:
             start = self._starts[-1] if self._starts else 0
-        if self._descriptor is None or self.end - start >= self._segment_bytes:
+        if self._descriptor is None or self.end - start >= min(_SEGMENT_BYTES, self.max_bytes // 8):
             self._descriptor, start = self._new_segment(), self.end
         try:
             written = 0

@@ -27,8 +27,8 @@ def timestamp(at_ns: int) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def roofline_report(snapshot: "Snapshot", job_id: str, catalog: Catalog) -> Json:
-    job = snapshot.jobs[job_id]
+def roofline_report(snapshot: "Snapshot", job_id: str) -> Json:
+    job, catalog = snapshot.jobs[job_id], snapshot.catalog
     rows = snapshot.tables["window"].filter(pl.col(JOB) == job_id).drop(JOB, SLICE)
     variables = job.source.variables
     rules = catalog.rules_for(variables)

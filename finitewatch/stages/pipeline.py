@@ -18,11 +18,12 @@ from finitewatch.stages.incidents.detector import Detector
 from finitewatch.stages.incidents.tensor_batch import digest
 from finitewatch.stages.incidents.watch import Heard
 from finitewatch.stages.jobs import Sender
+from finitewatch.stages.keeper import Keeper, SetAside
 from finitewatch.stages.names import JOB, SLICE
 from finitewatch.stages.notices import Notice
 from finitewatch.stages.policy import SECOND_NS, Policy
 from finitewatch.stages.state import Snapshot, State
-from finitewatch.stages.tally import Tally
+from finitewatch.stages.tally import Tally, failure
 from finitewatch.stages.window import without_metrics
 from finitewatch.wire.batches import decode_batch
 from finitewatch.wire.messages import Envelope, MessageType
@@ -33,17 +34,24 @@ _MAX_WATCHED_GAP_NS = 10 * SECOND_NS
 
 
 class Pipeline:
-    def __init__(self, catalog: Catalog, policy: Policy, state: State | None = None) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        policy: Policy,
+        state: State | None = None,
+        keeper: Keeper | None = None,
+    ) -> None:
         self.state = state or State()
         self._ledger = self.state.ledger
         self._roster = self._ledger.roster
-        self._policy = policy
+        self._catalog, self._policy, self._keeper = catalog, policy, keeper
         self._detector = Detector(self._ledger.watches, policy.thresholds)
-        self._tally = Tally(self.state, catalog, policy, self._detector.kernel_batches)
+        self._tally = Tally(self.state, catalog, policy, self._detector.kernel_batches, keeper)
         self._notices: list[Notice] = []
         if self._ledger.packs != catalog.fingerprint:
             self._ledger.packs = catalog.fingerprint
             self.state.tables["window"] = without_metrics(self.state.tables["window"])
+        self._tell_keeper()
 
     def advance(self, entries: Iterable[Entry]) -> list[Notice]:
         for entry in entries:
@@ -56,9 +64,19 @@ class Pipeline:
                 self._take(entry, Envelope.decode(entry.envelope), decode_source(entry.source))
             elif entry.kind is EntryKind.REFUSAL:
                 self._count_refusal(entry)
-        self._settle()
-        notices, self._notices = self._notices, []
-        return notices
+        return self._finish()
+
+    def pass_over(self, entry: Entry, why: str) -> list[Notice]:
+        """For an entry that `advance` cannot survive. Its batch is set aside unread."""
+        self._ledger.next_entry += 1
+        if entry.kind is EntryKind.MESSAGE and entry.rows:
+            envelope, source = Envelope.decode(entry.envelope), decode_source(entry.source)
+            sender = self._roster.sender(envelope, source, self._policy)
+            if sender:
+                sender.heard_ns = self._ledger.watched_ns
+            if sender is None or sender.is_new(envelope):
+                self._set_aside(entry, envelope.type, source, why)
+        return self._finish()
 
     def snapshot(self) -> Snapshot:
         return Snapshot(
@@ -66,13 +84,31 @@ class Pipeline:
             dict(self._roster.jobs),
             dict(self._ledger.counts),
             dict(self.state.tables),
-            {which: recent.frames() for which, recent in self._tally.recent.items()},
+            {which: recent.frames() for which, recent in self.state.recent.items()},
             self._detector.findings(self._roster.jobs),
+            self._ledger.next_entry,
+            self._catalog,
+            self._policy,
         )
+
+    def _finish(self) -> list[Notice]:
+        self._settle()
+        self._tell_keeper()
+        notices, self._notices = self._notices, []
+        return notices
+
+    def _tell_keeper(self) -> None:
+        if self._keeper:
+            self._keeper.note(self.snapshot())
+
+    def _set_aside(self, entry: Entry, kind: MessageType, source: Source, why: str) -> None:
+        self._tally.set_aside(SetAside(source, entry.at_ns, kind, entry.rows, entry.body, why))
 
     def _settle(self) -> None:
         self._tally.settle()
-        self._notices += self._tally.take_notices() + self._detector.settle()
+        found = self._detector.settle()
+        self._ledger.count("incidents:failed", sum(each.cause == "set_aside" for each in found))
+        self._notices += self._tally.take_notices() + found
 
     @property
     def _seconds(self) -> float:
@@ -95,6 +131,7 @@ class Pipeline:
     def _forget(self, job_ids: set[str]) -> None:
         if job_ids:
             self._settle()
+            self._tell_keeper()
             self._detector.forget(job_ids, self._seconds, self._policy.max_jobs)
             self._tally.keep_rows(list(self.state.tables), ~pl.col(JOB).is_in(list(job_ids)))
             self._roster.forget(job_ids)
@@ -111,7 +148,9 @@ class Pipeline:
             self._count_refusal(entry)
         has_records = is_new and entry.kind is EntryKind.MESSAGE and entry.rows > 0
         if sender is None or not self._make_room(source.job_id):
-            ledger.count("records:set_aside", entry.rows * has_records)
+            if has_records:
+                limit = "jobs.max_senders" if sender is None else "jobs.max_jobs"
+                self._set_aside(entry, envelope.type, source, f"{limit} were all running")
             ledger.count("records:dropped", sender.newly_dropped(envelope) if sender else 0)
             return
         self._roster.hear(sender, envelope, source, entry.at_ns, ledger.watched_ns)
@@ -175,12 +214,15 @@ class Pipeline:
     def _take_tensors(self, entry: Entry, heard: Heard) -> None:
         job_id = heard.source.job_id
         try:
-            batch = digest(decode_batch(entry.body))
+            table = decode_batch(entry.body)
+            batch = digest(table)
         except (Exception, pl.exceptions.PanicException) as error:
-            self._tally.set_aside(job_id, entry.rows, error)
+            self._set_aside(entry, MessageType.TENSORS, heard.source, failure(error))
             return
         job = self._roster.jobs[job_id]
         self._roster.jobs[job_id] = replace(job, tensor_records=job.tensor_records + entry.rows)
         self._ledger.count("records:processed", entry.rows)
         self._tally.add_tensor_totals(heard.source, heard.entry, batch.totals)
         self._detector.hear_tensors(heard, batch)
+        if self._keeper:
+            self._keeper.keep_tensors(heard, table)

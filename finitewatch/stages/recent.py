@@ -22,21 +22,20 @@ SCHEMAS = {"clean": _PROVENANCE, "quarantine": _PROVENANCE | _CELL}
 
 
 class Recent:
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self) -> None:
         self._frames: deque[tuple[pl.DataFrame, int]] = deque()
         self._bytes = 0
 
-    def add(self, frame: pl.DataFrame) -> int:
+    def add(self, frame: pl.DataFrame, max_bytes: int) -> int:
         """Returns the number of rows that had to go."""
         evicted = 0
-        while frame.height and _size(frame) > self._max_bytes:
+        while frame.height and size_of(frame) > max_bytes:
             evicted += (gone := (frame.height + 1) // 2)
             frame = frame[np.arange(gone, frame.height)]  # a copy: a slice would hold on to it all
         if frame.height:
-            self._frames.append((frame, _size(frame)))
-            self._bytes += _size(frame)
-        while self._bytes > self._max_bytes:
+            self._frames.append((frame, size_of(frame)))
+            self._bytes += size_of(frame)
+        while self._bytes > max_bytes:
             oldest, size = self._frames.popleft()
             self._bytes -= size
             evicted += oldest.height
@@ -46,7 +45,7 @@ class Recent:
         return tuple(frame for frame, _ in self._frames)
 
 
-def _size(frame: pl.DataFrame) -> int:
+def size_of(frame: pl.DataFrame) -> int:
     views = 16 * frame.height * frame.dtypes.count(pl.String())  # which the estimate leaves out
     return int(frame.estimated_size()) + views + frame.width * _COLUMN_OVERHEAD_BYTES
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from finitewatch.packs.catalog import Catalog
 from finitewatch.stages.incidents.report import Findings
 from finitewatch.stages.incidents.watch import Watch
 from finitewatch.stages.jobs import Job, Roster
 from finitewatch.stages.names import FIRST, JOB, NODE, SLICE, TRAITS
+from finitewatch.stages.policy import Policy
+from finitewatch.stages.recent import SCHEMAS, Recent
 from finitewatch.wire.columns import KERNEL
 
 
@@ -50,6 +53,8 @@ def empty_tables() -> dict[str, pl.DataFrame]:
 class State:
     ledger: Ledger = field(default_factory=Ledger)
     tables: dict[str, pl.DataFrame] = field(default_factory=empty_tables)
+    # Not committed: history has these records too.
+    recent: dict[str, Recent] = field(default_factory=lambda: {name: Recent() for name in SCHEMAS})
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,3 +67,6 @@ class Snapshot:
     tables: Mapping[str, pl.DataFrame]
     recent: Mapping[str, tuple[pl.DataFrame, ...]]
     findings: Mapping[str, Findings]  # also of expired jobs that had incidents
+    entries: int  # of the journal so far
+    catalog: Catalog  # what the tables were computed with
+    policy: Policy

@@ -5,18 +5,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from finitewatch.packs.catalog import Catalog
 from finitewatch.stages import notices
 from finitewatch.stages.batch import Arrival, BatchRunner, Outcome, Shape
 from finitewatch.stages.incidents.kernel_batch import KernelBatch, add_sightings
+from finitewatch.stages.keeper import Keeper, SetAside
 from finitewatch.stages.names import FIRST, JOB, NODE, PROVENANCE
 from finitewatch.stages.notices import Notice
 from finitewatch.stages.policy import Policy
-from finitewatch.stages.recent import SCHEMAS, Recent
+from finitewatch.stages.recent import SCHEMAS
 from finitewatch.stages.state import State
 from finitewatch.stages.totals import add_rows
+from finitewatch.wire.batches import encode_batch
 from finitewatch.wire.columns import BYTES, DURATION, FLOPS, KERNEL
+from finitewatch.wire.messages import MessageType
 from finitewatch.wire.source import Source
 
 _MAX_PENDING_ROWS = 65_536
@@ -31,28 +36,35 @@ _LIFETIME = [JOB, KERNEL, FIRST, "launches"] + [
 
 class Tally:
     def __init__(
-        self, state: State, catalog: Catalog, policy: Policy, sightings: dict[int, KernelBatch]
+        self,
+        state: State,
+        catalog: Catalog,
+        policy: Policy,
+        sightings: dict[int, KernelBatch],
+        keeper: Keeper | None,
     ) -> None:
+        self._keeper = keeper
         self._sightings = sightings
         self._tensor_rows: list[tuple[str, str, int, str, str, float]] = []
         self._state = state
         self._bounds = policy.bounds()
+        self._recent_bytes = policy.recent_bytes // len(SCHEMAS)
         self._runner = BatchRunner(catalog)
         self._pending: dict[Shape, list[Arrival]] = defaultdict(list)
         self._pending_rows = self._pending_cells = 0
         self._node_rows: list[tuple[str, str, int, int, int]] = []
         self._notices: list[Notice] = []
-        self.recent = {which: Recent(policy.recent_bytes // len(SCHEMAS)) for which in SCHEMAS}
 
     def add_batch(self, arrival: Arrival) -> None:
         shape, table = self._runner.shape(arrival), arrival.table
-        step = _MAX_PENDING_CELLS // table.num_columns
+        cells = table.num_columns + _longest_entry(table) // 64
+        step = max(1, _MAX_PENDING_CELLS // cells)
         for start in range(0, table.num_rows, step):
             part = table if table.num_rows <= step else table.slice(start, step)
             first = arrival.first_record + start
             self._pending[shape].append(replace(arrival, table=part, first_record=first))
             self._pending_rows += part.num_rows
-            self._pending_cells += part.num_rows * part.num_columns
+            self._pending_cells += part.num_rows * cells
             if self._pending_rows >= _MAX_PENDING_ROWS or self._pending_cells >= _MAX_PENDING_CELLS:
                 self.settle()
 
@@ -64,10 +76,13 @@ class Tally:
     ) -> None:
         self._tensor_rows += [(source.job_id, source.node, order, *total) for total in totals]
 
-    def set_aside(self, job_id: str, rows: int, error: BaseException) -> None:
-        self._state.ledger.count("records:set_aside", rows)
-        text = f"set aside {rows} records that a stage could not handle: {error!r:.500}"
-        self._notice(Notice(job_id, "", "set_aside", text))
+    def set_aside(self, batch: SetAside) -> None:
+        self._state.ledger.count("records:set_aside", batch.rows)
+        if self._keeper:
+            self._keeper.keep_set_aside(batch)
+        if batch.source.job_id in self._state.ledger.roster.jobs:
+            text = f"set aside {batch.rows} records: {batch.why}"
+            self._notice(Notice(batch.source.job_id, "", "set_aside", text))
 
     def keep_rows(self, tables: Sequence[str], condition: pl.Expr) -> None:
         self.settle()
@@ -86,6 +101,8 @@ class Tally:
         for shape, group in pending.items():
             for arrivals, outcome in self._outcomes(shape, group):
                 self._account(arrivals, outcome)
+                if self._keeper:
+                    self._keeper.keep_kernels(arrivals, outcome)
                 add_sightings(self._sightings, arrivals, outcome)
                 found += self._find_notices(arrivals, outcome)
                 kernels = outcome.sums.kernels
@@ -119,7 +136,9 @@ class Tally:
                 yield from self._outcomes(shape, arrivals[:middle])
                 yield from self._outcomes(shape, arrivals[middle:])
                 return
-            self.set_aside(arrivals[0].source.job_id, arrivals[0].table.num_rows, error)
+            source, at_ns, table = arrivals[0].source, arrivals[0].at_ns, arrivals[0].table
+            content, why = encode_batch(table).to_pybytes(), failure(error)
+            self.set_aside(SetAside(source, at_ns, MessageType.KERNELS, len(table), content, why))
         else:
             yield arrivals, outcome
 
@@ -136,7 +155,9 @@ class Tally:
             ("clean", filtered.clean.select(JOB, *PROVENANCE, *outcome.plan.public)),
             ("quarantine", filtered.quarantine.select(JOB, *SCHEMAS["quarantine"])),
         ):
-            ledger.count(f"evicted:{which}", self.recent[which].add(frame))
+            ledger.count(
+                f"evicted:{which}", self._state.recent[which].add(frame, self._recent_bytes)
+            )
 
     def _find_notices(
         self, arrivals: Sequence[Arrival], outcome: Outcome
@@ -162,3 +183,16 @@ class Tally:
         if len(noticed) == _MAX_NOTICES_PER_JOB:
             text = f"that makes {len(noticed)} warnings; further causes are counted, not logged"
             self._notices.append(Notice(notice.job_id, "", "too_many", text))
+
+
+def failure(error: BaseException) -> str:
+    return f"a stage could not handle them: {error!r:.500}"
+
+
+def _longest_entry(table: pa.Table) -> int:
+    """A dictionary's entry is sent once, and takes its bytes again in every row once decoded."""
+    coded = (
+        table.column(i) for i, kind in enumerate(table.schema.types) if pa.types.is_dictionary(kind)
+    )
+    entries = (chunk.dictionary for column in coded for chunk in column.chunks)
+    return max((pc.max(pc.binary_length(each)).as_py() or 0 for each in entries), default=0)

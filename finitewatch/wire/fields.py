@@ -21,7 +21,7 @@ def encode_object(fields: Mapping[str, Any]) -> bytes:
 
 def decode_object(frame: bytes, what: str) -> dict[str, Any]:
     if len(frame) > MAX_JSON_BYTES:
-        raise FieldError(f"the {what} has {len(frame)} bytes; the limit is {MAX_JSON_BYTES}")
+        raise FieldError(f"the {what} has more than {MAX_JSON_BYTES} bytes")
     try:
         fields = json.loads(frame.decode())
     except (ValueError, RecursionError) as error:

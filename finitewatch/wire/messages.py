@@ -35,6 +35,7 @@ class Reason(StrEnum):
     NO_KERNEL = "no_kernel"
     BAD_COLUMN = "bad_column"
     TOO_LARGE = "too_large"
+    TOO_MANY_JOBS = "too_many_jobs"
 
 
 class RefusedError(Exception):

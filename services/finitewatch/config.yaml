@@ -1,11 +1,12 @@
 # Every setting of `finitewatch serve --config`, at its default except data_dir. All are optional.
 # Relative paths start from this file's folder. `finitewatch check --config` validates it.
+# SIGHUP applies a change of anything but listen, http, data_dir, and whether keys and TLS are used.
 
 # Where jobs connect: tcp://HOST:PORT or ipc://PATH. Port 0 takes any free one.
 listen: tcp://127.0.0.1:19410
 # Where /metrics and the API are served.
 http: 127.0.0.1:19411
-# Allows addresses other than loopback. There is no authentication or encryption.
+# Allows addresses other than loopback without the keys, TLS and token under `access`.
 insecure: false
 # The default is $XDG_STATE_HOME/finitewatch, or ~/.local/state/finitewatch.
 data_dir: /var/lib/finitewatch
@@ -13,14 +14,45 @@ data_dir: /var/lib/finitewatch
 packs: []
 
 journal:
-  # With this much not yet in a checkpoint, the collector stops acknowledging.
+  # With this much not yet committed, the collector stops acknowledging.
   max_bytes: 4294967296
-  # How often the state is saved. After a crash, what came since is replayed.
+  # The most that jobs share of journal that is not yet processed, and of messages that wait for it.
+  max_lag_bytes: 67108864
+  # How often state and history are committed. After a crash, what came since is replayed.
   checkpoint_seconds: 60
 
+history:
+  # `invalid` keeps only those kernel and tensor records that hold an invalid value or a fault.
+  records: all
+  # Kernel and tensor records.
+  records_days: 14
+  rooflines_days: 90
+  # Quarantined values, incidents, jobs, and batches that were set aside.
+  evidence_days: 400
+  # Past this, or 70% of the file system, the oldest go: records first, and incidents last.
+  max_bytes: 21474836480
+  # How long a query through the daemon may run.
+  query_seconds: 60
+
+# Secrets are files. `finitewatch keygen` makes keys and tokens; see docs/access.md.
+access:
+  # The daemon's secret key, and a file or a folder of the clients' public keys.
+  key_file:
+  client_keys:
+  # PEM files, for HTTPS.
+  tls_certificate_file:
+  tls_key_file:
+  # Every HTTP route but /-/healthy and /-/ready then needs this bearer token.
+  token_file:
+
+log:
+  # json, text, or auto: text on a terminal, and else JSON.
+  format: auto
+  level: info
+
 jobs:
-  # Past this the job that has been idle longest is forgotten. If all are running, a new job's
-  # records are set aside.
+  # Past this the job that has been idle longest is forgotten. If all are running, a new job
+  # is refused.
   max_jobs: 10000
   # Sending processes whose batches are remembered, to recognise resends.
   max_senders: 100000
@@ -63,8 +95,9 @@ roofline:
   max_kernels_per_job: 10000
   # Dated snapshots kept for each job, beside latest.json and latest.svg.
   keep_per_job: 20
-  # Past this size, the jobs that were written longest ago are removed from the folder.
+  # Past this size or number, the jobs that were written longest ago are removed from the folder.
   max_bytes: 1073741824
+  max_jobs: 1000
 
 records:
   # Memory for the latest records of all jobs: half for clean ones, half for quarantined values.

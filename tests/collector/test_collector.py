@@ -2,17 +2,23 @@ import json
 import queue
 import threading
 import time
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import zmq
 
+from finitewatch.collector.backlog import Backlog
 from finitewatch.collector.collector import Collector
+from finitewatch.collector.gate import Gate
 from finitewatch.journal.entry import EntryKind, JournalError
 from tests.rig.offline import Script
 
 
 class GatedJournal:
     """Its syncs fail until the test lets them through."""
+
+    end = 0
 
     def __init__(self):
         self.open = threading.Event()
@@ -28,16 +34,18 @@ class GatedJournal:
 @pytest.fixture
 def rig():
     journal, stop = GatedJournal(), threading.Event()
-    collector = Collector("tcp://127.0.0.1:0", journal, time.time_ns)
+    gate = Gate("tcp://127.0.0.1:0", None, Counter())
+    stages = SimpleNamespace(position=0, has_room_for=lambda job_id: True)
+    collector = Collector(gate, Backlog(1 << 20), journal, stages, time.time_ns)
     thread = threading.Thread(target=collector.run, args=[stop])
     thread.start()
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger, socket.rcvtimeo = 0, 30_000
-        socket.connect(collector.endpoint)
+        socket.connect(gate.endpoint)
         yield journal, socket
     stop.set()
     thread.join()
-    collector.close()
+    gate.close()
 
 
 def test_no_ack_leaves_before_the_journal_has_synced(rig):

@@ -1,16 +1,11 @@
-import json
-import zipfile
 from pathlib import Path
 
 import pytest
 import yaml
 
-from finitewatch.daemon.checkpoint import load_checkpoint, save_checkpoint
 from finitewatch.daemon.config import Config, load_config
-from finitewatch.daemon.errors import StartError
 from finitewatch.settings.yaml_file import SettingsError
 from finitewatch.stages.policy import Policy
-from finitewatch.stages.state import State
 
 EXAMPLE = Path(__file__).parents[2] / "services" / "finitewatch" / "config.yaml"
 
@@ -56,6 +51,10 @@ def test_flags_win_and_paths_start_from_the_file(tmp_path):
         ("packs:\n  - nowhere.yaml", 2, "there is no pack"),
         ("\n\nlisten: tcp://0.0.0.0:1", 3, "--insecure"),
         ("http: '*:1'", 1, "--insecure"),
+        ("http: '*:1'\naccess: {token_file: t}", 1, "needs access.tls_certificate_file"),
+        ("access:\n  key_file: k", 1, "key_file and client_keys go together"),
+        ("history:\n  records: some", 2, "'all' or 'invalid'"),
+        ("history:\n  evidence_days: 1", 1, "may not be less than records_days"),
         ("series: [1\n", 2, "not valid YAML"),
     ],
 )
@@ -67,16 +66,3 @@ def test_a_bad_config_names_file_line_and_cause(tmp_path, text, line, cause):
 
 def test_other_addresses_need_consent(tmp_path):
     assert loaded(tmp_path, "listen: tcp://*:1\ninsecure: true").listen == "tcp://*:1"
-
-
-def test_a_damaged_or_newer_checkpoint_is_refused_and_left_alone(tmp_path):
-    path = tmp_path / "checkpoint.zip"
-    save_checkpoint(path, State(), 7)
-    assert load_checkpoint(path)[1] == 7
-    path.write_bytes(path.read_bytes().replace(b'"position": 7', b'"position": 8'))
-    with pytest.raises(StartError, match="is damaged"):
-        load_checkpoint(path)
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("checkpoint.json", json.dumps({"format_version": 2}))
-    with pytest.raises(StartError, match="format version 2"):
-        load_checkpoint(path)

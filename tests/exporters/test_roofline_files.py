@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from finitewatch.daemon.config import RooflineConfig
 from finitewatch.exporters.roofline_files import RooflineFiles, job_folder
 from tests.rig.offline import Offline, board_of
 
@@ -17,12 +18,9 @@ class Rig(Offline):
         self.files = RooflineFiles(
             root,
             self.board,
-            self.catalog,
             painter,
             lambda: self.now_ns / 1e9,
-            interval_seconds=30,
-            keep_per_job=2,
-            max_bytes=max_bytes,
+            lambda: RooflineConfig.model_construct(keep_per_job=2, max_bytes=max_bytes),
         )
 
     def after(self, seconds):

@@ -8,11 +8,14 @@ from prometheus_client import generate_latest
 
 from finitewatch.client.tables import to_table
 from finitewatch.collector.admission import admit
+from finitewatch.collector.backlog import Backlog
 from finitewatch.collector.batch_checks import BatchChecker
-from finitewatch.daemon.checkpoint import load_checkpoint, save_checkpoint
+from finitewatch.daemon.state_file import encode_state, read_state
 from finitewatch.exporters.board import Board
+from finitewatch.exporters.health import Health
 from finitewatch.exporters.job_list import list_incidents
 from finitewatch.exporters.prometheus import make_registry
+from finitewatch.history.manifest import Manifest
 from finitewatch.journal.entry import Entry, EntryKind
 from finitewatch.packs.catalog import load_catalog
 from finitewatch.roofline.report import roofline_report
@@ -87,7 +90,7 @@ class Offline(Script):
         return self._notices
 
     def metrics(self):
-        return scrape(self.snapshot(), self.catalog, self.policy)
+        return scrape(self.snapshot())
 
     def incidents(self, job_id="job"):
         assert not [notice for notice in self.notices() if notice.cause == "set_aside"]
@@ -95,20 +98,23 @@ class Offline(Script):
 
     def restart(self, folder):
         self.snapshot()
-        save_checkpoint(folder / "checkpoint.zip", self.pipeline.state, 0)
-        state, _ = load_checkpoint(folder / "checkpoint.zip")
+        (folder / "state.zip").write_bytes(encode_state(self.pipeline.state))
+        state = read_state(folder / "state.zip")
         self.pipeline = Pipeline(self.catalog, self.policy, state)
 
     def roofline(self, job_id="job"):
-        return roofline_report(self.snapshot(), job_id, self.catalog)
+        return roofline_report(self.snapshot(), job_id)
 
     def records(self, which, job_id="job"):
         return records_of(self.snapshot().recent[which], which, job_id, 0)
 
 
 def board_of(snapshot):
-    return Board(SimpleNamespace(end=0, fault=None, torn_bytes=0, size_bytes=0), snapshot, 0)
+    return Board(
+        SimpleNamespace(end=0, fault=None, torn_bytes=0, size_bytes=0, free_bytes=0), snapshot, 0
+    )
 
 
-def scrape(snapshot, catalog, policy):
-    return Samples(generate_latest(make_registry(board_of(snapshot), catalog, policy)).decode())
+def scrape(snapshot):
+    health = Health(SimpleNamespace(manifest=Manifest()), Backlog(1))
+    return Samples(generate_latest(make_registry(board_of(snapshot), health)).decode())

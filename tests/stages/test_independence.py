@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finitewatch.daemon.checkpoint import load_checkpoint, save_checkpoint
+from finitewatch.daemon.state_file import committed_state, encode_state
 from finitewatch.exporters.job_list import list_jobs
+from finitewatch.history.store import Store
 from finitewatch.journal.files import FileJournal
 from finitewatch.roofline.report import roofline_report
 from finitewatch.stages.pipeline import Pipeline
@@ -93,10 +94,10 @@ def results(pipeline, notices, with_incidents=True):
         snapshot = replace(snapshot, findings={})
     samples = {
         (sample.name, *sample.labels.items()): sample.value
-        for sample in scrape(snapshot, CATALOG, POLICY).all
+        for sample in scrape(snapshot).all
         if sample.name.startswith("finitewatch_")
     }
-    rooflines = {job_id: roofline_report(snapshot, job_id, CATALOG) for job_id in snapshot.jobs}
+    rooflines = {job_id: roofline_report(snapshot, job_id) for job_id in snapshot.jobs}
     # An incident is logged as it stands at the end of a pass.
     logged = sorted(repr(notice) for notice in notices if notice.cause != "incident")
     return flat([samples, rooflines, list_jobs(snapshot), logged])
@@ -126,11 +127,12 @@ def test_results_do_not_depend_on_when_the_journal_is_replayed(events, random):
     entries = entries_of(events)
     notices = []
     with tempfile.TemporaryDirectory() as name:
-        folder, checkpoint = Path(name), Path(name) / "checkpoint.zip"
+        folder = Path(name)
         rest = list(entries)
         while True:  # each turn is one life of a daemon, which ends in a crash
-            state, position = load_checkpoint(checkpoint)
-            journal = FileJournal(folder, committed=position)
+            store = Store(folder)
+            state, position = committed_state(folder, store.manifest), store.manifest.position
+            journal = FileJournal(folder / "journal", committed=position)
             count = random.randint(1, 8)
             journal.append(rest[:count])
             rest = rest[count:]
@@ -139,7 +141,8 @@ def test_results_do_not_depend_on_when_the_journal_is_replayed(events, random):
                 read, position = journal.read(position, random.randint(1, 4000))
                 uncommitted += pipeline.advance(read)
                 if random.random() < 0.3:
-                    save_checkpoint(checkpoint, pipeline.state, position)
+                    state = pipeline.state
+                    store.commit(position, state.ledger.next_record, encode_state(state), [])
                     journal.release(position)
                     notices, uncommitted = notices + uncommitted, []
             journal.close()

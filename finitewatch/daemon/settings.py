@@ -1,0 +1,78 @@
+"""All that a reload replaces: the config, and the packs, keys and token that it names."""
+
+import logging
+import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from finitewatch.collector.gate import ServerKeys
+from finitewatch.daemon.config import AccessConfig, Config, load_config
+from finitewatch.packs.catalog import Catalog, load_catalog
+from finitewatch.settings.yaml_file import SettingsError
+from finitewatch.stages.policy import Policy
+from finitewatch.wire import keys
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    config: Config
+    catalog: Catalog
+    keys: ServerKeys | None = None
+    token: str | None = field(default=None, repr=False)
+    tls: ssl.SSLContext | None = None
+
+    @property
+    def policy(self) -> Policy:
+        return self.config.policy().for_cells(sum(panels.cells for panels in self.catalog.panels))
+
+    def fixed(self) -> dict[str, object]:
+        """What only a restart can change."""
+        config = self.config
+        return {
+            "listen": config.listen,
+            "http": config.http,
+            "data_dir": config.data_dir,
+            "whether there is an access.key_file": self.keys is None,
+            "whether there is TLS": self.tls is None,
+        }
+
+
+def load_settings(path: Path | None, flags: Mapping[str, Any]) -> Settings:
+    config = load_config(path, flags)
+    access = config.access
+    try:
+        token = keys.read_token(access.token_file) if access.token_file else None
+        return Settings(config, load_catalog(config.packs), _keys(access), token, _tls(access))
+    except keys.KeyFileError as error:
+        raise SettingsError(str(error)) from None
+
+
+def _keys(access: AccessConfig) -> ServerKeys | None:
+    if access.key_file is None or access.client_keys is None:
+        return None
+    listed = access.client_keys
+    files = sorted(listed.glob("*.pub")) if listed.is_dir() else [listed]
+    clients = frozenset(key for file in files for key in keys.read_keys(file, keys.PUBLIC))
+    if not clients:
+        _log.warning("%s lists no key, so no client gets in", listed)
+    return ServerKeys(keys.read_key(access.key_file, keys.SECRET), clients)
+
+
+def _tls(access: AccessConfig) -> ssl.SSLContext | None:
+    certificate, key = access.tls_certificate_file, access.tls_key_file
+    if certificate is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password="")  # or OpenSSL would prompt for one
+    except OSError as error:
+        is_of_content = isinstance(error, ssl.SSLError)
+        cause = (
+            "they must be PEM, a pair, and without a password" if is_of_content else error.strerror
+        )
+        raise SettingsError(f"cannot use {certificate} with {key}: {cause}") from None
+    return context

@@ -1,0 +1,61 @@
+"""Finds the journal entry that kills the process, so that it is not replayed for ever.
+
+A small file says which stretch of the journal the stages are working on. It is not synced: it has
+to outlive the process, not the machine. After one death there, the stretch is tried again whole.
+After two it is tried entry by entry. An entry that then dies alone is set aside.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_MARK = struct.Struct("<4sQQQ")  # magic, start, end, and the deaths there so far
+_MAGIC = b"FWS1"
+_DEATHS_TO_SPLIT, _DEATHS_TO_GIVE_UP = 2, 3
+
+
+class Suspect:
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+        found = os.pread(self._descriptor, _MARK.size, 0).ljust(_MARK.size, b"\0")
+        magic, self.start, self.end, deaths = _MARK.unpack(found)
+        if magic != _MAGIC:
+            self.start = self.end = 0
+        self._deaths = deaths + 1
+        self._current = (0, 0, 0)
+
+    def allowance(self, position: int, usual: int) -> int:
+        """How many bytes of entries to take at once. It is always at least one entry."""
+        if position >= self.end:
+            return usual
+        if position < self.start:
+            return min(usual, self.start - position)
+        return 1 if self._deaths >= _DEATHS_TO_SPLIT else self.end - position
+
+    def is_convicted(self, start: int, end: int) -> bool:
+        return (start, end) == (self.start, self.end) and self._deaths >= _DEATHS_TO_GIVE_UP
+
+    @contextmanager
+    def working_on(self, start: int, end: int) -> Iterator[None]:
+        """An exception leaves the mark, since the process ends with it."""
+        self._current = start, end, self._deaths if self.start <= start < self.end else 0
+        self._write(*self._current)
+        yield
+        self._current = (0, 0, 0)
+        self._write(*self._current)
+
+    @contextmanager
+    def excused(self) -> Iterator[None]:
+        """A death while waiting for the disk is no entry's fault."""
+        self._write(0, 0, 0)
+        yield
+        self._write(*self._current)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def _write(self, start: int, end: int, deaths: int) -> None:
+        with suppress(OSError):
+            os.pwrite(self._descriptor, _MARK.pack(_MAGIC, start, end, deaths), 0)

@@ -1,0 +1,77 @@
+"""manifest.json: the one file whose replacement commits anything.
+
+It names the journal's position, the state at that position, and every file of history up to it.
+`sha256` is that of the other keys, as compact JSON with sorted keys.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from finitewatch.history.tables import FORMAT_VERSION, Table
+
+NAME = "manifest.json"
+
+
+class StoreError(Exception):
+    """The data folder cannot be used. Its message names the file, the cause and the way out."""
+
+
+@dataclass(frozen=True, slots=True)
+class DataFile:
+    path: str  # within the data folder
+    table: Table
+    rows: int
+    bytes: int
+    decoded_bytes: int
+    first_ns: int
+    last_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    position: int = 0
+    next_record: int = 0
+    state: str | None = None
+    files: tuple[DataFile, ...] = ()
+    expired_rows: dict[str, int] = field(default_factory=dict)  # by table, since the beginning
+
+    def encode(self) -> bytes:
+        fields = {"format_version": FORMAT_VERSION} | asdict(self)
+        return json.dumps(fields | {"sha256": _digest(fields)}).encode()
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    path = folder / NAME
+    try:
+        fields = json.loads(path.read_bytes())
+        version = fields["format_version"]
+        if version != FORMAT_VERSION:
+            raise StoreError(newer(path, version))
+        if fields.pop("sha256") != _digest(fields):
+            raise ValueError("its checksum is wrong")
+        del fields["format_version"]
+        files = tuple(
+            DataFile(**each | {"table": Table(each["table"])}) for each in fields["files"]
+        )
+        return Manifest(**fields | {"files": files})
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError) as error:
+        raise StoreError(
+            f"{path} is damaged ({error!s:.200}). Restore it, or choose another --data-dir; the "
+            "files under history/ can still be read as Parquet."
+        ) from None
+
+
+def newer(path: Path, version: object) -> str:
+    return (
+        f"{path} has format version {version!r:.20}, and this finitewatch reads version "
+        f"{FORMAT_VERSION}. Upgrade it, or choose another --data-dir."
+    )
+
+
+def _digest(fields: object) -> str:
+    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()

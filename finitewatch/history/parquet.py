@@ -1,0 +1,93 @@
+"""Writes history's files, and decides which frames may share one."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Generic, TypeVar
+
+import polars as pl
+import pyarrow as pa
+from pyarrow import parquet
+
+from finitewatch.history.manifest import DataFile
+from finitewatch.history.store import Store, new_name
+from finitewatch.history.tables import FORMAT_VERSION, TIME, Table
+from finitewatch.stages.recent import size_of
+from finitewatch.storage import write_atomically
+from finitewatch.wire.limits import MAX_COLUMNS
+
+_Item = TypeVar("_Item")
+
+_ROWS_PER_GROUP = 1 << 17
+# Columns that only some rows have are padded with nulls, which take memory until they are written.
+_FREE_CELLS, _MOST_PADDING = 1 << 22, 3
+
+
+def write_file(store: Store, table: Table, frame: pl.DataFrame) -> DataFile:
+    """All rows are of one day. The file is durable, and not yet committed."""
+    times = frame[TIME].dt.epoch("ns")
+    earliest = frame["first_seen"].dt.epoch("ns") if "first_seen" in frame else times
+    first_ns, last_ns = int(earliest.to_numpy().min()), int(times.to_numpy().max())
+    day = datetime.fromtimestamp(last_ns // 10**9, UTC).date()
+    name = f"history/{table}/date={day}/{new_name('.parquet')}"
+    content = _encoded(frame.to_arrow(compat_level=pl.CompatLevel.oldest()))
+    store.make_folder((store.folder / name).parent)
+    write_atomically(store.folder / name, content)
+    return DataFile(name, table, frame.height, len(content), size_of(frame), first_ns, last_ns)
+
+
+def _encoded(table: pa.Table) -> bytes:
+    """Half the bytes of Arrow's defaults, in a third of the time."""
+    types = dict(zip(table.column_names, table.schema.types, strict=True))
+    text = [name for name, kind in types.items() if pa.types.is_large_string(kind)]
+    encodings = {
+        name: "BYTE_STREAM_SPLIT" if pa.types.is_floating(kind) else "DELTA_BINARY_PACKED"
+        for name, kind in types.items()
+        if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_timestamp(kind)
+    }
+    sink = pa.BufferOutputStream()
+    parquet.write_table(
+        table.replace_schema_metadata({"finitewatch.format_version": str(FORMAT_VERSION)}),
+        sink,
+        _ROWS_PER_GROUP,
+        compression="zstd",
+        compression_level=1,
+        use_dictionary=text,
+        column_encoding=encodings,
+        write_statistics=[name for name in ("job_id", TIME, "record_id") if name in types],
+        write_page_checksum=True,
+    )
+    return bytes(sink.getvalue())
+
+
+@dataclass(slots=True)
+class _Bin(Generic[_Item]):
+    items: list[_Item]
+    columns: dict[str, tuple[str, pl.DataType]]  # SQL ignores the case of names
+    rows: int
+    cells: int
+
+    def takes(self, other: "_Bin[_Item]") -> bool:
+        if any(self.columns.get(key, kind) != kind for key, kind in other.columns.items()):
+            return False
+        width = len(self.columns.keys() | other.columns.keys())
+        most = max(_FREE_CELLS, _MOST_PADDING * (self.cells + other.cells))
+        return width <= MAX_COLUMNS and width * (self.rows + other.rows) <= most
+
+
+def alike(
+    items: Iterable[_Item], shape: Callable[[_Item], tuple[Mapping[str, pl.DataType], int]]
+) -> list[list[_Item]]:
+    """Groups that can be joined without a cast, which could round an integer."""
+    bins: list[_Bin[_Item]] = []
+    for item in items:
+        schema, rows = shape(item)
+        columns = {name.casefold(): (name, kind) for name, kind in schema.items()}
+        new = _Bin([item], columns, rows, rows * len(columns))
+        if (taker := next((each for each in bins if each.takes(new)), None)) is None:
+            bins.append(new)
+            continue
+        taker.items.append(item)
+        taker.columns |= columns
+        taker.rows, taker.cells = taker.rows + rows, taker.cells + new.cells
+    return [each.items for each in bins]

@@ -1,0 +1,109 @@
+"""One job's incidents and roofline from history, over all its time or a range."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+from pyarrow import parquet
+
+from finitewatch.history import rows
+from finitewatch.history.manifest import DataFile, StoreError
+from finitewatch.history.reading import committed
+from finitewatch.history.revisions import MERGED
+from finitewatch.history.tables import KEYS, REVISION, Table
+from finitewatch.packs.catalog import Catalog
+from finitewatch.roofline.report import report_of, timestamp
+from finitewatch.stages.incidents.report import Findings, Json
+from finitewatch.stages.names import FIRST
+from finitewatch.stages.quantities import completed
+from finitewatch.stages.totals import merge_rows
+from finitewatch.wire.columns import KERNEL
+from finitewatch.wire.source import decode_source
+
+_FIRST_NS, _LAST_NS = (pl.col(name).dt.epoch("ns") for name in ("first_seen", "last_seen"))
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    since_ns: int = 0
+    until_ns: int = 2**63 - 1
+
+    def overlaps(self, first_ns: Any, last_ns: Any) -> Any:
+        return (last_ns >= self.since_ns) & (first_ns <= self.until_ns)
+
+
+class PastJob:
+    """Without a span, the latest job that had this id."""
+
+    def __init__(self, folder: Path, job_id: str, span: Span | None) -> None:
+        self._folder, self._job_id = folder, job_id
+        runs = self._latest(Table.JOBS, Span()).sort("first_seen")
+        within = runs.filter(span.overlaps(_FIRST_NS, _LAST_NS)) if span else runs
+        self.exists = runs.height > 0
+        if self.exists:
+            run = (within if within.height else runs).with_columns(since_ns=_FIRST_NS)
+            self._run = run.row(-1, named=True)
+            self._span = span or Span(self._run["since_ns"])
+
+    @property
+    def state(self) -> str:
+        return str(self._run["state"])
+
+    def findings(self) -> tuple[Findings, list[Json]]:
+        """With the totals of its tensors."""
+        found = self._latest(Table.INCIDENTS, Span(self._span.since_ns))
+        found = found.filter(self._span.overlaps(_FIRST_NS, _LAST_NS), pl.col("state") != MERGED)
+        gravity = [pl.col("state") == "recovered", pl.col("severity") != "critical", -_FIRST_NS]
+        incidents = tuple(map(json.loads, found.sort(gravity)["report"]))
+        details = json.loads(self._run["details"])
+        findings = Findings(details["training"], details["headroom"], incidents)
+        return findings, details["tensor_invalid_values"]
+
+    def roofline(self, catalog: Catalog) -> Json:
+        source, sums = (
+            decode_source(self._run["source"].encode()),
+            rows.sums_from(_empty(Table.ROOFLINES)),
+        )
+        times: list[int] = []
+        for frame in self._frames(Table.ROOFLINES, self._span):
+            frame = frame.filter(self._span.overlaps(_FIRST_NS, _LAST_NS))
+            if frame.height:
+                times += frame.select(_FIRST_NS.min(), _LAST_NS.max()).row(0)
+                more = rows.sums_from(frame).with_columns(pl.col(FIRST) + (len(times) << 32))
+                sums = merge_rows(pl.concat([sums, more], how="diagonal_relaxed"), [KERNEL])
+        rules = catalog.rules_for(source.variables)
+        sums = completed(sums.sort(FIRST), rules, source.variables)
+        report = report_of(sums, source, catalog, self.findings()[0])
+        if times:
+            report["window"] |= {"start": timestamp(min(times)), "end": timestamp(max(times))}
+        return report
+
+    def _latest(self, table: Table, span: Span) -> pl.DataFrame:
+        frame = pl.concat([_empty(table), *self._frames(table, span)], how="diagonal_relaxed")
+        return frame.sort(REVISION).unique(KEYS[table], keep="last")
+
+    def _frames(self, table: Table, span: Span) -> Iterator[pl.DataFrame]:
+        def wanted(file: DataFile) -> bool:
+            return bool(file.table is table and span.overlaps(file.first_ns, file.last_ns))
+
+        with committed(self._folder, wanted) as paths:
+            for file in sorted(paths, key=lambda each: each.first_ns):
+                try:
+                    found = parquet.read_table(
+                        paths[file],
+                        filters=[("job_id", "==", self._job_id)],
+                        partitioning=None,
+                        page_checksum_verification=True,
+                    )
+                except (pa.ArrowException, OSError) as error:
+                    path = self._folder / file.path
+                    raise StoreError(f"{path} cannot be read: {error!s:.200}") from None
+                yield pl.DataFrame(found)
+
+
+def _empty(table: Table) -> pl.DataFrame:
+    return rows.framed(table, [])

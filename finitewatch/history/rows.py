@@ -1,0 +1,144 @@
+"""What the stages give, as rows of history's tables."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from finitewatch.history.tables import SCHEMAS, TIME, Table, schema_of
+from finitewatch.stages import names
+from finitewatch.stages.batch import Arrival, Outcome
+from finitewatch.stages.incidents.watch import Heard
+from finitewatch.stages.totals import merge_rows
+from finitewatch.wire import tensor_records
+from finitewatch.wire.columns import KERNEL, QUANTITIES
+from finitewatch.wire.source import Source
+
+MOMENT = pl.Datetime("us", "UTC")
+_STATISTICS = ("n", "sum", *names.KINDS)
+_FIRST, _LAST, _MINUTE = "min:at", "max:at", "_minute"
+_ORIGIN = (
+    pl.col(names.JOB).alias("job_id"),
+    pl.col(names.RECEIVED).cast(MOMENT).alias(TIME),
+    pl.col(names.NODE).alias("node"),
+    pl.col(names.RANK).alias("rank"),
+)
+_RECORD = pl.col(names.RECORD).alias("record_id")
+
+
+def records(arrivals: Sequence[Arrival], outcome: Outcome, *, only_invalid: bool) -> pl.DataFrame:
+    sizes = [arrival.table.num_rows for arrival in arrivals]
+    attempts = np.repeat([arrival.source.attempt for arrival in arrivals], sizes)
+    clean = outcome.filtered.clean.hstack([pl.Series("_attempt", attempts, pl.Int64)])
+    if only_invalid:
+        dirty = outcome.filtered.quarantine[names.RECORD].unique()
+        clean = clean.filter(pl.col(names.RECORD).is_in(dirty.implode()))
+    own = [name for name in outcome.plan.public if name != KERNEL]
+    first = clean.select(*_ORIGIN, pl.col("_attempt").alias("attempt"), _RECORD, KERNEL)
+    renamed = zip(own, _apart(own, SCHEMAS[Table.RECORDS]), strict=True)
+    return first.hstack([clean[name].alias(new) for name, new in renamed])
+
+
+def _apart(wanted: Iterable[str], taken: Iterable[str]) -> list[str]:
+    """A counter named like an earlier column, in any letter case, gets an underscore behind it."""
+    folded, chosen = set(taken), []
+    for name in wanted:
+        while name.casefold() in folded:
+            name += "_"
+        folded.add(name.casefold())
+        chosen.append(name)
+    return chosen
+
+
+def quarantine(outcome: Outcome) -> pl.DataFrame:
+    cells = outcome.filtered.quarantine
+    return cells.select(*_ORIGIN, _RECORD, KERNEL, "metric", "kind", "cause", "value")
+
+
+def kernel_sums(arrivals: Sequence[Arrival], outcome: Outcome) -> pl.DataFrame:
+    """Of the roofline's quantities, and of the counters behind them."""
+    needed, sums = outcome.plan.rules.behind(QUANTITIES), outcome.sums.kernels
+    parts = (name.partition(":") for name in sums.columns)
+    kept = [f"{what}:{name}" for what, _, name in parts if what in _STATISTICS and name in needed]
+    first = {arrival.source.job_id: arrival.at_ns for arrival in reversed(arrivals)}
+    last = {arrival.source.job_id: arrival.at_ns for arrival in arrivals}
+    return sums.select(
+        names.JOB,
+        KERNEL,
+        names.TRAITS,
+        "launches",
+        *kept,
+        pl.col(names.JOB).replace_strict(first, return_dtype=pl.Int64).alias(_FIRST),
+        pl.col(names.JOB).replace_strict(last, return_dtype=pl.Int64).alias(_LAST),
+    ).with_columns((pl.col(_LAST) // (60 * 10**9)).alias(_MINUTE))
+
+
+def by_minute(sums: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    return merge_rows(pl.concat(sums, how="diagonal_relaxed"), [names.JOB, KERNEL, _MINUTE])
+
+
+def rooflines(sums: pl.DataFrame) -> pl.DataFrame:
+    first, last = ((pl.col(name) // 1000).cast(MOMENT) for name in (_FIRST, _LAST))
+    parts = (name.partition(":") for name in sums.columns)
+    return sums.sort(names.JOB, _FIRST, KERNEL).select(
+        pl.col(names.JOB).alias("job_id"),
+        last.alias(TIME),
+        first.alias("first_seen"),
+        last.alias("last_seen"),
+        KERNEL,
+        "launches",
+        pl.col(names.TRAITS).alias("traits"),
+        *(pl.col(f"{s}:{name}").alias(f"{name}_{s}") for s, _, name in parts if s in _STATISTICS),
+    )
+
+
+def sums_from(stored: pl.DataFrame) -> pl.DataFrame:
+    """The way back from `rooflines`."""
+    renamed = {
+        name: f"{statistic}:{name.removesuffix(f'_{statistic}')}"
+        for name in stored.columns
+        for statistic in _STATISTICS
+        if name.endswith(f"_{statistic}")
+    }
+    return stored.sort("first_seen", maintain_order=True).select(
+        pl.int_range(pl.len()).alias(names.FIRST),
+        KERNEL,
+        "launches",
+        pl.col("traits").alias(names.TRAITS),
+        *(pl.col(old).alias(new) for old, new in renamed.items()),
+    )
+
+
+def origin(source: Source, at_ns: int) -> dict[str, Any]:
+    return {"job_id": source.job_id, TIME: at_ns // 1000, "node": source.node, "rank": source.rank}
+
+
+def tensors(batches: Sequence[tuple[Heard, pa.Table]], *, only_invalid: bool) -> pl.DataFrame:
+    origins = framed(
+        Table.TENSORS,
+        [
+            origin(heard.source, heard.at_ns) | {"attempt": heard.source.attempt}
+            for heard, _ in batches
+        ],
+    ).drop(tensor_records.TYPES)
+    known = pa.schema(tensor_records.TYPES).empty_table()
+    tables = [known, *(table for _, table in batches)]
+    joined = pl.DataFrame(pa.concat_tables(tables, promote_options="permissive"))
+    sizes = [table.num_rows for _, table in batches]
+    frame = origins[np.repeat(np.arange(len(batches)), sizes)].hstack(joined)
+    if not only_invalid:
+        return frame
+    has_invalid = pl.any_horizontal(pl.col(tensor_records.KINDS) > 0)
+    return frame.filter(has_invalid | pl.col("fault_turn").is_not_null())
+
+
+def known_tensor_columns(table: pa.Table) -> pa.Table:
+    kept = [name for name in table.column_names if name in tensor_records.TYPES]
+    return pa.table([table[name] for name in kept], kept)
+
+
+def framed(table: Table, rows: Sequence[dict[str, Any]]) -> pl.DataFrame:
+    """Times are given in microseconds."""
+    return pl.DataFrame(pa.Table.from_pylist(rows, schema_of(table)))

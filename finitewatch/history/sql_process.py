@@ -1,0 +1,89 @@
+"""Runs a query in a process of its own, which can be killed and whose memory is not the daemon's.
+
+The statement goes to its stdin. It prints the answer as JSON, or exits with 2 and the cause.
+"""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+MAX_SQL_BYTES = 64 << 10
+MAX_ANSWER_BYTES = 32 << 20
+_MAX_RUNNING = 2
+_BAD_QUERY = 2
+_DATA_BYTES = 4 << 30
+
+
+class QueryRefusedError(Exception):
+    """The statement is at fault."""
+
+
+class BusyError(Exception):
+    pass
+
+
+class Queries:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._places = threading.Semaphore(_MAX_RUNNING)
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        if not self._places.acquire(blocking=False):
+            raise BusyError(f"{_MAX_RUNNING} queries are running; try again")
+        try:
+            yield
+        finally:
+            self._places.release()
+
+    def answer(self, sql: bytes, seconds: float) -> bytes:
+        command = [sys.executable, "-P", "-m", __name__, str(self._folder), str(seconds)]
+        done = subprocess.run(command, input=sql, capture_output=True, start_new_session=True)
+        if done.returncode == -signal.SIGALRM:
+            raise QueryRefusedError(
+                f"the query took more than {seconds:g} s. `query --data-dir` has no such limit."
+            )
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip()
+            ended = f"the query's process ended with {done.returncode}, perhaps for lack of memory"
+            raise QueryRefusedError(said if done.returncode == _BAD_QUERY else ended)
+        return done.stdout
+
+
+def _serve(folder: str, seconds: str) -> int:
+    # Its own timer, so that it ends even if the daemon has been killed.
+    signal.setitimer(signal.ITIMER_REAL, float(seconds))
+    os.nice(10)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_DATA, (_DATA_BYTES, _DATA_BYTES))
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    from finitewatch.history.manifest import StoreError
+    from finitewatch.history.sql import QueryError, select
+
+    sql = sys.stdin.buffer.read().decode(errors="replace")
+    try:
+        with select(Path(folder), sql, threads=2, memory_limit="1GB") as (columns, rows):
+            lines, size = [], 0
+            for row in rows:
+                lines.append(json.dumps(dict(zip(columns, row, strict=True))))
+                if (size := size + len(lines[-1])) > MAX_ANSWER_BYTES:
+                    raise QueryError(
+                        f"the answer has more than {MAX_ANSWER_BYTES >> 20} MiB. Add a LIMIT, or "
+                        "use `query --data-dir`, which has no such limit."
+                    )
+    except (QueryError, StoreError, OSError) as error:
+        print(error, file=sys.stderr)
+        return _BAD_QUERY
+    print(f'{{"columns": {json.dumps(columns)}, "rows": [{", ".join(lines)}]}}')
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_serve(*sys.argv[1:]))

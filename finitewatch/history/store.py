@@ -1,0 +1,113 @@
+"""The data folder's commits: immutable files, then one swap of the manifest.
+
+    manifest.json
+    state/<id>.zip
+    history/<table>/date=<day>/<id>.parquet
+
+A file that the manifest does not name was never committed, or has been replaced. It is removed.
+"""
+
+import logging
+import re
+import threading
+import uuid
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from finitewatch.history.manifest import NAME, DataFile, Manifest, StoreError, read_manifest
+from finitewatch.storage import PARTIAL_SUFFIX, sync_folder, write_atomically
+
+_log = logging.getLogger(__name__)
+
+_OURS = re.compile(rf"\.?[0-9a-f]{{32}}\.(zip|parquet)({re.escape(PARTIAL_SUFFIX)})?")
+
+
+def new_name(suffix: str) -> str:
+    return f"{uuid.uuid4().hex}{suffix}"
+
+
+class Store:
+    """For the one daemon that holds the folder's lock. Any of its threads may call it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock = threading.Lock()
+        found = read_manifest(folder)
+        if found is None and self._stored():
+            raise StoreError(
+                f"{folder} has history but no {NAME}. Restore it, or move history/ and state/ away."
+            )
+        self.manifest = found or Manifest()
+        if found is None:
+            self._swap(self.manifest)
+        named = {self.manifest.state, *(file.path for file in self.manifest.files)}
+        self._remove([path for path in self._stored() if self._within(path) not in named])
+
+    def commit(
+        self, position: int, next_record: int, state: bytes, files: Sequence[DataFile]
+    ) -> None:
+        """Raises OSError, and may then be called again with the same files and more."""
+        path = self.folder / "state" / new_name(".zip")
+        self.make_folder(path.parent)
+        write_atomically(path, state)
+        with self._lock:
+            old = self.manifest
+            try:
+                name = self._within(path)
+                self._swap(
+                    Manifest(position, next_record, name, (*old.files, *files), old.expired_rows)
+                )
+            finally:
+                if self.manifest is old:
+                    self._remove([path])
+        self._remove([self.folder / old.state] if old.state else [])
+
+    def exchange(self, old: Collection[DataFile], new: DataFile | None = None) -> None:
+        """Without a `new` one in their place, the old files' rows have expired."""
+        with self._lock:
+            before, gone = self.manifest, set(old)
+            expired = Counter(before.expired_rows)
+            for file in () if new else old:
+                expired[file.table.value] += file.rows
+            files = (*([new] if new else []), *(file for file in before.files if file not in gone))
+            try:
+                self._swap(replace(before, files=files, expired_rows=dict(expired)))
+            finally:
+                if new and self.manifest is before:
+                    self._remove([self.folder / new.path])
+        self._remove([self.folder / file.path for file in old])
+
+    def make_folder(self, folder: Path) -> None:
+        if not folder.is_dir():
+            self.make_folder(folder.parent)
+            folder.mkdir(exist_ok=True)
+            sync_folder(folder.parent)
+
+    def _swap(self, manifest: Manifest) -> None:
+        path, content = self.folder / NAME, manifest.encode()
+        try:
+            write_atomically(path, content)
+        except OSError as error:
+            if not (path.exists() and path.read_bytes() == content):
+                raise
+            # It has been replaced, so going on with the old one would commit its files twice.
+            _log.warning("cannot sync %s: %s", self.folder, error)
+        self.manifest = manifest
+
+    def _stored(self) -> list[Path]:
+        found = [*self.folder.glob("state/*"), *self.folder.glob("history/*/*/*")]
+        return [path for path in found if _OURS.fullmatch(path.name)]
+
+    def _within(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def _remove(self, paths: Sequence[Path]) -> None:
+        """What cannot be removed now is removed at the next start."""
+        for path in paths:
+            with suppress(OSError):
+                path.unlink(missing_ok=True)
+                if path.parent.name.startswith("date="):
+                    path.parent.rmdir()  # if it is empty

@@ -1,0 +1,112 @@
+"""Keeps history small and its files few: retention by age and size, and compaction."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import polars as pl
+import pyarrow as pa
+from pyarrow import parquet
+
+from finitewatch.history.manifest import DataFile
+from finitewatch.history.parquet import alike, write_file
+from finitewatch.history.store import Store
+from finitewatch.history.tables import KEYS, REVISION, Table
+
+DAY_NS = 86_400 * 10**9
+MAX_FILES = 20_000
+_SMALL_BYTES, _MERGED_BYTES = 16 << 20, 64 << 20  # decoded
+_SMALLEST_TIER_BYTES = 64 << 10
+_FILES_PER_TIER = 8
+
+
+class UnreadableError(Exception):
+    """A file has been damaged since it was written. It stays, and is left alone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Retention:
+    days: Mapping[Table, float]
+    max_bytes: int
+
+
+def expired(files: Sequence[DataFile], retention: Retention, now_ns: int) -> list[DataFile]:
+    """A file goes when its newest row is too old. Then the oldest go, table by table."""
+    gone = [file for file in files if now_ns - file.last_ns > retention.days[file.table] * DAY_NS]
+    order = list(Table)
+    kept = sorted(set(files) - set(gone), key=lambda f: (order.index(f.table), f.last_ns, f.path))
+    size, count = sum(file.bytes for file in kept), len(kept)
+    for file in kept:
+        if size <= retention.max_bytes and count <= MAX_FILES:
+            break
+        gone.append(file)
+        size, count = size - file.bytes, count - 1
+    return gone
+
+
+class Compactor:
+    """Merges eight files of one size into one, so a row is rewritten only a few times."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._schemas: dict[DataFile, pl.Schema] = {}
+        self._unreadable: set[DataFile] = set()
+
+    def compact_one(self, now_ns: int, max_bytes: int = _MERGED_BYTES) -> bool:
+        """Whether there was anything to merge."""
+        files = self._store.manifest.files
+        self._schemas = {file: self._schemas[file] for file in files if file in self._schemas}
+        self._unreadable &= set(files)
+        group = next(self._groups(files, now_ns, min(max_bytes, _MERGED_BYTES)), None)
+        if group is None:
+            return False
+        table = group[0].table
+        frame = pl.concat([self._read(file) for file in group], how="diagonal")
+        if table in KEYS:
+            frame = frame.sort(REVISION).unique(KEYS[table], keep="last", maintain_order=True)
+        self._store.exchange(group, write_file(self._store, table, frame))
+        return True
+
+    def _groups(
+        self, files: Sequence[DataFile], now_ns: int, most: int
+    ) -> Iterator[list[DataFile]]:
+        tiers: dict[tuple[PurePosixPath, int | None], list[DataFile]] = defaultdict(list)
+        for file in sorted(files, key=lambda each: each.last_ns):
+            if file.decoded_bytes < min(_SMALL_BYTES, most // 4) and file not in self._unreadable:
+                is_past = file.last_ns // DAY_NS < now_ns // DAY_NS
+                size = max(1, file.decoded_bytes / _SMALLEST_TIER_BYTES)
+                tier = None if is_past else math.ceil(math.log(size, _FILES_PER_TIER))
+                tiers[PurePosixPath(file.path).parent, tier].append(file)
+        for (_, tier), members in tiers.items():
+            enough = 2 if tier is None else _FILES_PER_TIER
+            for group in alike(members, self._shape) if len(members) >= enough else ():
+                if len(group) >= enough:
+                    yield _up_to(group, most)
+
+    def _shape(self, file: DataFile) -> tuple[pl.Schema, int]:
+        if file not in self._schemas:
+            self._schemas[file] = self._read(file, rows=False).schema
+        return self._schemas[file], file.rows
+
+    def _read(self, file: DataFile, *, rows: bool = True) -> pl.DataFrame:
+        path = self._store.folder / file.path
+        try:
+            with parquet.ParquetFile(path, page_checksum_verification=True) as reader:
+                table = (
+                    reader.read(use_threads=False) if rows else reader.schema_arrow.empty_table()
+                )
+            return pl.DataFrame(table)
+        except (pa.ArrowException, OSError) as error:
+            self._unreadable.add(file)
+            raise UnreadableError(f"{path} cannot be read: {error!s:.200}") from None
+
+
+def _up_to(files: Sequence[DataFile], most: int) -> list[DataFile]:
+    chosen, size = [], 0
+    for file in files:
+        if (size := size + file.decoded_bytes) > most:
+            break
+        chosen.append(file)
+    return chosen

@@ -1,0 +1,89 @@
+"""Files of CURVE keys and of the HTTP token. No error here repeats what a file holds.
+
+A key is a line: `finitewatch-public-key` or `finitewatch-secret-key`, a space, and 40 characters of
+Z85. A comment may follow it, and other lines start with `#`.
+"""
+
+import re
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from zmq.utils import z85
+
+PUBLIC, SECRET = "finitewatch-public-key", "finitewatch-secret-key"
+KEY_FILE, SERVER_KEY_FILE = "FINITEWATCH_KEY_FILE", "FINITEWATCH_SERVER_KEY_FILE"
+MIN_TOKEN_CHARS = 16
+
+_MAX_FILE_BYTES = 4 << 20
+
+
+class KeyFileError(ValueError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class ClientKeys:
+    secret: bytes = field(repr=False)
+    server: bytes
+
+
+def read_client_keys(
+    key_file: str | Path | None, server_key_file: str | Path | None
+) -> ClientKeys | None:
+    if not (key_file or server_key_file):
+        return None
+    if not (key_file and server_key_file):
+        raise KeyFileError(
+            f"a client needs both its own secret key ({KEY_FILE}) and the daemon's public key "
+            f"({SERVER_KEY_FILE})"
+        )
+    return ClientKeys(read_key(Path(key_file), SECRET), read_key(Path(server_key_file), PUBLIC))
+
+
+def read_key(path: Path, kind: str) -> bytes:
+    keys = read_keys(path, kind)
+    if len(keys) != 1:
+        raise KeyFileError(f"{path}: holds {len(keys)} keys, and must hold one")
+    return keys[0]
+
+
+def read_keys(path: Path, kind: str) -> list[bytes]:
+    keys = []
+    for number, line in enumerate(_text(path).splitlines(), 1):
+        label, key, *_ = *line.split(), "", ""
+        if not label or label.startswith("#"):
+            continue
+        if label in (PUBLIC, SECRET) and label != kind:
+            wanted = "a public key, from a .pub" if kind == PUBLIC else "a secret key, from a .key"
+            raise KeyFileError(f"{path}:{number}: this is the other half; it must be {wanted} file")
+        if label != kind or not _is_key(key):
+            raise KeyFileError(f"{path}:{number}: this is no key from `finitewatch keygen`")
+        keys.append(key.encode())
+    return keys
+
+
+def read_token(path: Path) -> str:
+    token = _text(path).strip()
+    if len(token) < MIN_TOKEN_CHARS or not re.fullmatch(r"[\w.~+/=-]+", token, re.ASCII):
+        raise KeyFileError(
+            f"{path}: a token is one word of {MIN_TOKEN_CHARS} or more letters, "
+            "digits and -._~+/=; "
+            "`finitewatch keygen --token` makes one"
+        )
+    return token
+
+
+def _is_key(text: str) -> bool:
+    try:
+        return len(text) == 40 and z85.encode(z85.decode(text)).decode() == text
+    except (KeyError, ValueError, OverflowError, struct.error):
+        return False
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return file.read(_MAX_FILE_BYTES).decode("utf-8-sig", errors="replace")
+    except OSError as error:
+        raise KeyFileError(f"{path}: cannot be read: {error.strerror}") from None
