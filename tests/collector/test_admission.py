@@ -114,3 +114,33 @@ def test_a_corrupted_batch_is_refused_or_processed_but_never_set_aside(changes):
     seq = RUN.pipeline.state.ledger.next_entry
     RUN.entries.append(admitted(bytes(batch), {"seq": seq, "floor": seq}).entry)
     assert "records:set_aside" not in RUN.snapshot().counts
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=9),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=7), inner),
+    max_leaves=5,
+)
+OTHER_KEYS = "dropped exit_code attempt rank world_size imported gpu_model variables ceilings"
+
+
+def frames_near(fields):
+    changes = st.dictionaries(st.sampled_from([*fields, *OTHER_KEYS.split()]), JSON, max_size=2)
+    near = changes.map(lambda change: json.dumps(fields | change).encode())
+    deep = st.sampled_from([b"[" * 60_000, b'{"v":' * 10_000, b'{"v":1,"seq":%s}' % (b"9" * 9000)])
+    return st.one_of(near, near, near, near, near, deep | st.binary(max_size=30))
+
+
+@settings(max_examples=4 * settings.default.max_examples)
+@given(
+    frames_near(ENVELOPE),
+    frames_near(SOURCE),
+    st.just([GOOD]) | st.lists(st.binary(max_size=40).map(GOOD[:200].__add__), max_size=2),
+)
+def test_any_frames_get_an_answer_and_an_entry_that_the_stages_take(envelope, source, rest):
+    admission, run = admit([envelope, source, *rest], START_NS, BatchChecker()), Offline()
+    is_refused = json.loads(admission.reply.encode())["type"] == "refusal"
+    run.entries.append(admission.entry)
+    counts = run.snapshot().counts
+    assert counts.get("records:processed", 0) == (0 if is_refused else 2)
+    assert "records:set_aside" not in counts

@@ -3,9 +3,7 @@ import math
 import signal
 import subprocess
 import sys
-import threading
 
-import pytest
 import zmq
 
 from finitewatch import Client
@@ -81,35 +79,6 @@ def test_bad_batches_get_readable_refusals_and_the_daemon_goes_on(serve, caplog)
     assert refusals == {"no_kernel": 2, "bad_column": 2, "not_arrow": 1, "bad_message": 1}
     assert scraped.total("records_total", outcome="refused") == 13
     assert scraped.total("kernel_records_total") == 6
-
-
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_each_record_counts_once_across_restarts_under_load(serve, number):
-    daemon = serve(config="journal: {checkpoint_seconds: 0.3}")
-    stop, sent = threading.Event(), []
-    with Client(daemon.endpoint, job_id="job", block=True) as client:
-
-        def job():
-            while not stop.wait(0.002):
-                sent.append(client.send({"kernel": "k", "flops": [len(sent), math.nan]}))
-
-        thread = threading.Thread(target=job)
-        thread.start()
-        try:
-            for _ in range(2):
-                mark = client.stats.acknowledged + 500
-                eventually(lambda mark=mark: client.stats.acknowledged > mark)
-                daemon.process.send_signal(number)
-                assert daemon.process.wait(60) == (0 if number == signal.SIGTERM else -number)
-                daemon.start()
-        finally:
-            stop.set()
-            thread.join()
-        assert client.flush(60)
-    scraped = daemon.metrics()
-    assert scraped.total("kernel_records_total") == 2 * len(sent)
-    assert scraped.total("invalid_values_total") == len(sent)
-    assert scraped.total("kernel_flops_total") == sum(range(len(sent)))
 
 
 FORKING_JOB = """

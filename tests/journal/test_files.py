@@ -39,15 +39,15 @@ def test_a_tail_torn_at_any_byte_is_cut_and_the_journal_goes_on(tmp_path):
         assert journal.torn_bytes == length % each
 
 
-def test_a_flipped_byte_costs_that_one_entry(tmp_path):
+def test_a_flipped_byte_costs_that_one_entry_and_in_a_header_nothing(tmp_path):
     path, content = written(tmp_path)
     each = len(content) // 3
     for offset in range(len(content)):
         path.write_bytes(content[:offset] + bytes([content[offset] ^ 1]) + content[offset + 1 :])
         found, expected = read_all(FileJournal(tmp_path)), list(ENTRIES)
-        damaged, lost = found.pop(offset // each), expected.pop(offset // each)
-        assert (found, damaged.kind) == (expected, EntryKind.DAMAGED)
-        assert damaged.rows == (lost.rows if offset % each >= each - 11 else 0)
+        damaged, is_in_body = found.pop(offset // each), offset % each >= each - 11
+        lost_rows = expected.pop(offset // each).rows if is_in_body else 0
+        assert (found, damaged.kind, damaged.rows) == (expected, EntryKind.DAMAGED, lost_rows)
 
 
 def test_a_full_journal_takes_nothing_until_old_segments_are_released(tmp_path):

@@ -29,8 +29,8 @@ def finitewatch(*arguments, **options):
 
 
 class DaemonProcess:
-    def __init__(self, folder, *, pack=None, config="", listen="tcp://127.0.0.1:0"):
-        self.data_dir = folder / "data"
+    def __init__(self, folder, *, pack=None, config="", listen="tcp://127.0.0.1:0", data_dir=None):
+        self.data_dir = data_dir or folder / "data"
         self.endpoint = listen
         self._log = folder / "daemon.log"
         self._options = ["--data-dir", self.data_dir, "--config", folder / "config.yaml"]
@@ -39,13 +39,17 @@ class DaemonProcess:
             (folder / "pack.yaml").write_text(pack)
             self._options += ["--pack", folder / "pack.yaml"]
 
-    def start(self):
-        """A second start listens where the first did."""
+    def spawn(self):
+        """A second time, it listens where it did the first."""
         command = [sys.executable, "-m", "finitewatch", "serve", *self._options]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "--listen", self.endpoint, "--http", "127.0.0.1:0"], stderr=log
             )
+        return self.process
+
+    def start(self):
+        self.spawn()
 
         def announced():
             assert self.process.poll() is None, self.log
