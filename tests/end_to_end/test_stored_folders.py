@@ -1,0 +1,65 @@
+"""What a release stored opens, whole, in every later one. What a later one stored is refused."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from finitewatch.history.tables import FORMAT_VERSION
+from tests.rig.daemon_process import DaemonProcess
+from tests.rig.stored import CONFIG, contents
+
+STORED = Path(__file__).parents[1] / "fixtures" / "stored"
+
+
+def as_far_as(found, expected):
+    """Without the keys that have been added since."""
+    if isinstance(found, dict) and isinstance(expected, dict):
+        return {key: as_far_as(found[key], expected[key]) for key in found.keys() & expected.keys()}
+    if isinstance(found, list) and isinstance(expected, list) and len(found) == len(expected):
+        return list(map(as_far_as, found, expected))
+    return found
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_folder_opens_whole(serve, tmp_path, version):
+    shutil.copytree(STORED / f"v{version}" / "data", tmp_path / "data")
+    expected = json.loads((STORED / f"v{version}" / "expected.json").read_text())
+    assert expected["jobs"].keys() == {"committed", "diverged", "journalled"}
+    assert all(expected["history"].values())
+    assert as_far_as(contents(serve(config=CONFIG)), expected) == expected
+
+
+def newer_manifest(folder):
+    path = folder / "manifest.json"
+    path.write_text(json.dumps({"format_version": 9}))
+    return path
+
+
+def newer_state(folder):
+    (path,) = folder.glob("state/*")
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("state.json", json.dumps({"format_version": 9}))
+    return path
+
+
+def newer_journal(folder):
+    path = max(folder.glob("journal/*"))
+    path.write_bytes(b"FWJ9" + bytes(100))
+    return path
+
+
+@pytest.mark.parametrize("make_newer", [newer_manifest, newer_state, newer_journal])
+def test_a_newer_format_is_refused_and_left_as_it_is(tmp_path, make_newer):
+    shutil.copytree(STORED / "v1" / "data", tmp_path / "data")
+    path = make_newer(tmp_path / "data")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    daemon = DaemonProcess(tmp_path)
+    try:
+        assert daemon.spawn().wait(60) == 2
+    finally:
+        daemon.kill()
+    assert f"{path} has format version 9" in daemon.log
+    assert {file: file.read_bytes() for file in before} == before

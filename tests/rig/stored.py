@@ -1,0 +1,31 @@
+"""All that a daemon tells of its data folder."""
+
+from tests.rig.load import rows_of
+
+# Nothing in a stored folder may grow too old.
+CONFIG = "history: {records_days: 1e5, rooflines_days: 1e5, evidence_days: 1e5}"
+_ORDERS = {
+    "records": "record_id",
+    "quarantine": "record_id, metric",
+    "tensors": "job_id, received_at, step, phase, module",
+    "rooflines": "job_id, kernel",
+    "incidents": "job_id, incident_id",
+    "jobs": "job_id",
+}
+
+
+def contents(daemon):
+    jobs, scraped = daemon.jobs(), daemon.metrics()
+    # Later releases may say more in these, which the routes' answers cover.
+    reports = {"incidents": "EXCLUDE (report, revision)", "jobs": "EXCLUDE (details, revision)"}
+    return {
+        "jobs": jobs,
+        "incidents": {job_id: daemon.report(job_id) for job_id in jobs},
+        "rooflines": {job_id: daemon.roofline(job_id)["kernels"] for job_id in jobs},
+        "records": scraped.by("records_total", "outcome"),
+        "invalid_values": scraped.by("invalid_values_total", "job_id"),
+        "history": {
+            table: rows_of(daemon, f"SELECT * {reports.get(table, '')} FROM {table} ORDER BY {by}")
+            for table, by in _ORDERS.items()
+        },
+    }
