@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.cells import cell_len
 
 from finitewatch.cli.daemon_api import DEFAULT_URL, Url, request
-from finitewatch.cli.terminal import Format, FormatOption, fail, print_csv, print_table, say
-from finitewatch.roofline.captions import counted
+from finitewatch.cli.terminal import Format, FormatOption, fail, print_csv, say
+from finitewatch.roofline.captions import counted, printable
 
 _TABLE_ROWS = 1000
 _CELL_CHARS = 200
@@ -32,17 +33,18 @@ def query(
     """Run SQL over history: records, quarantine, tensors, incidents, jobs, rooflines, set_aside."""
     sql = (sys.stdin.read() if sql == "-" else sql).encode(errors="replace").decode()
     if data_dir is None:
-        answer = request(url, "query", body=sql.encode(), timeout_seconds=_TIMEOUT_SECONDS)
+        route = f"query?non_finite={'null' if form is Format.JSON else 'literal'}"
+        answer = request(url, route, body=sql.encode(), timeout_seconds=_TIMEOUT_SECONDS)
         _print(answer["columns"], (list(row.values()) for row in answer["rows"]), form)
         if not answer["complete"]:
             say("warning: the daemon is behind or cannot commit, so its latest records are missing")
         return
     from finitewatch.history.manifest import StoreError
-    from finitewatch.history.sql import QueryError, select
+    from finitewatch.history.sql import QueryError, finite, select
 
     try:
         with select(data_dir, sql) as (columns, rows):
-            _print(columns, rows, form)
+            _print(columns, map(finite, rows) if form is Format.JSON else rows, form)
     except (QueryError, StoreError) as error:
         fail(error)
     except BrokenPipeError:
@@ -63,21 +65,29 @@ def _print(columns: Sequence[str], rows: Iterable[Sequence[Any]], form: Format) 
         print_csv(columns, ([_flat(cell) for cell in row] for row in rows))
     else:
         shown = list(islice(rows, _TABLE_ROWS + 1))
-        cells = [[_short(_flat(cell)) for cell in row] for row in shown[:_TABLE_ROWS]]
-        numbers = [
-            name
-            for index, name in enumerate(columns)
-            if all(type(row[index]) in (int, float, type(None)) for row in shown)
-        ]
-        print_table(columns, cells, numbers=numbers)
+        _print_table(columns, shown[:_TABLE_ROWS])
         more = f"the first {_TABLE_ROWS:,} rows; --format csv or json gives all"
         say(more if len(shown) > _TABLE_ROWS else counted(len(shown), "row"))
+
+
+def _print_table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    """As wide as it takes: fitted to a terminal, `SELECT *` would lose digits and whole columns."""
+    padded = []
+    for name, *cells in zip(columns, *rows, strict=True):
+        texts = [_shown(name), *map(_shown, cells)]
+        width = max(map(cell_len, texts))
+        texts.insert(1, "─" * width)
+        is_number = all(type(cell) in (int, float, type(None)) for cell in cells)
+        gaps = [(text, " " * (width - cell_len(text))) for text in texts]
+        padded.append([gap + text if is_number else text + gap for text, gap in gaps])
+    for line in zip(*padded, strict=True):
+        print("  ".join(line).rstrip())
 
 
 def _flat(cell: Any) -> Any:
     return json.dumps(cell) if isinstance(cell, list | dict) else cell
 
 
-def _short(cell: Any) -> Any:
-    is_long = isinstance(cell, str) and len(cell) > _CELL_CHARS
-    return f"{cell[: _CELL_CHARS - 1]}…" if is_long else cell
+def _shown(cell: Any) -> str:
+    text = "" if cell is None else str(_flat(cell))
+    return printable(f"{text[: _CELL_CHARS - 1]}…" if len(text) > _CELL_CHARS else text)

@@ -164,27 +164,33 @@ class _Routes:
 
     def incidents(self, request: Request) -> Response:
         snapshot, job_id = self._board.caught_up(_CATCH_UP_SECONDS), request.path_params["job_id"]
-        is_at_hand = job_id in snapshot.jobs or job_id in snapshot.findings
-        if (span := _span(request)) is None and is_at_hand:
+        if (span := _span(request)) is None and job_id in snapshot.jobs:
             return JSONResponse(list_incidents(snapshot, job_id))
-        past = self._past(job_id, span)
+        try:
+            past = self._past(job_id, span)
+        except HTTPException:
+            if span or job_id not in snapshot.findings:
+                raise
+            # Memory keeps only an expired job's incidents, so it is the second choice.
+            return JSONResponse(list_incidents(snapshot, job_id))
         return JSONResponse(incident_report(job_id, past.state, *past.findings()))
 
     async def query(self, request: Request) -> Response:
         # A form on another site can post to loopback, but not with this type.
         if request.headers.get("content-type", "").partition(";")[0] != "application/sql":
             raise HTTPException(415, "send the statement with Content-Type: application/sql")
-        sql = b""
+        non_finite, sql = _choice(request, "non_finite", ["null", "literal"]), b""
         async for chunk in request.stream():
             if len(sql := sql + chunk) > MAX_SQL_BYTES:
                 raise HTTPException(413, f"a statement has at most {MAX_SQL_BYTES} bytes")
-        return Response(await run_in_threadpool(self._answer, sql), media_type="application/json")
+        answer = await run_in_threadpool(self._answer, sql, non_finite)
+        return Response(answer, media_type="application/json")
 
-    def _answer(self, sql: bytes) -> bytes:
+    def _answer(self, sql: bytes, non_finite: str) -> bytes:
         try:
             with self._queries.place():
                 is_complete = self._board.ask_for_commit(_COMMIT_SECONDS)
-                answer = self._queries.answer(sql, self._query_seconds())
+                answer = self._queries.answer(sql, self._query_seconds(), non_finite)
         except QueryRefusedError as error:
             raise HTTPException(400, str(error)) from None
         except BusyError as error:

@@ -72,7 +72,8 @@ class _Bin(Generic[_Item]):
             return False
         width = len(self.columns.keys() | other.columns.keys())
         most = max(_FREE_CELLS, _MOST_PADDING * (self.cells + other.cells))
-        return width <= MAX_COLUMNS and width * (self.rows + other.rows) <= most
+        widest = max(MAX_COLUMNS, len(self.columns), len(other.columns))
+        return width <= widest and width * (self.rows + other.rows) <= most
 
 
 def alike(

@@ -14,7 +14,7 @@ from finitewatch.history import rows
 from finitewatch.history.manifest import DataFile, StoreError
 from finitewatch.history.reading import committed
 from finitewatch.history.revisions import MERGED
-from finitewatch.history.tables import KEYS, REVISION, Table
+from finitewatch.history.tables import KEYS, RECENCY, Table
 from finitewatch.packs.catalog import Catalog
 from finitewatch.roofline.report import report_of, timestamp
 from finitewatch.stages.incidents.report import Findings, Json
@@ -64,27 +64,29 @@ class PastJob:
         return findings, details["tensor_invalid_values"]
 
     def roofline(self, catalog: Catalog) -> Json:
-        source, sums = (
-            decode_source(self._run["source"].encode()),
-            rows.sums_from(_empty(Table.ROOFLINES)),
-        )
+        source = decode_source(self._run["source"].encode())
+        sums = rows.sums_from(_empty(Table.ROOFLINES))
         times: list[int] = []
         for frame in self._frames(Table.ROOFLINES, self._span):
             frame = frame.filter(self._span.overlaps(_FIRST_NS, _LAST_NS))
             if frame.height:
                 times += frame.select(_FIRST_NS.min(), _LAST_NS.max()).row(0)
-                more = rows.sums_from(frame).with_columns(pl.col(FIRST) + (len(times) << 32))
+                more = rows.sums_from(frame)
                 sums = merge_rows(pl.concat([sums, more], how="diagonal_relaxed"), [KERNEL])
         rules = catalog.rules_for(source.variables)
         sums = completed(sums.sort(FIRST), rules, source.variables)
         report = report_of(sums, source, catalog, self.findings()[0])
         if times:
             report["window"] |= {"start": timestamp(min(times)), "end": timestamp(max(times))}
+        elif self._run["records"]:
+            report["warnings"].append(
+                "history has none of this job's kernels in that time; they may have expired"
+            )
         return report
 
     def _latest(self, table: Table, span: Span) -> pl.DataFrame:
         frame = pl.concat([_empty(table), *self._frames(table, span)], how="diagonal_relaxed")
-        return frame.sort(REVISION).unique(KEYS[table], keep="last")
+        return frame.sort(RECENCY).unique(KEYS[table], keep="last")
 
     def _frames(self, table: Table, span: Span) -> Iterator[pl.DataFrame]:
         def wanted(file: DataFile) -> bool:

@@ -51,7 +51,8 @@ class Revisions:
                 self._jobs[job_id, job.first_ns] = change
                 self._tensor_totals.pop(job_id, None)
             if findings and findings is not old_findings:
-                self._note_incidents(job_id, findings, old_findings, snapshot)
+                is_new = not (job and old_job and job.first_ns == old_job.first_ns)
+                self._note_incidents(job_id, findings, old_findings, snapshot, is_new)
 
     def take(self) -> dict[Table, pl.DataFrame]:
         self._keep_totals({job_id for job_id, _ in self._jobs})
@@ -69,9 +70,16 @@ class Revisions:
             self._tensor_totals |= tensor_totals(self._tensors, new)
 
     def _note_incidents(
-        self, job_id: str, findings: Findings, before: Findings | None, snapshot: Snapshot
+        self,
+        job_id: str,
+        findings: Findings,
+        before: Findings | None,
+        snapshot: Snapshot,
+        is_new: bool,
     ) -> None:
         old = {each["incident_id"]: each for each in (before.incidents if before else ())}
+        if is_new and not any(each["incident_id"] in old for each in findings.incidents):
+            old = {}  # they expired, and then their job's id was used again
         changed = [
             each for each in findings.incidents if old.pop(each["incident_id"], None) != each
         ]

@@ -1,6 +1,6 @@
 """What the stages give, as rows of history's tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,18 +37,29 @@ def records(arrivals: Sequence[Arrival], outcome: Outcome, *, only_invalid: bool
         clean = clean.filter(pl.col(names.RECORD).is_in(dirty.implode()))
     own = [name for name in outcome.plan.public if name != KERNEL]
     first = clean.select(*_ORIGIN, pl.col("_attempt").alias("attempt"), _RECORD, KERNEL)
-    renamed = zip(own, _apart(own, SCHEMAS[Table.RECORDS]), strict=True)
-    return first.hstack([clean[name].alias(new) for name, new in renamed])
+    stored = _apart(own, SCHEMAS[Table.RECORDS], outcome.plan.outputs)
+    return first.hstack([_widened(clean[name]).alias(stored[name]) for name in own])
 
 
-def _apart(wanted: Iterable[str], taken: Iterable[str]) -> list[str]:
-    """A counter named like an earlier column, in any letter case, gets an underscore behind it."""
-    folded, chosen = set(taken), []
-    for name in wanted:
-        while name.casefold() in folded:
-            name += "_"
-        folded.add(name.casefold())
-        chosen.append(name)
+def _widened(column: pl.Series) -> pl.Series:
+    """A reader that joined float32 with another job's integers would round those to 24 bits."""
+    return column.cast(pl.Float64) if column.dtype == pl.Float32 else column
+
+
+def _apart(wanted: Iterable[str], taken: Iterable[str], metrics: Container[str]) -> dict[str, str]:
+    """Names that SQL can tell apart, whatever the order of the columns in their batch."""
+    folded, chosen = set(taken), {}
+    ranked = sorted(wanted, key=lambda name: (name not in metrics, name != name.lower(), name))
+    for name in ranked:
+        if name.casefold() not in folded and "\0" not in name:
+            chosen[name] = name
+            folded.add(name.casefold())
+    for name in (name for name in ranked if name not in chosen):
+        new = name.replace("\0", "\\x00")  # Arrow's C interface ends a name there
+        while new.casefold() in folded:
+            new += "_"
+        chosen[name] = new
+        folded.add(new.casefold())
     return chosen
 
 
@@ -67,6 +78,7 @@ def kernel_sums(arrivals: Sequence[Arrival], outcome: Outcome) -> pl.DataFrame:
     return sums.select(
         names.JOB,
         KERNEL,
+        names.FIRST,
         names.TRAITS,
         "launches",
         *kept,
@@ -82,13 +94,14 @@ def by_minute(sums: Sequence[pl.DataFrame]) -> pl.DataFrame:
 def rooflines(sums: pl.DataFrame) -> pl.DataFrame:
     first, last = ((pl.col(name) // 1000).cast(MOMENT) for name in (_FIRST, _LAST))
     parts = (name.partition(":") for name in sums.columns)
-    return sums.sort(names.JOB, _FIRST, KERNEL).select(
+    return sums.sort(names.JOB, names.FIRST).select(
         pl.col(names.JOB).alias("job_id"),
         last.alias(TIME),
         first.alias("first_seen"),
         last.alias("last_seen"),
         KERNEL,
         "launches",
+        pl.col(names.FIRST).alias("first_record_id"),
         pl.col(names.TRAITS).alias("traits"),
         *(pl.col(f"{s}:{name}").alias(f"{name}_{s}") for s, _, name in parts if s in _STATISTICS),
     )
@@ -102,8 +115,8 @@ def sums_from(stored: pl.DataFrame) -> pl.DataFrame:
         for statistic in _STATISTICS
         if name.endswith(f"_{statistic}")
     }
-    return stored.sort("first_seen", maintain_order=True).select(
-        pl.int_range(pl.len()).alias(names.FIRST),
+    return stored.select(
+        pl.col("first_record_id").alias(names.FIRST),
         KERNEL,
         "launches",
         pl.col("traits").alias(names.TRAITS),

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
 from finitewatch.history.manifest import DataFile
 from finitewatch.history.reading import committed
-from finitewatch.history.tables import KEYS, REVISION, Table, schema_of
+from finitewatch.history.tables import KEYS, RECENCY, Table, schema_of
 
 _ROWS_AT_ONCE = 2048
 _SETTINGS: dict[str, Any] = {
@@ -37,27 +38,65 @@ class QueryError(Exception):
 def select(
     folder: Path, sql: str, **settings: Any
 ) -> Iterator[tuple[list[str], Iterator[list[Any]]]]:
-    """The columns' names, and rows that JSON can hold."""
-    named = [table for table in Table if re.search(rf"\b{table}\b", sql, re.IGNORECASE)]
-    tables = named or list(Table)
+    """The columns' names, and rows that JSON can hold once `finite` has seen to their floats."""
+    tables = _tables_of(sql)
     with (
         committed(folder, lambda file: file.table in tables) as paths,
         duckdb.connect(config=_SETTINGS | settings) as database,
     ):
         try:
-            statements = database.extract_statements(sql)
-            if [each.type for each in statements] != [duckdb.StatementType.SELECT]:
-                raise QueryError(f"give one SELECT statement, over {', '.join(Table)}")
             _prepare(database, tables, paths)
             reader = database.sql(sql).to_arrow_reader(_ROWS_AT_ONCE)
             yield _distinct(reader.schema.names), _rows(reader)
         except BrokenPipeError:
             raise
-        except (duckdb.Error, OSError, OverflowError, MemoryError, ValueError) as error:
+        except (
+            duckdb.Error,
+            pa.ArrowException,
+            OSError,
+            OverflowError,
+            MemoryError,
+            ValueError,
+        ) as error:
             shown = {path: str(folder / file.path) for file, path in paths.items()}
             cause = re.sub(r"/proc/self/fd/\d+", lambda m: shown.get(m[0], m[0]), str(error))
             known = f"\nThe tables are {', '.join(Table)}." * ("Table with name" in cause)
             raise QueryError(f"{cause:.2000}{known}") from None
+
+
+def finite(value: Any) -> Any:
+    """With null for NaN and Inf."""
+    match value:
+        case float() if not math.isfinite(value):
+            return None
+        case list():
+            return list(map(finite, value))
+        case dict():
+            return {key: finite(each) for key, each in value.items()}
+    return value
+
+
+def _tables_of(sql: str) -> list[Table]:
+    """Those that it may need, so that no other's files are opened. It must be one SELECT."""
+    with duckdb.connect(config=_SETTINGS) as parser:
+        _confine(parser, [])
+        try:
+            kinds = [each.type for each in parser.extract_statements(sql)]
+            tree = parser.execute("SELECT json_serialize_sql(?::VARCHAR)", [sql]).fetchall()[0][0]
+        except duckdb.Error as error:
+            raise QueryError(f"{error!s:.2000}") from None
+    if kinds != [duckdb.StatementType.SELECT]:
+        raise QueryError(f"give one SELECT statement, over {', '.join(Table)}")
+    # `records` is also a column of jobs, but a table function takes a table's name in any form.
+    before = r"\b" if '"TABLE_FUNCTION"' in tree else '"table_name":"'
+    named = [table for table in Table if re.search(rf"{before}{table}\b", tree, re.IGNORECASE)]
+    return named or list(Table)
+
+
+def _confine(database: duckdb.DuckDBPyConnection, paths: list[str]) -> None:
+    database.execute("SET allowed_paths = ?::VARCHAR[]", [paths])
+    database.execute("SET enable_external_access = false")
+    database.execute("SET lock_configuration = true")
 
 
 def _prepare(
@@ -65,9 +104,7 @@ def _prepare(
 ) -> None:
     database.execute("SET TimeZone = 'UTC'")
     database.execute("SET enable_progress_bar = false")
-    database.execute("SET allowed_paths = ?::VARCHAR[]", [list(paths.values())])
-    database.execute("SET enable_external_access = false")
-    database.execute("SET lock_configuration = true")
+    _confine(database, list(paths.values()))
     for table in tables:
         files = [
             paths[file] for file in sorted(paths, key=lambda f: f.last_ns) if file.table is table
@@ -77,8 +114,8 @@ def _prepare(
             continue
         latest = ""
         if table in KEYS:
-            keys = ", ".join(KEYS[table])
-            latest = f"QUALIFY row_number() OVER (PARTITION BY {keys} ORDER BY {REVISION} DESC) = 1"
+            keys, order = ", ".join(KEYS[table]), ", ".join(f"{name} DESC" for name in RECENCY)
+            latest = f"QUALIFY row_number() OVER (PARTITION BY {keys} ORDER BY {order}) = 1"
         source = f"read_parquet({files}, union_by_name = true, hive_partitioning = false)"
         database.execute(f"CREATE VIEW {table} AS SELECT * FROM {source} {latest}")
 
@@ -100,10 +137,10 @@ def _rows(reader: Any) -> Iterator[list[Any]]:
 
 def _plain(value: Any) -> Any:
     match value:
-        case None | bool() | int() | str():
+        case None | bool() | int() | float() | str():
             return value
-        case float():
-            return value if math.isfinite(value) else None
+        case pa.MonthDayNano():  # seconds, as DuckDB's epoch() counts them
+            return (value.months * 30 + value.days) * 86_400 + value.nanoseconds / 1e9
         case Decimal():
             return int(value) if value == value.to_integral_value() else float(value)
         case datetime() if value.tzinfo:
@@ -114,6 +151,6 @@ def _plain(value: Any) -> Any:
             return base64.b64encode(value).decode()
         case dict():
             return {str(key): _plain(each) for key, each in value.items()}
-        case list() | tuple() if not hasattr(value, "months"):
+        case list() | tuple():
             return list(map(_plain, value))
     return str(value)

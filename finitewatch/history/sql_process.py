@@ -43,8 +43,10 @@ class Queries:
         finally:
             self._places.release()
 
-    def answer(self, sql: bytes, seconds: float) -> bytes:
-        command = [sys.executable, "-P", "-m", __name__, str(self._folder), str(seconds)]
+    def answer(self, sql: bytes, seconds: float, non_finite: str) -> bytes:
+        """`non_finite` is `null`, or `literal` for NaN and Infinity, which are not strict JSON."""
+        arguments = [str(self._folder), str(seconds), non_finite]
+        command = [sys.executable, "-P", "-m", __name__, *arguments]
         done = subprocess.run(command, input=sql, capture_output=True, start_new_session=True)
         if done.returncode == -signal.SIGALRM:
             raise QueryRefusedError(
@@ -57,7 +59,7 @@ class Queries:
         return done.stdout
 
 
-def _serve(folder: str, seconds: str) -> int:
+def _serve(folder: str, seconds: str, non_finite: str) -> int:
     # Its own timer, so that it ends even if the daemon has been killed.
     signal.setitimer(signal.ITIMER_REAL, float(seconds))
     os.nice(10)
@@ -65,14 +67,15 @@ def _serve(folder: str, seconds: str) -> int:
         resource.setrlimit(resource.RLIMIT_DATA, (_DATA_BYTES, _DATA_BYTES))
         Path("/proc/self/oom_score_adj").write_text("1000")
     from finitewatch.history.manifest import StoreError
-    from finitewatch.history.sql import QueryError, select
+    from finitewatch.history.sql import QueryError, finite, select
 
     sql = sys.stdin.buffer.read().decode(errors="replace")
     try:
         with select(Path(folder), sql, threads=2, memory_limit="1GB") as (columns, rows):
             lines, size = [], 0
             for row in rows:
-                lines.append(json.dumps(dict(zip(columns, row, strict=True))))
+                cells = row if non_finite == "literal" else finite(row)
+                lines.append(json.dumps(dict(zip(columns, cells, strict=True))))
                 if (size := size + len(lines[-1])) > MAX_ANSWER_BYTES:
                     raise QueryError(
                         f"the answer has more than {MAX_ANSWER_BYTES >> 20} MiB. Add a LIMIT, or "

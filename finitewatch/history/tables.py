@@ -23,7 +23,9 @@ class Table(StrEnum):
 
 TIME = "received_at"
 REVISION = "revision"
-# These tables get a new row whenever one changes, and the highest revision holds.
+# These tables get a new row whenever one changes. The last in this order holds: time alone can
+# change a job, without a new revision.
+RECENCY = (REVISION, TIME)
 KEYS = {Table.JOBS: ("job_id", "first_seen"), Table.INCIDENTS: ("job_id", "incident_id")}
 
 _TEXT, _WHOLE, _REAL, _MOMENT = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us", "UTC")
@@ -47,7 +49,9 @@ SCHEMAS = {
     | dict.fromkeys(("kernel", "metric", "kind", "cause"), _TEXT)
     | {"value": _REAL},
     Table.TENSORS: _ORIGIN | {"attempt": _WHOLE} | tensor_records.TYPES,
-    Table.ROOFLINES: _SPAN | {"kernel": _TEXT, "launches": _WHOLE, "traits": _WHOLE},
+    Table.ROOFLINES: _SPAN
+    | {"kernel": _TEXT}
+    | dict.fromkeys(("launches", "first_record_id", "traits"), _WHOLE),
     Table.SET_ASIDE: _ORIGIN
     | {"records": _WHOLE, "type": _TEXT, "why": _TEXT, "source": _TEXT, "batch": pa.binary()},
     Table.JOBS: _SPAN

@@ -13,7 +13,7 @@ from pyarrow import parquet
 from finitewatch.history.manifest import DataFile
 from finitewatch.history.parquet import alike, write_file
 from finitewatch.history.store import Store
-from finitewatch.history.tables import KEYS, REVISION, Table
+from finitewatch.history.tables import KEYS, RECENCY, Table
 
 DAY_NS = 86_400 * 10**9
 MAX_FILES = 20_000
@@ -65,7 +65,7 @@ class Compactor:
         table = group[0].table
         frame = pl.concat([self._read(file) for file in group], how="diagonal")
         if table in KEYS:
-            frame = frame.sort(REVISION).unique(KEYS[table], keep="last", maintain_order=True)
+            frame = frame.sort(RECENCY).unique(KEYS[table], keep="last", maintain_order=True)
         self._store.exchange(group, write_file(self._store, table, frame))
         return True
 

@@ -1,0 +1,60 @@
+"""A data folder that is filled without a daemon, under the rig's clock."""
+
+import polars as pl
+
+from finitewatch.exporters.job_list import incident_report
+from finitewatch.history.archive import Archive
+from finitewatch.history.parquet import write_file
+from finitewatch.history.past import PastJob
+from finitewatch.history.rows import MOMENT
+from finitewatch.history.sql import select
+from finitewatch.history.store import Store
+from finitewatch.history.upkeep import Compactor
+from finitewatch.stages.pipeline import Pipeline
+from tests.rig.offline import Offline
+
+
+class Folder(Offline):
+    def __init__(self, path, pack=None, **policy):
+        super().__init__(pack, **policy)
+        self.path, self.store = path, Store(path)
+        self.archive, self.compactor = Archive(self.store, _give_up), Compactor(self.store)
+        self.pipeline = Pipeline(self.catalog, self.policy, keeper=self.archive)
+
+    @property
+    def files(self):
+        return self.store.manifest.files
+
+    def files_of(self, table):
+        return [file for file in self.files if file.table == table]
+
+    def commit(self):
+        self.snapshot()
+        self.archive.write_all()
+        self.store.commit(0, 0, b"", self.archive.written)
+        self.archive.written.clear()
+
+    def add_file(self, table, at_ns, **columns):
+        frame = pl.DataFrame(columns).with_columns(received_at=pl.lit(at_ns // 1000).cast(MOMENT))
+        file = write_file(self.store, table, frame)
+        self.store.commit(0, 0, b"", [file])
+        return file
+
+    def compact(self, now_ns=None):
+        while self.compactor.compact_one(now_ns or self.now_ns):
+            pass
+
+    def select(self, sql):
+        with select(self.path, sql) as (_, rows):
+            return list(map(tuple, rows))
+
+    def past_roofline(self, job_id="job", span=None):
+        return PastJob(self.path, job_id, span).roofline(self.catalog)
+
+    def past_report(self, job_id="job", span=None):
+        past = PastJob(self.path, job_id, span)
+        return incident_report(job_id, past.state, *past.findings())
+
+
+def _give_up(error):
+    raise error

@@ -1,0 +1,109 @@
+import math
+import re
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+from finitewatch.history.sql import select
+from finitewatch.history.tables import SCHEMAS, Table
+from finitewatch.history.upkeep import DAY_NS
+from finitewatch.wire.batches import decode_batch
+from finitewatch.wire.tensor_records import TYPES
+from tests.history.folder import Folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(tmp_path)
+
+
+def records(folder):
+    with select(folder.path, "FROM records ORDER BY record_id") as (columns, rows):
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+
+def test_files_with_different_columns_and_types_read_as_one_table(folder):
+    folder.send({"kernel": "k", "x": 2**24 + 1, "u": -1, "only": 7})
+    narrow, unsigned = pa.array([0.5], pa.float32()), pa.array([2**64 - 1], pa.uint64())
+    folder.send(pa.table({"kernel": ["k"], "x": narrow, "u": unsigned}))
+    folder.commit()
+    assert folder.select('SELECT x, u, "only" FROM records ORDER BY record_id') == [
+        (2**24 + 1, -1, 7),
+        (0.5, 2**64 - 1, None),
+    ]
+
+
+def test_a_counter_named_like_another_column_gives_way_in_any_order_of_columns(folder):
+    sent = {"rank": 1, "rank_": 2, "Hits": 3, "hits": 4, "FLOPS": 5, "flops": 6, "Job_ID": 7}
+    for columns in (sent, dict(reversed(sent.items()))):
+        folder.send({"kernel": "k"} | columns, rank=9)
+        folder.commit()
+    stored = {"rank__": 1, "rank_": 2, "Hits_": 3, "hits": 4, "FLOPS_": 5, "flops": 6, "Job_ID_": 7}
+    stored |= {"rank": 9, "job_id": "job"}
+    assert [{name: row[name] for name in stored} for row in records(folder)] == [stored] * 2
+
+
+def test_any_name_of_a_counter_is_stored_merged_and_read(folder):
+    names = [
+        "a.b",
+        "date",
+        "filename",
+        "file_row_number",
+        "a\"b'",
+        "../x",
+        "\x1b[2J",
+        " ",
+        "ß",
+        "a\0b",
+    ]
+    for _ in range(2):
+        folder.send({"kernel": "k"} | {name: index for index, name in enumerate(names)})
+        folder.commit()
+    folder.compact(folder.now_ns + DAY_NS)
+    assert len(folder.files_of(Table.RECORDS)) == 1
+    for row in records(folder):
+        assert [row[name.replace("\0", r"\x00")] for name in names] == list(range(len(names)))
+
+
+def test_rows_of_one_commit_go_to_the_days_on_which_they_arrived(folder):
+    for _ in range(2):
+        folder.send({"kernel": "k"})
+        folder.now_ns += DAY_NS
+    folder.commit()
+    days = sorted(file.path.split("/")[2] for file in folder.files_of(Table.RECORDS))
+    assert days == ["date=2027-01-15", "date=2027-01-16"]
+
+
+def test_a_batch_that_was_set_aside_can_be_read_back(tmp_path):
+    folder = Folder(tmp_path, max_jobs=1)
+    folder.send({"kernel": "k"})
+    folder.send({"kernel": ["a", "b"]}, "late")
+    folder.commit()
+    [(job_id, count, why, batch)] = folder.select(
+        "SELECT job_id, records, why, hex(batch) FROM set_aside"
+    )
+    assert (job_id, count) == ("late", 2) and "max_jobs" in why
+    assert decode_batch(bytes.fromhex(batch))["kernel"].to_pylist() == ["a", "b"]
+
+
+def test_a_change_that_time_alone_made_is_the_latest_row_of_its_job(tmp_path):
+    folder = Folder(tmp_path)
+    key = {"job_id": ["job"], "first_seen": [0], "revision": [5]}
+    for state, later_ns in (("running", 0), ("silent", 10**9)):
+        folder.add_file(Table.JOBS, folder.now_ns + later_ns, **key, state=[state])
+    assert folder.select("SELECT state FROM jobs") == [("silent",)]
+    folder.compact(folder.now_ns + DAY_NS)
+    assert folder.select("SELECT state FROM jobs") == [("silent",)]
+
+
+def test_the_manual_names_every_column_and_the_files_have_them(folder):
+    page = (Path(__file__).parents[2] / "docs/history.md").read_text()
+    folder.send({"kernel": "k", "flops": math.nan})
+    folder.tensors([{"record": "step", "turn": 0, "step": 0}])
+    folder.commit()
+    for table, columns in SCHEMAS.items():
+        documented = set(re.findall(r"`(\w+)`", re.search(rf"^\| `{table}` .*", page, re.M)[0]))
+        elsewhere = {"job_id", "received_at", *(TYPES if table is Table.TENSORS else ())}
+        assert columns.keys() - elsewhere <= documented, table
+        assert columns.keys() <= {row[0] for row in folder.select(f"DESCRIBE {table}")}, table
