@@ -1,8 +1,8 @@
 """Finds the journal entry that kills the process, so that it is not replayed for ever.
 
-A small file says which stretch of the journal the stages are working on. It is not synced: it has
-to outlive the process, not the machine. After one death there, the stretch is tried again whole.
-After two it is tried entry by entry. An entry that then dies alone is set aside.
+A small file says which stretch of the journal is being processed or written out. It is not
+synced: it has to outlive the process, not the machine. After one death there, the stretch is tried
+again. After two each entry is tried and committed alone. One that then dies is set aside.
 """
 
 import os
@@ -32,19 +32,26 @@ class Suspect:
             return usual
         if position < self.start:
             return min(usual, self.start - position)
-        return 1 if self._deaths >= _DEATHS_TO_SPLIT else self.end - position
+        return 1 if self._deaths >= _DEATHS_TO_SPLIT else min(usual, self.end - position)
+
+    def wants_commit(self, position: int) -> bool:
+        is_split = self._deaths >= _DEATHS_TO_SPLIT and self.start < position <= self.end
+        return is_split or position in (self.start, self.end)
 
     def is_convicted(self, start: int, end: int) -> bool:
         return (start, end) == (self.start, self.end) and self._deaths >= _DEATHS_TO_GIVE_UP
 
     @contextmanager
     def working_on(self, start: int, end: int) -> Iterator[None]:
-        """An exception leaves the mark, since the process ends with it."""
+        """An exception that is not the disk's leaves the mark, since the process ends with it."""
         self._current = start, end, self._deaths if self.start <= start < self.end else 0
         self._write(*self._current)
-        yield
-        self._current = (0, 0, 0)
-        self._write(*self._current)
+        try:
+            yield
+        except OSError:
+            self._clear()
+            raise
+        self._clear()
 
     @contextmanager
     def excused(self) -> Iterator[None]:
@@ -55,6 +62,10 @@ class Suspect:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+    def _clear(self) -> None:
+        self._current = (0, 0, 0)
+        self._write(*self._current)
 
     def _write(self, start: int, end: int, deaths: int) -> None:
         with suppress(OSError):

@@ -105,7 +105,7 @@ class Worker:
         self._position = behind
         self.board.publish(self._pipeline.snapshot(), behind)
         _tell(notices)
-        if is_convicted or behind == self._suspect.start:
+        if is_convicted or self._suspect.wants_commit(behind):
             self._commit()
         return behind < end
 
@@ -113,10 +113,12 @@ class Worker:
         """Counts, incidents, marks, history's files and the position: all of them, or none."""
         self._tried_at, state, archive = time.monotonic(), self._pipeline.state, self._archive
         try:
-            if archive:
-                archive.write_all()
+            with self._suspect.working_on(self._store.manifest.position, self._position):
+                if archive:
+                    archive.write_all()
+                encoded = encode_state(state)
             files = archive.written if archive else []
-            self._store.commit(self._position, state.ledger.next_record, encode_state(state), files)
+            self._store.commit(self._position, state.ledger.next_record, encoded, files)
         except OSError as error:
             self._failed(error)
             return

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pytest
 import zmq
 
 from finitewatch import Client
@@ -111,10 +112,22 @@ from finitewatch.stages import pipeline
 decode_batch = pipeline.decode_batch
 pipeline.decode_batch = lambda body: os._exit(139) if b"poison" in body else decode_batch(body)
 """
+FATAL_COMMIT = """
+import os
+from finitewatch.history import archive
+
+def write_file(store, table, frame, write=archive.write_file):
+    if table == "records" and "poison" in frame["kernel"]:
+        os._exit(139)
+    return write(store, table, frame)
+
+archive.write_file = write_file
+"""
 
 
+@pytest.mark.parametrize("fault", [FATAL_STAGE, FATAL_COMMIT], ids=["stage", "commit"])
 def test_a_batch_that_kills_the_process_is_set_aside_and_its_neighbours_are_not(
-    serve, tmp_path, monkeypatch
+    serve, tmp_path, monkeypatch, fault
 ):
     daemon = serve()
     with Client(daemon.endpoint, job_id="job") as client:
@@ -124,7 +137,8 @@ def test_a_batch_that_kills_the_process_is_set_aside_and_its_neighbours_are_not(
     daemon.jobs()
     daemon.kill()
     (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text(FATAL_STAGE)
+    (tmp_path / "site" / "sitecustomize.py").write_text(fault)
+    (tmp_path / "config.yaml").write_text("journal: {checkpoint_seconds: 0.1}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     for _ in range(3):
         assert daemon.spawn().wait(60) == 139
