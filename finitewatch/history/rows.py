@@ -11,6 +11,7 @@ from finitewatch.history.tables import SCHEMAS, TIME, Table, schema_of
 from finitewatch.stages import names
 from finitewatch.stages.batch import Arrival, Outcome
 from finitewatch.stages.incidents.watch import Heard
+from finitewatch.stages.text import detached
 from finitewatch.stages.totals import merge_rows
 from finitewatch.wire import tensor_records
 from finitewatch.wire.columns import KERNEL, QUANTITIES
@@ -34,7 +35,7 @@ def records(arrivals: Sequence[Arrival], outcome: Outcome, *, only_invalid: bool
     clean = outcome.filtered.clean.hstack([pl.Series("_attempt", attempts, pl.Int64)])
     if only_invalid:
         dirty = outcome.filtered.quarantine[names.RECORD].unique()
-        clean = clean.filter(pl.col(names.RECORD).is_in(dirty.implode()))
+        clean = detached(clean.filter(pl.col(names.RECORD).is_in(dirty.implode())))
     own = [name for name in outcome.plan.public if name != KERNEL]
     first = clean.select(*_ORIGIN, pl.col("_attempt").alias("attempt"), _RECORD, KERNEL)
     stored = _apart(own, SCHEMAS[Table.RECORDS], outcome.plan.outputs)
@@ -75,7 +76,7 @@ def kernel_sums(arrivals: Sequence[Arrival], outcome: Outcome) -> pl.DataFrame:
     kept = [f"{what}:{name}" for what, _, name in parts if what in _STATISTICS and name in needed]
     first = {arrival.source.job_id: arrival.at_ns for arrival in reversed(arrivals)}
     last = {arrival.source.job_id: arrival.at_ns for arrival in arrivals}
-    return sums.select(
+    return detached(sums).select(
         names.JOB,
         KERNEL,
         names.FIRST,

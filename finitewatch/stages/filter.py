@@ -8,6 +8,7 @@ import polars as pl
 from finitewatch.formula.values import Cause
 from finitewatch.stages import names
 from finitewatch.stages.plan import Plan
+from finitewatch.stages.text import detached
 from finitewatch.wire.columns import KERNEL
 
 COLUMN = "_column"
@@ -30,7 +31,7 @@ def filter_invalid(evaluated: pl.DataFrame, plan: Plan) -> Filtered:
         return Filtered(clean, _no_cells(evaluated))
     # Finding causes costs several times as much as finding values, so only these rows pay for it.
     suspects = evaluated.filter(pl.any_horizontal(pl.col(names.invalid(name)) for name in dirty))
-    return Filtered(clean, _quarantine(suspects, dirty, plan))
+    return Filtered(clean, detached(_quarantine(suspects, dirty, plan)))
 
 
 def non_finite_kind(value: pl.Expr) -> pl.Expr:

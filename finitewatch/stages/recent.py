@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from finitewatch.stages.names import JOB, NODE, RANK, RECEIVED, RECORD
+from finitewatch.stages.text import detached
 from finitewatch.wire.columns import KERNEL
 
 _COLUMN_OVERHEAD_BYTES = 512
@@ -31,7 +32,7 @@ class Recent:
         evicted = 0
         while frame.height and size_of(frame) > max_bytes:
             evicted += (gone := (frame.height + 1) // 2)
-            frame = frame[np.arange(gone, frame.height)]  # a copy: a slice would hold on to it all
+            frame = detached(frame[np.arange(gone, frame.height)])  # a slice would hold it all
         if frame.height:
             self._frames.append((frame, size_of(frame)))
             self._bytes += size_of(frame)

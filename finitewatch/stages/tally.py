@@ -18,6 +18,7 @@ from finitewatch.stages.notices import Notice
 from finitewatch.stages.policy import Policy
 from finitewatch.stages.recent import SCHEMAS
 from finitewatch.stages.state import State
+from finitewatch.stages.text import detached
 from finitewatch.stages.totals import add_rows
 from finitewatch.wire.batches import encode_batch
 from finitewatch.wire.columns import BYTES, DURATION, FLOPS, KERNEL
@@ -120,7 +121,7 @@ class Tally:
             self._tensor_rows = []
         tables = self._state.tables
         for name, frames in additions.items():
-            tables[name] = add_rows(tables[name], frames, self._bounds[name])
+            tables[name] = detached(add_rows(tables[name], frames, self._bounds[name]))
         for _, notice in sorted(found, key=lambda pair: (pair[0], pair[1].metric)):
             self._notice(notice)
 
