@@ -64,7 +64,7 @@ def provenance(report: Json) -> str:
 
     window = report["window"]
     if not window["launches"]:
-        return "No kernel records yet"
+        return "No kernel records."
     times = [window[end][:19].replace("T", " ") for end in ("start", "end") if window[end]]
     span = f", {' to '.join(times)} UTC" if times else ""
     return (

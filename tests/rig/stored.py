@@ -16,8 +16,11 @@ _ORDERS = {
 
 def contents(daemon):
     jobs, scraped = daemon.jobs(), daemon.metrics()
-    # Later releases may say more in these, which the routes' answers cover.
-    reports = {"incidents": "EXCLUDE (report, revision)", "jobs": "EXCLUDE (details, revision)"}
+    # Later releases may say more in the JSON, which the routes cover. The rest follows the passes.
+    reports = {
+        table: f"EXCLUDE ({column}, revision, received_at)"
+        for table, column in (("incidents", "report"), ("jobs", "details"))
+    }
     return {
         "jobs": jobs,
         "incidents": {job_id: daemon.report(job_id) for job_id in jobs},
