@@ -68,8 +68,11 @@ def request(
                 "names one to trust.",
                 Exit.UNREACHABLE,
             )
-        is_cut = isinstance(cause, ConnectionResetError | HTTPException) and url.startswith("http:")
-        advice = "If it has TLS, use https://" if is_cut else "Start one with `finitewatch serve`"
+        advice = "Start one with `finitewatch serve`"
+        if isinstance(cause, ssl.SSLError):
+            advice = "If it has no TLS, use http://"
+        elif isinstance(cause, ConnectionResetError | HTTPException) and url.startswith("http:"):
+            advice = "If it has TLS, use https://"
         fail(
             f"no daemon answered at {url} ({cause!s:.100}). {advice}, or name it with --url.",
             Exit.UNREACHABLE,
@@ -105,4 +108,5 @@ def _https() -> urllib.request.BaseHandler:
     try:
         return urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=path))
     except OSError as error:
-        fail(f"{_CA_FILE}: {path} cannot be used: {error.strerror}")
+        cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        fail(f"{_CA_FILE}: {path} cannot be used: {cause}")

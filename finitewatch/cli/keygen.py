@@ -21,6 +21,8 @@ def keygen(
 
     from finitewatch.wire.keys import PUBLIC, SECRET
 
+    if name.name in ("", ".."):
+        fail("NAME must end in a name for the files, such as keys/daemon")
     if token:
         files = {f"{name}.token": (secrets.token_urlsafe(32), 0o600)}
     else:
@@ -31,11 +33,16 @@ def keygen(
         }
     if taken := next(filter(os.path.lexists, files), None):
         fail(f"{taken} is there already, and is left as it is")
+    made = []
     for path, (line, mode) in files.items():
         try:
             name.parent.mkdir(parents=True, exist_ok=True)
             with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
+                made.append(Path(path))
                 file.write(f"{line}\n")
         except OSError as error:
+            for half in made:  # or it would stand in the way of the next try
+                half.unlink()
             fail(f"{path}: cannot be written: {error.strerror}")
+    for path, (_, mode) in files.items():
         say(f"wrote {path}{', which only you can read' * (mode == 0o600)}")

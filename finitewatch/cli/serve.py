@@ -46,12 +46,10 @@ def serve(
         "packs": packs,
         "insecure": insecure,
     }
-    settings, log, notifier = (
-        options.load_settings(config, **flags),
-        DaemonLog(),
-        Notifier(os.environ),
-    )
-    _adopt(settings, log)
+    log, notifier = DaemonLog(), Notifier(os.environ)
+    with log.held_back():
+        settings = options.load_settings(config, **flags)
+        _adopt(settings, log)
     try:
         daemon = Daemon(settings)
     except StartError as error:

@@ -1,6 +1,7 @@
 """A DEALER socket to the daemon, and what its monitor says of the connection.
 
-ZeroMQ tells a refused client nothing on the socket itself, and does not try again.
+ZeroMQ tells a refused client nothing on the socket itself. After some failures it does not try
+again, and after others it tries ten times a second, so the pace is set here.
 """
 
 import math
@@ -13,6 +14,7 @@ from zmq.utils.monitor import parse_monitor_message
 from finitewatch.wire.keys import KEY_FILE, SERVER_KEY_FILE, ClientKeys
 from finitewatch.wire.limits import MAX_JSON_BYTES
 
+_VARIABLES = f"{KEY_FILE} and {SERVER_KEY_FILE}"
 _REDIAL_SECONDS = 3.0
 _UNEXPLAINED_FAILURES = 3  # one is also what a daemon's restart looks like
 _FAILURES = (
@@ -51,7 +53,7 @@ class Connection:
 
     def look(self) -> bool:
         """Whether the connection has dropped, and with it whatever was under way."""
-        has_dropped = False
+        has_dropped = has_failed = False
         while self.monitor.poll(0):
             event = parse_monitor_message(self.monitor.recv_multipart())
             self.is_up = event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -59,13 +61,16 @@ class Connection:
             if self.is_up:
                 self.denial, self._failures, self._redial_at = None, 0, math.inf
             elif event["event"] != zmq.EVENT_DISCONNECTED:
-                self._failures += 1
+                self._failures, has_failed = self._failures + 1, True
                 self._redial_at = min(self._redial_at, time.monotonic() + _REDIAL_SECONDS)
-                self.denial = self._why(event["event"], event["value"]) or self.denial
+                # One cause shows now plainly and now as a bare failure, as the two ends race.
+                cause = self._cause(event["event"], event["value"])
+                self.denial = cause or self.denial or self._guess()
+        if has_failed and self.denial:
+            self._hang_up()
         if time.monotonic() >= self._redial_at:
             self._redial_at = math.inf
-            with suppress(zmq.ZMQError):  # it may have dropped the endpoint by itself
-                self.socket.disconnect(self._endpoint)
+            self._hang_up()
             self.socket.connect(self._endpoint)
         return has_dropped
 
@@ -73,16 +78,24 @@ class Connection:
         self.socket.disable_monitor()
         self._context.destroy(int(linger_seconds * 1000))
 
-    def _why(self, event: int, value: int) -> str | None:
+    def _hang_up(self) -> None:
+        with suppress(zmq.ZMQError):  # it may have dropped the endpoint by itself
+            self.socket.disconnect(self._endpoint)
+
+    def _cause(self, event: int, value: int) -> str | None:
         daemon = f"the daemon at {self._endpoint}"
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             return f"{daemon} refused this client's key: it is not in its access.client_keys"
-        is_mismatch = value == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
-        if not is_mismatch and self._failures < _UNEXPLAINED_FAILURES:
+        if value != zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
             return None
-        if not self._has_keys:
-            does = "takes" if is_mismatch else "breaks off the handshake, and may take"
-            return f"{daemon} {does} only clients with a key; set {KEY_FILE} and {SERVER_KEY_FILE}"
-        if is_mismatch:
-            return f"{daemon} has no key, and this client insists on one; unset {KEY_FILE}"
-        return f"{daemon} breaks off the handshake; is {SERVER_KEY_FILE} its public key?"
+        if self._has_keys:
+            return f"{daemon} has no key, and this client insists on one; unset {_VARIABLES}"
+        return f"{daemon} takes only clients with a key; set {_VARIABLES}"
+
+    def _guess(self) -> str | None:
+        if self._failures < _UNEXPLAINED_FAILURES:
+            return None
+        fact = f"the daemon at {self._endpoint} breaks off the handshake"
+        if self._has_keys:
+            return f"{fact}; has it a key, and is {SERVER_KEY_FILE} the public half?"
+        return f"{fact}, and may take only clients with a key; set {_VARIABLES}"

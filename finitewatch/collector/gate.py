@@ -43,7 +43,7 @@ class Gate:
             raise
 
     def wait(self, milliseconds: int) -> None:
-        if self.keys and self.keys.secret != self._secret:
+        if self._has_revoked_peer or (self.keys and self.keys.secret != self._secret):
             self._listen_anew()
         self._poller.poll(milliseconds)
         while self._zap.poll(0):
@@ -66,6 +66,7 @@ class Gate:
                 frames.append(frame)
         if self.keys and str(frames[0].get("User-Id")).encode() not in self.keys.clients:
             self._denials["key"] += 1
+            self._has_revoked_peer = True
             return peer.bytes, []
         return peer.bytes, frames
 
@@ -107,6 +108,7 @@ class Gate:
             socket.close(0)
             raise
         self._socket, self._secret = socket, keys and keys.secret
+        self._has_revoked_peer = False
         self._monitor = socket.get_monitor_socket(
             _FAILED, f"inproc://monitor-{time.monotonic_ns()}"
         )
@@ -116,7 +118,11 @@ class Gate:
         self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def _listen_anew(self) -> None:
-        """A socket keeps the key that it was bound with. Clients send again what was under way."""
+        """Drops every connection. Clients come back, and send again what was under way.
+
+        A socket keeps the key that it was bound with. Nor can it hang up on one peer, and only a
+        handshake tells a revoked client why it gets no answer.
+        """
         self._socket.disable_monitor()
         self._monitor.close(0)
         self._socket.close(0)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from finitewatch.history.tables import Table
 from finitewatch.history.upkeep import Retention
@@ -26,6 +26,21 @@ def _check_http(address: str) -> str:
     if found is None:
         raise ValueError(f"{address!r} is no address; write HOST:PORT")
     return join_address(*found)
+
+
+def _check_path(value: object) -> object:
+    """No message repeats the value, which may be a secret in place of its file."""
+    if not isinstance(value, str):
+        return value
+    if not value or "\0" in value:
+        raise ValueError("this is no path")
+    try:
+        return Path(value).expanduser()
+    except RuntimeError:
+        raise ValueError("the user behind ~ has no home folder; write the whole path") from None
+
+
+_Path = Annotated[Path, BeforeValidator(_check_path)]
 
 
 def _default_data_dir() -> Path:
@@ -59,11 +74,11 @@ class HistoryConfig(Strict):
 
 
 class AccessConfig(Strict):
-    key_file: Path | None = None
-    client_keys: Path | None = None
-    tls_certificate_file: Path | None = None
-    tls_key_file: Path | None = None
-    token_file: Path | None = None
+    key_file: _Path | None = None
+    client_keys: _Path | None = None
+    tls_certificate_file: _Path | None = None
+    tls_key_file: _Path | None = None
+    token_file: _Path | None = None
 
     @model_validator(mode="after")
     def _in_pairs(self) -> Self:
@@ -122,8 +137,8 @@ class Config(Strict):
     listen: Annotated[str, AfterValidator(check_endpoint)] = DEFAULT_ENDPOINT
     http: Annotated[str, AfterValidator(_check_http)] = DEFAULT_HTTP
     insecure: bool = False
-    data_dir: Path = Field(default_factory=_default_data_dir)
-    packs: tuple[Path, ...] = ()
+    data_dir: _Path = Field(default_factory=_default_data_dir)
+    packs: tuple[_Path, ...] = ()
     journal: JournalConfig = JournalConfig.model_construct()
     history: HistoryConfig = HistoryConfig.model_construct()
     access: AccessConfig = AccessConfig.model_construct()
@@ -161,13 +176,13 @@ def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
             raise SettingsError(f"{document.place(keys[0])}: this is a pack; pass it with --pack")
         config = document.validate(Config)
         places |= {name: document.place(name) for name in places if name not in changes}
-        found = {"packs": tuple(path.parent / pack.expanduser() for pack in config.packs)}
+        found = {"packs": tuple(path.parent / pack for pack in config.packs)}
         for index, pack in enumerate(found["packs"]):
             if not os.path.exists(pack):  # noqa: PTH110 (Path.exists raises on some names)
                 raise SettingsError(f"{document.place('packs', index)}: there is no pack {pack}")
         if "data_dir" in config.model_fields_set:
-            changes.setdefault("data_dir", path.parent / config.data_dir.expanduser())
-        secrets = {name: path.parent / file.expanduser() for name, file in config.access if file}
+            changes.setdefault("data_dir", path.parent / config.data_dir)
+        secrets = {name: path.parent / file for name, file in config.access if file}
         config = config.model_copy(update={**found, "access": AccessConfig(**secrets)})
     if "packs" in changes:
         changes["packs"] = (*config.packs, *changes["packs"])

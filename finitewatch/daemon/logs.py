@@ -3,8 +3,11 @@
 import json
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from logging.handlers import BufferingHandler
 
 from finitewatch.daemon.config import LogConfig
 from finitewatch.roofline.captions import printable
@@ -34,7 +37,20 @@ class DaemonLog(logging.StreamHandler):  # type: ignore[type-arg]
         )
         logging.getLogger().handlers = [self]
         logging.getLogger("finitewatch").setLevel(config.level.upper())
+        self.setLevel(config.level.upper())  # for the libraries' loggers
         logging.captureWarnings(True)
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        """For reading the settings, which may warn before the log's format is known."""
+        root, held = logging.getLogger(), BufferingHandler(sys.maxsize)
+        root.addHandler(held)
+        try:
+            yield
+        finally:
+            root.removeHandler(held)
+            for record in held.buffer:
+                root.handle(record)
 
     def emit(self, record: logging.LogRecord) -> None:
         """Messages are of one kind if they have one template."""

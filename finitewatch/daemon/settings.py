@@ -55,16 +55,23 @@ def _keys(access: AccessConfig) -> ServerKeys | None:
     if access.key_file is None or access.client_keys is None:
         return None
     listed = access.client_keys
-    files = sorted(listed.glob("*.pub")) if listed.is_dir() else [listed]
-    clients = frozenset(key for file in files for key in keys.read_keys(file, keys.PUBLIC))
+    clients = frozenset(key for file in _files(listed) for key in keys.read_keys(file, keys.PUBLIC))
     if not clients:
         _log.warning("%s lists no key, so no client gets in", listed)
     return ServerKeys(keys.read_key(access.key_file, keys.SECRET), clients)
 
 
+def _files(listed: Path) -> list[Path]:
+    """Not `glob`: to that an unreadable folder is empty, and every client would be revoked."""
+    try:
+        return sorted(file for file in listed.iterdir() if file.suffix.lower() == ".pub")
+    except OSError:
+        return [listed]  # reading it says what is wrong, unless it is a file
+
+
 def _tls(access: AccessConfig) -> ssl.SSLContext | None:
     certificate, key = access.tls_certificate_file, access.tls_key_file
-    if certificate is None:
+    if certificate is None or key is None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
@@ -74,5 +81,6 @@ def _tls(access: AccessConfig) -> ssl.SSLContext | None:
         cause = (
             "they must be PEM, a pair, and without a password" if is_of_content else error.strerror
         )
-        raise SettingsError(f"cannot use {certificate} with {key}: {cause}") from None
+        pair = f"{keys.shown(certificate, 'certificate')} with {keys.shown(key, 'TLS key')}"
+        raise SettingsError(f"cannot use {pair}: {cause}") from None
     return context

@@ -27,9 +27,11 @@ class RequireToken:
             return
         self._denials["token"] += 1
         cause = "the token is wrong" if offered else "this daemon needs its token"
-        # A browser asks its user only for Basic.
-        challenge = {"WWW-Authenticate": 'Bearer realm="finitewatch", Basic realm="finitewatch"'}
-        await JSONResponse({"error": cause}, 401, challenge)(scope, receive, send)
+        response = JSONResponse({"error": cause}, 401)
+        # A browser asks its user only for Basic, and some clients read one challenge a header.
+        for scheme in ("Bearer", "Basic"):
+            response.headers.append("WWW-Authenticate", f'{scheme} realm="finitewatch"')
+        await response(scope, receive, send)
 
 
 def _offered(authorization: str) -> bytes:

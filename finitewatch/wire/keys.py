@@ -4,6 +4,7 @@ A key is a line: `finitewatch-public-key` or `finitewatch-secret-key`, a space, 
 Z85. A comment may follow it, and other lines start with `#`.
 """
 
+import os
 import re
 import struct
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ KEY_FILE, SERVER_KEY_FILE = "FINITEWATCH_KEY_FILE", "FINITEWATCH_SERVER_KEY_FILE
 MIN_TOKEN_CHARS = 16
 
 _MAX_FILE_BYTES = 4 << 20
+_PLAIN_NAME = re.compile(r"[\w.@ -]+\.[a-z]{2,8}|[a-z_-]{0,15}")
 
 
 class KeyFileError(ValueError):
@@ -50,7 +52,7 @@ def read_key(path: Path, kind: str) -> bytes:
 
 def read_keys(path: Path, kind: str) -> list[bytes]:
     keys = []
-    for number, line in enumerate(_text(path).splitlines(), 1):
+    for number, line in enumerate(_text(path, "key file").splitlines(), 1):
         label, key, *_ = *line.split(), "", ""
         if not label or label.startswith("#"):
             continue
@@ -64,7 +66,7 @@ def read_keys(path: Path, kind: str) -> list[bytes]:
 
 
 def read_token(path: Path) -> str:
-    token = _text(path).strip()
+    token = _text(path, "token file").strip()
     if len(token) < MIN_TOKEN_CHARS or not re.fullmatch(r"[\w.~+/=-]+", token, re.ASCII):
         raise KeyFileError(
             f"{path}: a token is one word of {MIN_TOKEN_CHARS} or more letters, "
@@ -74,6 +76,14 @@ def read_token(path: Path) -> str:
     return token
 
 
+def shown(path: Path, what: str) -> str:
+    """The path for a message, unless it could be a secret that was given in place of its file."""
+    is_plain = _PLAIN_NAME.fullmatch(path.name) and SECRET not in str(path)
+    if is_plain or os.path.lexists(path):
+        return str(path)
+    return f"the {what} (its name is withheld: it may be the secret itself, and must be a path)"
+
+
 def _is_key(text: str) -> bool:
     try:
         return len(text) == 40 and z85.encode(z85.decode(text)).decode() == text
@@ -81,9 +91,14 @@ def _is_key(text: str) -> bool:
         return False
 
 
-def _text(path: Path) -> str:
+def _text(path: Path, what: str) -> str:
     try:
         with path.open("rb") as file:
-            return file.read(_MAX_FILE_BYTES).decode("utf-8-sig", errors="replace")
+            raw = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise KeyFileError(f"{path}: cannot be read: {error.strerror}") from None
+        raise KeyFileError(f"{shown(path, what)}: cannot be read: {error.strerror}") from None
+    if len(raw) > _MAX_FILE_BYTES:
+        raise KeyFileError(f"{path}: a {what} has at most {_MAX_FILE_BYTES >> 20} MiB")
+    if b"\0" in raw:
+        raise KeyFileError(f"{path}: not UTF-8 text; save the file as UTF-8")
+    return raw.decode("utf-8-sig", errors="replace")
