@@ -62,7 +62,7 @@ class Document:
         elif fault["type"] in ("model_type", "dict_type"):
             needed = _required_keys(model, keys) if fault["type"] == "model_type" else []
             example = f" such as {{{needed[0]}: ...}}" if needed else ""
-            cause = f"expected keys and values{example}, found {fault['input']!r:.60}"
+            cause = f"expected keys and values{example}, found {_sort_of(fault['input'])}"
         elif fault["type"] in ("tuple_type", "list_type"):
             cause = f"expected a list such as [a, b], found {fault['input']!r:.60}"
         elif fault["type"] != "value_error":
@@ -100,8 +100,13 @@ def read_yaml(path: Path, foreign: Callable[[str], bool] | None = None) -> Docum
     except RecursionError:
         raise SettingsError(f"{path}:1: the file nests too deeply, or in a circle") from None
     if content is not None and not isinstance(content, dict):
-        raise SettingsError(f"{path}:1: expected keys and values, found {content!r:.60}")
+        raise SettingsError(f"{path}:1: expected keys and values, found {_sort_of(content)}")
     return Document(path, content or {}, lines)
+
+
+def _sort_of(content: object) -> str:
+    """Not the text itself: a key or a token may have been given in the wrong place."""
+    return "a list" if isinstance(content, list) else "plain text"
 
 
 def _as_it_is(node: yaml.Node | None, keys: KeyPath, lines: dict[KeyPath, int]) -> Any:

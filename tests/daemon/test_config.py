@@ -64,5 +64,12 @@ def test_a_bad_config_names_file_line_and_cause(tmp_path, text, line, cause):
     assert cause in str(caught.value)
 
 
+@pytest.mark.parametrize("text", ["s3cret", "access: s3cret", "access: [s3cret]"])
+def test_a_secret_in_the_wrong_place_is_not_repeated(tmp_path, text):
+    with pytest.raises(SettingsError, match="expected keys and values") as caught:
+        loaded(tmp_path, text)
+    assert "s3cret" not in str(caught.value).replace(str(tmp_path), "")
+
+
 def test_other_addresses_need_consent(tmp_path):
     assert loaded(tmp_path, "listen: tcp://*:1\ninsecure: true").listen == "tcp://*:1"
