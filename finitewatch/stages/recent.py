@@ -11,6 +11,7 @@ from finitewatch.stages.text import detached
 from finitewatch.wire.columns import KERNEL
 
 _COLUMN_OVERHEAD_BYTES = 512
+_SMALL_BYTES = 256 << 10
 _PROVENANCE = {
     RECORD: pl.Int64(),
     RECEIVED: pl.Datetime("ns", "UTC"),
@@ -34,6 +35,7 @@ class Recent:
             evicted += (gone := (frame.height + 1) // 2)
             frame = detached(frame[np.arange(gone, frame.height)])  # a slice would hold it all
         if frame.height:
+            frame = self._with_the_last(frame, min(_SMALL_BYTES, max_bytes // 16))
             self._frames.append((frame, size_of(frame)))
             self._bytes += size_of(frame)
         while self._bytes > max_bytes:
@@ -44,6 +46,17 @@ class Recent:
 
     def frames(self) -> tuple[pl.DataFrame, ...]:
         return tuple(frame for frame, _ in self._frames)
+
+    def _with_the_last(self, frame: pl.DataFrame, small_bytes: int) -> pl.DataFrame:
+        """Small frames are joined, since each column of text takes 8 KiB however short it is."""
+        if not self._frames:
+            return frame
+        last, size = self._frames[-1]
+        if size + size_of(frame) > small_bytes or last.schema != frame.schema:
+            return frame
+        self._frames.pop()
+        self._bytes -= size
+        return detached(pl.concat([last, frame], rechunk=True))
 
 
 def size_of(frame: pl.DataFrame) -> int:
