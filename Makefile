@@ -1,6 +1,6 @@
 PYTHON ?= python3
 .DEFAULT_GOAL := help
-.PHONY: help demo test gpu bench-watching bench-analyze test-install lint format clean
+.PHONY: help demo test gpu bench-watching bench-analyze bench-soak test-install lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -21,6 +21,9 @@ bench-watching: .venv/installed ## Measure the cost of a watched step, census an
 
 bench-analyze: .venv/installed ## Measure analyze with AMD's panels (needs ../shared/captures)
 	.venv/bin/python benchmarks/analyze.py ../shared/captures
+
+bench-soak: .venv/installed ## Soak the daemon with 10,000 jobs for 10 minutes (ARGS="--seconds 40")
+	.venv/bin/python benchmarks/soak.py $(ARGS)
 
 test-install: .venv/installed ## Install the last commit from a wheel and from git, and run each demo
 	bash .ci/try-install .venv/bin/python

@@ -76,16 +76,20 @@ def kernel_sums(arrivals: Sequence[Arrival], outcome: Outcome) -> pl.DataFrame:
     kept = [f"{what}:{name}" for what, _, name in parts if what in _STATISTICS and name in needed]
     first = {arrival.source.job_id: arrival.at_ns for arrival in reversed(arrivals)}
     last = {arrival.source.job_id: arrival.at_ns for arrival in arrivals}
-    return detached(sums).select(
-        names.JOB,
-        KERNEL,
-        names.FIRST,
-        names.TRAITS,
-        "launches",
-        *kept,
-        pl.col(names.JOB).replace_strict(first, return_dtype=pl.Int64).alias(_FIRST),
-        pl.col(names.JOB).replace_strict(last, return_dtype=pl.Int64).alias(_LAST),
-    ).with_columns((pl.col(_LAST) // (60 * 10**9)).alias(_MINUTE))
+    return (
+        detached(sums)
+        .select(
+            names.JOB,
+            KERNEL,
+            names.FIRST,
+            names.TRAITS,
+            "launches",
+            *kept,
+            pl.col(names.JOB).replace_strict(first, return_dtype=pl.Int64).alias(_FIRST),
+            pl.col(names.JOB).replace_strict(last, return_dtype=pl.Int64).alias(_LAST),
+        )
+        .with_columns((pl.col(_LAST) // (60 * 10**9)).alias(_MINUTE))
+    )
 
 
 def by_minute(sums: Sequence[pl.DataFrame]) -> pl.DataFrame:
