@@ -6,7 +6,7 @@ from itertools import islice
 from prometheus_client.core import Metric
 
 from finitewatch.exporters.families import counter, gauge
-from finitewatch.exporters.labels import label
+from finitewatch.exporters.labels import label, optional_label
 from finitewatch.stages.state import Snapshot
 
 _ORIGIN = ("rank", "node", "gpu_uuid", "step", "phase", "module", "metric", "kernel", "certain")
@@ -36,7 +36,7 @@ def incident_series(snapshot: Snapshot) -> Iterator[Metric]:
         (
             (
                 *(job, each["incident_id"], each["state"]),
-                *(_text(each["origin"][name]) for name in _ORIGIN),
+                *(optional_label(each["origin"][name]) for name in _ORIGIN),
                 *(label(each["summary"], _SUMMARY_CHARS), 1),
             )
             for job, each in incidents
@@ -53,7 +53,11 @@ def training_series(snapshot: Snapshot) -> Iterator[Metric]:
         "headroom_ratio",
         "How many times the job's tightest tensor can grow before its dtype overflows.",
         ["job_id", "dtype"],
-        ((job, _text(f.headroom["dtype"]), f.headroom["ratio"]) for job, f in shown if f.headroom),
+        (
+            (job, optional_label(f.headroom["dtype"]), f.headroom["ratio"])
+            for job, f in shown
+            if f.headroom
+        ),
     )
     for make, name, key, text in (
         (gauge, "training_step", "step", "The job's latest step."),
@@ -61,9 +65,3 @@ def training_series(snapshot: Snapshot) -> Iterator[Metric]:
         (counter, "skipped_steps", "skipped_steps", "Steps skipped for non-finite gradients."),
     ):
         yield make(name, text, ["job_id"], ((job, state[key]) for job, state in training))
-
-
-def _text(value: object) -> str:
-    if value is None or value == "":
-        return ""
-    return str(value).lower() if isinstance(value, bool) else label(str(value))

@@ -13,6 +13,13 @@ def digest(name: str) -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:12]
 
 
+def optional_label(value: object) -> str:
+    """What is unknown is empty, which Prometheus takes for no label."""
+    if value is None or value == "":
+        return ""
+    return str(value).lower() if isinstance(value, bool) else label(str(value))
+
+
 def label(name: str | None, max_chars: int = _NAME_CHARS) -> str:
     """None stands for all that found no room."""
     if name is None:

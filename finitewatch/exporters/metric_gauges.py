@@ -39,14 +39,9 @@ def metric_gauges(snapshot: Snapshot) -> Gauges:
 
 
 def _gauges(snapshot: Snapshot, share: int) -> Iterator[Gauge]:
-    catalog = snapshot.catalog
-    alike: dict[str, list[str]] = defaultdict(list)
-    for job_id, job in snapshot.jobs.items():
-        alike[catalog.relevant(job.source.variables)].append(job_id)
     named = snapshot.tables["kernels"].select(JOB, KERNEL, _order=FIRST)
-    for job_ids in alike.values():
-        variables = snapshot.jobs[job_ids[0]].source.variables
-        rules = catalog.rules_for(variables)
+    for variables, job_ids in snapshot.alike(snapshot.jobs):
+        rules = snapshot.catalog.rules_for(variables)
         candidates = _in_order_of_claim(rules)
         rows = snapshot.tables["window"].filter(pl.col(JOB).is_in(job_ids)) if candidates else None
         if rows is None or rows.is_empty():

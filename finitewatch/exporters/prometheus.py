@@ -13,8 +13,10 @@ from finitewatch.exporters.board import Board
 from finitewatch.exporters.families import Rows, counter, gauge
 from finitewatch.exporters.finding_series import incident_series, training_series
 from finitewatch.exporters.health import Health
+from finitewatch.exporters.job_series import job_series
 from finitewatch.exporters.labels import KERNEL_CHARS, label
 from finitewatch.exporters.metric_gauges import metric_gauges
+from finitewatch.exporters.roofline_series import roofline_series
 from finitewatch.stages.jobs import Liveness
 from finitewatch.stages.names import JOB, NODE
 from finitewatch.stages.recent import SCHEMAS
@@ -43,6 +45,8 @@ class _Exporter(Collector):
         of_jobs = [
             *_record_counts(snapshot.tables),
             *_kernel_counters(snapshot.tables["kernels"]),
+            *job_series(snapshot),
+            *roofline_series(snapshot),
             *training_series(snapshot),
             gauge(
                 "metric_value",

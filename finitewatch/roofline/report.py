@@ -29,17 +29,22 @@ def timestamp(at_ns: int) -> str:
 
 def roofline_report(snapshot: "Snapshot", job_id: str) -> Json:
     job, catalog = snapshot.jobs[job_id], snapshot.catalog
-    rows = snapshot.tables["window"].filter(pl.col(JOB) == job_id).drop(JOB, SLICE)
-    variables = job.source.variables
-    rules = catalog.rules_for(variables)
-    needed = rules.behind(QUANTITIES) | {""}
-    rows = rows[[name for name in rows.columns if name.partition(":")[2] in needed]]
-    rows = completed(merge_rows(rows, [KERNEL]).sort(FIRST), rules, variables)
+    rows = kernel_sums(snapshot, [job_id])
     report = report_of(rows, job.source, catalog, snapshot.findings.get(job_id))
     if job.slices:
         report["window"]["start"] = timestamp(job.slices[0].first_ns)
         report["window"]["end"] = timestamp(job.slices[-1].last_ns)
     return report
+
+
+def kernel_sums(snapshot: "Snapshot", job_ids: list[str]) -> pl.DataFrame:
+    """The completed sums of each kernel in the windows of jobs that are evaluated alike."""
+    variables = snapshot.jobs[job_ids[0]].source.variables
+    rules, rows = snapshot.catalog.rules_for(variables), snapshot.tables["window"]
+    needed = rules.behind(QUANTITIES) | {""}
+    rows = rows[[name for name in rows.columns if name.partition(":")[2] in needed]]
+    rows = rows.filter(pl.col(JOB).is_in(job_ids)).drop(SLICE)
+    return completed(merge_rows(rows, [JOB, KERNEL]).sort(FIRST), rules, variables)
 
 
 def report_of(

@@ -41,10 +41,12 @@ def aggregate(filtered: Filtered, plan: Plan, keys: Sequence[str] = WINDOW_KEYS)
             .pivot("kind", index=list(keys), values="len")
         )
         kernels = kernels.join(counts, on=list(keys), how="left")
-    invalid_values = quarantine.group_by(JOB, NODE, "metric", "kind", "cause").agg(
-        _FIRST, _COUNT.alias("count")
-    )
-    return Sums(kernels, invalid_values)
+    return Sums(kernels, count_invalid(quarantine, NODE))
+
+
+def count_invalid(quarantine: pl.DataFrame, by: str) -> pl.DataFrame:
+    groups = quarantine.group_by(JOB, by, "metric", "kind", "cause")
+    return groups.agg(_FIRST, _COUNT.alias("count"))
 
 
 def count_absent(evaluated: pl.DataFrame, plan: Plan) -> pl.DataFrame:

@@ -46,6 +46,7 @@ class Job:
     tensor_records: int = 0
     dropped_records: int = 0
     refused_records: int = 0
+    first_silent: tuple[str, int | None] | None = None  # the node and rank quiet for longest
 
     @property
     def state(self) -> Liveness:
@@ -58,6 +59,8 @@ class Job:
 class Sender:
     job_id: str
     attempt: int = 0
+    node: str = ""
+    rank: int | None = None
     heard_ns: int = 0  # in watched time
     state: Liveness | None = None
     floor: int = 0  # every seq below this has been seen
@@ -93,7 +96,7 @@ class Roster:
         if key not in self.senders:
             if len(self.senders) >= policy.max_senders and not self._evict_sender():
                 return None
-            self.senders[key] = Sender(source.job_id, source.attempt)
+            self.senders[key] = Sender(source.job_id, source.attempt, source.node, source.rank)
         return self.senders[key]
 
     def longest_idle_job(self) -> str | None:
@@ -150,6 +153,7 @@ class Roster:
             elif quiet_ns > (_KEEP_ENDED_NS if sender.state is Liveness.ENDED else _KEEP_SILENT_NS):
                 self._release(sender)
                 del self.senders[key]
+        self._name_the_silent()
         oldest_ns = watched_ns - policy.expire_after_seconds * SECOND_NS
         return [
             job_id
@@ -163,6 +167,13 @@ class Roster:
         for sender in self.senders.values():
             if sender.state is Liveness.SILENT and sender.job_id in job_ids:
                 sender.state = None  # its marks stay, but it counts towards no job
+
+    def _name_the_silent(self) -> None:
+        silent = [sender for sender in self.senders.values() if sender.state is Liveness.SILENT]
+        silent.sort(key=lambda sender: (sender.heard_ns, sender.rank or 0), reverse=True)
+        for job_id, first in {sender.job_id: sender for sender in silent}.items():
+            if self.jobs[job_id].first_silent != (place := (first.node, first.rank)):
+                self.jobs[job_id] = replace(self.jobs[job_id], first_silent=place)
 
     def _move(self, sender: Sender, state: Liveness, watched_ns: int) -> None:
         before, sender.state = sender.state, state

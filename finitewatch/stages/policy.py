@@ -13,8 +13,10 @@ _VERDICTS = 14  # three non-finite kinds by four causes, and out_of_range by two
 
 # How the series are shared out, so that a flood of kernel names cannot crowd out a NaN count.
 _SHARES = {
-    "kernels": 0.40,
-    "metrics": 0.15,
+    "kernels": 0.32,
+    "metrics": 0.13,
+    "rooflines": 0.07,
+    "jobs": 0.03,
     "invalid": 0.20,
     "tensors": 0.08,
     "nodes": 0.10,
@@ -55,6 +57,10 @@ class Policy:
             "nodes": self._bound("nodes", (NODE,), series_per_row=2),
             "invalid": self._bound(
                 "invalid", (NODE, "metric"), kept=("kind", "cause"), others=_VERDICTS
+            ),
+            # For the page. It has no series, but the same room.
+            "causes": self._bound(
+                "invalid", (KERNEL, "metric"), kept=("kind", "cause"), others=_VERDICTS
             ),
             "tensors": self._bound(
                 "tensors", (NODE,), kept=("phase", "kind"), others=len(PHASES) * len(KINDS)

@@ -1,6 +1,7 @@
 """What the stages remember, and the view of it that exporters get."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -13,6 +14,7 @@ from finitewatch.stages.names import FIRST, JOB, NODE, SLICE, TRAITS
 from finitewatch.stages.policy import Policy
 from finitewatch.stages.recent import SCHEMAS, Recent
 from finitewatch.wire.columns import KERNEL
+from finitewatch.wire.source import Variable
 
 
 @dataclass(slots=True)
@@ -44,6 +46,7 @@ def empty_tables() -> dict[str, pl.DataFrame]:
         "kernels": _table((KERNEL,), ("launches",)),
         "nodes": _table((NODE,), ("records", "dropped")),
         "invalid": _table((NODE, "metric", "kind", "cause"), ("count",)),
+        "causes": _table((KERNEL, "metric", "kind", "cause"), ("count",)),
         "absent": _table((NODE, "metric"), ("count",)),
         "tensors": _table((NODE, "phase", "kind"), ("count",)).cast({"count": pl.Float64}),
     }
@@ -70,3 +73,10 @@ class Snapshot:
     entries: int  # of the journal so far
     catalog: Catalog  # what the tables were computed with
     policy: Policy
+
+    def alike(self, job_ids: Iterable[str]) -> list[tuple[Mapping[str, Variable], list[str]]]:
+        """Groups the jobs whose records are evaluated in the same way."""
+        groups: dict[str, list[str]] = defaultdict(list)
+        for job_id in job_ids:
+            groups[self.catalog.relevant(self.jobs[job_id].source.variables)].append(job_id)
+        return [(self.jobs[group[0]].source.variables, group) for group in groups.values()]

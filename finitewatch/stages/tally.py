@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from finitewatch.packs.catalog import Catalog
 from finitewatch.stages import notices
+from finitewatch.stages.aggregate import count_invalid
 from finitewatch.stages.batch import Arrival, BatchRunner, Outcome, Shape
 from finitewatch.stages.incidents.kernel_batch import KernelBatch, add_sightings
 from finitewatch.stages.keeper import Keeper, SetAside
@@ -110,6 +111,8 @@ class Tally:
                 additions["window"].append(kernels)
                 additions["kernels"].append(kernels.select(c for c in _LIFETIME if c in kernels))
                 additions["invalid"].append(outcome.sums.invalid)
+                if outcome.sums.invalid.height:
+                    additions["causes"].append(count_invalid(outcome.filtered.quarantine, KERNEL))
                 additions["absent"].append(outcome.absent)
         if self._node_rows:
             schema = [JOB, NODE, FIRST, "records", "dropped"]

@@ -26,7 +26,9 @@ def take_steps(watch: Watch, heard: Heard, batch: TensorBatch, thresholds: Thres
     for episode in touched:
         _judge(watch, heard, episode, thresholds)
     while len(rank.episodes) > _KEPT_EPISODES:
-        watch.retire(rank.episodes.pop(0))
+        if oldest := watch.episodes.get(key := rank.episodes.pop(0)):
+            rank.forgotten_step = max(rank.forgotten_step, oldest.last_step)
+        watch.retire(key)
 
 
 def take_goodbye(watch: Watch, heard: Heard, exit_code: int | None, thresholds: Thresholds) -> None:

@@ -90,6 +90,7 @@ class Rank:
     heard_at: float = 0.0
     spans: list[tuple[int, int, int, int]] = field(default_factory=list)  # turns, then steps
     episodes: list[str] = field(default_factory=list)  # keys of the latest few
+    forgotten_step: int = -1  # the last of any episode before those
 
     def add_spans(self, spans: list[tuple[int, int, int, int]]) -> None:
         joined: list[tuple[int, int, int, int]] = []

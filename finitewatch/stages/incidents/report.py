@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from finitewatch.stages.incidents.courses import Course, courses_of
 from finitewatch.stages.incidents.ranks import Episode
 from finitewatch.stages.incidents.rises import precedence
 from finitewatch.stages.incidents.summary import summarise
@@ -28,6 +29,7 @@ class Findings:
     training: Json | None
     headroom: Json | None
     incidents: tuple[Json, ...]  # the gravest first, and then the newest
+    courses: tuple[Course, ...] = ()
 
 
 def findings_of(watch: Watch, is_running: bool, thresholds: Thresholds) -> Findings:
@@ -35,8 +37,9 @@ def findings_of(watch: Watch, is_running: bool, thresholds: Thresholds) -> Findi
     incidents = [_incident(watch, each, is_running, thresholds) for each in known]
     incidents.sort(key=lambda each: (each["state"] == "recovered", each["severity"] != "critical"))
     if watch.forgotten_at is not None:
-        return Findings(None, None, tuple(incidents))
-    return Findings(_training(watch), _headroom(watch, thresholds), tuple(incidents))
+        return Findings(None, None, tuple(incidents), courses_of(watch))
+    headroom = _headroom(watch, thresholds)
+    return Findings(_training(watch), headroom, tuple(incidents), courses_of(watch))
 
 
 def _training(watch: Watch) -> Json | None:

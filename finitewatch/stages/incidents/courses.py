@@ -1,0 +1,49 @@
+"""Which steps each rank of a job's latest run has reported, and which of them were faulty."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from finitewatch.stages.incidents.ranks import Episode, Place
+from finitewatch.stages.incidents.watch import Watch
+
+
+class Stretch(NamedTuple):
+    first_step: int
+    last_step: int
+    kind: str  # reported, clean, skipped, invalid, received or damaged
+
+
+class Course(NamedTuple):
+    place: Place
+    stretches: tuple[Stretch, ...]  # where they overlap, the later one holds
+
+
+def courses_of(watch: Watch) -> tuple[Course, ...]:
+    faults: dict[str, list[Stretch]] = defaultdict(list)
+    for episode in watch.episodes.values():
+        faults[episode.sender] += _stretches(episode)
+    return tuple(
+        Course(rank.place, (*_reported(rank.spans, rank.forgotten_step), *faults[sender]))
+        for sender, rank in watch.ranks.items()
+    )
+
+
+def _reported(spans: list[tuple[int, int, int, int]], forgotten_step: int) -> list[Stretch]:
+    """A step is known to be clean only after the last fault that has been forgotten."""
+    reported = [Stretch(low, high, "reported") for *_, low, high in spans if low <= forgotten_step]
+    return reported + [
+        Stretch(max(low, forgotten_step + 1), high, "clean")
+        for *_, low, high in spans
+        if high > forgotten_step
+    ]
+
+
+def _stretches(episode: Episode) -> list[Stretch]:
+    first, last = episode.first_step, episode.last_step
+    is_skip = episode.is_routine and episode.incident_id is None
+    stretches = [Stretch(first, last, "skipped" if is_skip else "invalid")]
+    if episode.first_damage and isinstance(step := episode.first_damage["step"], int):
+        stretches.append(Stretch(max(step, first + 1), last, "damaged"))
+    if episode.is_received and not is_skip:
+        stretches.append(Stretch(first, first, "received"))
+    return stretches
