@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,14 @@ def program():
         return shutil.which(name) or pytest.skip(f"needs {name} on the PATH")
 
     return find
+
+
+@pytest.fixture
+def monitoring(tmp_path, program):
+    from tests.rig.monitoring import Monitoring
+
+    with closing(Monitoring(tmp_path, program)) as started:
+        yield started
 
 
 @pytest.fixture

@@ -1,7 +1,16 @@
-# Scrapes one finitewatch on this machine. Copy the scrape_configs entry into your own Prometheus.
+# Scrapes one finitewatch on this machine, and sends its alerts to an Alertmanager on it.
+# Copy the scrape_configs entry and rules.yml into your own Prometheus.
 
 global:
   scrape_interval: 15s
+
+rule_files:
+  - rules.yml
+
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: ["127.0.0.1:9093"]
 
 scrape_configs:
   - job_name: finitewatch

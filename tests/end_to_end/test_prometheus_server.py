@@ -1,20 +1,13 @@
-import json
 import math
-import socket
 import subprocess
 from collections import Counter
-from pathlib import Path
-from urllib.parse import quote
 
 import numpy as np
 import pyarrow.compute as pc
-import pytest
 
 from finitewatch import Client
-from tests.rig.daemon_process import fetch
 from tests.rig.waiting import eventually
 
-SCRAPE_CONFIG = Path(__file__).parents[2] / "services" / "prometheus" / "prometheus.yml"
 SENTINEL = 140737488355328
 PACK = f"""
 metrics:
@@ -40,47 +33,9 @@ HEALTHY = {"duration_ns": 1000, "flops": 1e6, "hits": 25.0, "requests": 100, "po
 SENDERS = [("4711", "gpu1"), ("4711", "gpu2"), ("team/run 7", "gpu1"), ("jöb", "gpu3")]
 
 
-@pytest.fixture
-def prometheus(program, tmp_path):
-    started = []
-
-    def start(target):
-        config = (
-            SCRAPE_CONFIG.read_text().replace("127.0.0.1:19411", target).replace("15s", "200ms")
-        )
-        (tmp_path / "prometheus.yml").write_text(config)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
-        command = [
-            program("prometheus"),
-            f"--config.file={tmp_path}/prometheus.yml",
-            f"--storage.tsdb.path={tmp_path}/tsdb",
-            f"--web.listen-address={address}",
-            "--log.level=warn",
-        ]
-        started.append(subprocess.Popen(command))
-
-        def query(expression, *labels):
-            try:
-                status, body = fetch(f"http://{address}/api/v1/query?query={quote(expression)}")
-            except OSError:
-                return {}
-            series = json.loads(body)["data"]["result"] if status == 200 else []
-            return {
-                tuple(s["metric"][name] for name in labels): float(s["value"][1]) for s in series
-            }
-
-        return query
-
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
-
-
-def test_prometheus_scrapes_exactly_the_injected_counts(serve, prometheus, program):
+def test_prometheus_scrapes_exactly_the_injected_counts(serve, monitoring, program):
     daemon = serve(pack=PACK)
-    query = prometheus(daemon.url.removeprefix("http://"))
+    query = monitoring.start_prometheus(daemon).query
     random = np.random.default_rng(7)
     invalid, absent, places = Counter(), Counter(), Counter()
     for job_id, node in SENDERS:

@@ -31,7 +31,7 @@ def finitewatch(*arguments, **options):
 class DaemonProcess:
     def __init__(self, folder, *, pack=None, config="", listen="tcp://127.0.0.1:0", data_dir=None):
         self.data_dir = data_dir or folder / "data"
-        self.endpoint = listen
+        self.endpoint, self._http = listen, "127.0.0.1:0"
         self._log = folder / "daemon.log"
         self._options = ["--data-dir", self.data_dir, "--config", folder / "config.yaml"]
         (folder / "config.yaml").write_text(config)
@@ -44,7 +44,7 @@ class DaemonProcess:
         command = [sys.executable, "-m", "finitewatch", "serve", *self._options]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "--listen", self.endpoint, "--http", "127.0.0.1:0"], stderr=log
+                [*command, "--listen", self.endpoint, "--http", self._http], stderr=log
             )
         return self.process
 
@@ -56,6 +56,7 @@ class DaemonProcess:
             return re.search(r"taking records on (\S+), serving (\S+),", self.log)
 
         self.endpoint, self.url = eventually(announced).groups()
+        self._http = self.url.partition("//")[2]
         eventually(lambda: self.get("/-/ready")[0] == 200)
         return self
 

@@ -1,0 +1,252 @@
+# finitewatch's alerts, and the recording rules behind them and the dashboards.
+# docs/alerts.md has a runbook for each alert. `promtool test rules rules.test.yml` tests them.
+#
+# What counts as an incident is the daemon's to say, under `incidents` in its config.
+
+groups:
+  - name: finitewatch-incidents
+    interval: 5s
+    # An incident's alert has the job and the incident as its labels, and no more. Its origin may
+    # be corrected by a late rank, and its daemon may change: either would otherwise page again.
+    rules:
+      - record: incident:finitewatch_last_evidence_seconds:max
+        expr: |
+          max by (job_id, incident_id, severity, reason) (
+            max_over_time(finitewatch_incident_last_timestamp_seconds[5m])
+          )
+
+      # An incident is active
+      #   1. for five minutes after its latest evidence,
+      #   2. or after Prometheus first sees it, which is later if the daemon or Prometheus was down,
+      #   3. while it is open,
+      #   4. and, if it was open, for half an hour of its daemon's being away.
+      # None of this needs increase(), which misses a job that is gone before its first scrape.
+      - record: incident:finitewatch_active:max
+        expr: |
+          incident:finitewatch_last_evidence_seconds:max > time() - 5 * 60
+          or (
+            incident:finitewatch_last_evidence_seconds:max > time() - 6 * 3600
+            unless on (job_id, incident_id, severity)
+            last_over_time(finitewatch_incident_last_timestamp_seconds[6h] offset 5m)
+          )
+          or (
+            incident:finitewatch_last_evidence_seconds:max
+            and on (job_id, incident_id) finitewatch_incident_info{state="open"}
+          )
+          or (
+            incident:finitewatch_active:max
+            and on (job_id, incident_id) last_over_time(finitewatch_incident_info{state="open"}[30m])
+            unless on (job_id, incident_id) finitewatch_incident_info
+          )
+
+      # A page keeps the text that it was sent with. So an origin that is certain pages at once,
+      # and any other waits half a minute for the ranks that may correct it.
+      - record: incident:finitewatch_due:max
+        expr: |
+          incident:finitewatch_active:max
+          and on (job_id, incident_id) (
+            last_over_time(finitewatch_incident_info{certain="true"}[1h])
+            or last_over_time(finitewatch_incident_last_timestamp_seconds[1h] offset 30s)
+          )
+
+      - alert: FinitewatchTrainingDiverged
+        expr: max by (job_id, incident_id) (incident:finitewatch_due:max{severity="critical", reason="divergence"})
+        labels:
+          severity: critical
+        annotations:
+          # The origin as it stands, or with the daemon away, the one that stood longest.
+          summary: &origin >-
+            Job {{ $labels.job_id }}:
+            {{ $info := printf "finitewatch_incident_info{incident_id=%q}" $labels.incident_id -}}
+            {{ with printf "topk(1, %s * 1e9 or count_over_time(%s[1h]))" $info $info | query -}}
+            {{ . | first | label "summary" }}
+            {{- else }}incident {{ $labels.incident_id }}.{{ end }}
+          description: &explain >-
+            `finitewatch explain {{ $labels.job_id }}` says how it spread, and what to do.
+          runbook: docs/alerts.md#finitewatchtrainingdiverged
+
+      - alert: FinitewatchNaNBurst
+        expr: max by (job_id, incident_id) (incident:finitewatch_due:max{severity="critical", reason="burst"})
+        labels:
+          severity: critical
+        annotations:
+          summary: *origin
+          description: *explain
+          runbook: docs/alerts.md#finitewatchnanburst
+
+      - alert: FinitewatchIncidentWarning
+        expr: |
+          max by (job_id, incident_id) (incident:finitewatch_due:max{severity="warning"})
+          unless on (job_id, incident_id)
+          last_over_time(finitewatch_incident_last_timestamp_seconds{severity="critical"}[1h])
+        for: 1m  # most that become critical have done so by then
+        labels:
+          severity: warning
+        annotations:
+          summary: *origin
+          description: *explain
+          runbook: docs/alerts.md#finitewatchincidentwarning
+
+  - name: finitewatch-jobs
+    interval: 15s
+    rules:
+      - alert: FinitewatchLowHeadroom
+        expr: |
+          min by (job_id) (finitewatch_headroom_ratio{dtype="float16"}) < 4
+          unless on (job_id) finitewatch_job_info{state!="running"}
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Job {{ $labels.job_id }}: a float16 tensor overflows if it grows {{ $value | printf "%.2g" }} times.
+          description: "`finitewatch explain {{ $labels.job_id }}` names the tensor."
+          runbook: docs/alerts.md#finitewatchlowheadroom
+
+      - alert: FinitewatchRankSilent
+        expr: max by (job_id) (finitewatch_silent_senders) > 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Job {{ $labels.job_id }}: {{ $value }} of its processes stopped without a goodbye
+            {{- with printf "finitewatch_silent_senders{job_id=%q}" $labels.job_id | query }}, first
+            {{ with . | first | label "rank" }}rank {{ . }} {{ end }}on {{ . | first | label "node" }}
+            {{- end }}.
+          runbook: docs/alerts.md#finitewatchranksilent
+
+      - record: job_id_node:finitewatch_dropped_records:sum
+        expr: sum by (job_id, node) (finitewatch_dropped_records_total > 0)
+
+      - alert: FinitewatchRecordsDropped
+        # The second half is for a counter that is born above 0.
+        expr: |
+          sum by (job_id) (
+            job_id_node:finitewatch_dropped_records:sum
+              - last_over_time(job_id_node:finitewatch_dropped_records:sum[6h] offset 10m) > 0
+            or job_id_node:finitewatch_dropped_records:sum
+              unless last_over_time(job_id_node:finitewatch_dropped_records:sum[6h] offset 10m)
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Job {{ $labels.job_id }} dropped {{ $value | humanize }} records in ten minutes
+            {{- with printf "topk(1, job_id_node:finitewatch_dropped_records:sum{job_id=%q})" $labels.job_id | query }}, most
+            of all on {{ . | first | label "node" }}{{ end }}.
+          runbook: docs/alerts.md#finitewatchrecordsdropped
+
+  - name: finitewatch-daemon
+    interval: 15s
+    rules:
+      - alert: FinitewatchDaemonDown
+        # A target is ours by its job's name, or by what it served in the last day. The second half
+        # is for a job that has no target left, as when a pod is not replaced.
+        expr: |
+          (up{job="finitewatch"} or up and on (job, instance) last_over_time(finitewatch_build_info[1d])) == 0
+          or max by (job) (last_over_time(finitewatch_build_info[1d])) unless on (job) up
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: finitewatch at {{ or $labels.instance $labels.job }} does not answer, so no NaN pages.
+          runbook: docs/alerts.md#finitewatchdaemondown
+
+      - alert: FinitewatchDaemonBehind
+        expr: |
+          time() - finitewatch_processed_timestamp_seconds > 60 and finitewatch_ready == 1
+          or min_over_time(finitewatch_waiting_bytes[1m]) > 0 and finitewatch_ready == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: finitewatch at {{ $labels.instance }} is behind its jobs, so pages may come late.
+          runbook: docs/alerts.md#finitewatchdaemonbehind
+
+      - alert: FinitewatchDiskFull
+        expr: finitewatch_ready == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: finitewatch at {{ $labels.instance }} cannot write its data folder, so no NaN pages.
+          runbook: docs/alerts.md#finitewatchdiskfull
+
+      - alert: FinitewatchDiskFillingUp
+        # It stops taking records at 512 MiB.
+        expr: |
+          finitewatch_disk_free_bytes < 10 * 2^30
+          and predict_linear(finitewatch_disk_free_bytes[1h], 6 * 3600) < 2^29
+          and deriv(finitewatch_disk_free_bytes[1h]) < 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            finitewatch at {{ $labels.instance }} has {{ $value | humanize1024 }}B of disk left,
+            which at this rate lasts less than six hours.
+          runbook: docs/alerts.md#finitewatchdiskfillingup
+
+      - alert: FinitewatchRecordsNotProcessed
+        expr: increase(finitewatch_records_total{outcome=~"refused|set_aside|lost"}[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            finitewatch at {{ $labels.instance }} counted records as {{ $labels.outcome }} in the
+            last ten minutes.
+          runbook: docs/alerts.md#finitewatchrecordsnotprocessed
+
+      - alert: FinitewatchReloadFailed
+        expr: finitewatch_config_last_reload_successful == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: finitewatch at {{ $labels.instance }} refused its new config, and would not start with it.
+          runbook: docs/alerts.md#finitewatchreloadfailed
+
+  - name: finitewatch-dashboards
+    interval: 15s
+    # What was added in the last minute. Unlike increase(), it counts a series that is born above
+    # 0, as nearly every one of these is.
+    rules:
+      - record: job_id_node_kind_cause:finitewatch_invalid_values:sum
+        expr: sum by (job_id, node, kind, cause) (finitewatch_invalid_values_total)
+
+      - record: job_id_node_kind_cause:finitewatch_invalid_values:increase1m
+        expr: |
+          clamp_min(
+            job_id_node_kind_cause:finitewatch_invalid_values:sum
+              - last_over_time(job_id_node_kind_cause:finitewatch_invalid_values:sum[15m] offset 1m),
+            0
+          )
+          or job_id_node_kind_cause:finitewatch_invalid_values:sum
+
+      - record: job_id_node_kind_phase:finitewatch_tensor_invalid_values:sum
+        expr: sum by (job_id, node, kind, phase) (finitewatch_tensor_invalid_values_total)
+
+      - record: job_id_node_kind_phase:finitewatch_tensor_invalid_values:increase1m
+        expr: |
+          clamp_min(
+            job_id_node_kind_phase:finitewatch_tensor_invalid_values:sum
+              - last_over_time(job_id_node_kind_phase:finitewatch_tensor_invalid_values:sum[15m] offset 1m),
+            0
+          )
+          or job_id_node_kind_phase:finitewatch_tensor_invalid_values:sum
+
+      # The GPUs on which jobs' NaNs began. Bad data is no GPU's fault.
+      - record: gpu_uuid_node_job_id:finitewatch_origin:count
+        expr: |
+          count by (gpu_uuid, node, job_id) (
+            finitewatch_incident_info{gpu_uuid!="", certain="true", phase!="input"}
+          )
+
+      - record: gpu_uuid_node:finitewatch_origin_jobs:count7d
+        expr: |
+          count by (gpu_uuid, node) (
+            count by (gpu_uuid, node, job_id) (
+              last_over_time(gpu_uuid_node_job_id:finitewatch_origin:count[7d])
+            )
+          )
