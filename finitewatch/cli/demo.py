@@ -19,11 +19,19 @@ if TYPE_CHECKING:
     from finitewatch.daemon.daemon import Daemon
     from finitewatch.daemon.settings import Settings
 
+_SECONDS = 30.0
+
 
 def demo(
     duration: Annotated[
-        float, typer.Option(min=1, metavar="SECONDS", help="How long the job runs.")
-    ] = 30.0,
+        float | None,
+        typer.Option(
+            min=1,
+            metavar="SECONDS",
+            help="Run the job this long, and then stop. Without it the job runs for 30 seconds, "
+            "and on a terminal the page stays up until Ctrl-C.",
+        ),
+    ] = None,
     config: options.ConfigFile = None,
     listen: options.Listen = None,
     http: options.Http = None,
@@ -44,14 +52,16 @@ def demo(
         taken = daemon.board.caught_up(timeout_seconds=60).jobs
         names = ("demo", *(f"demo-{number}" for number in range(2, len(taken) + 2)))
         job_id = next(name for name in names if name not in taken)
+        seconds = duration or _SECONDS
         say(
-            f"A NumPy job runs for {duration:g} s. Half-way through, its power iteration stops "
-            "normalising and overflows.\n"
-            f"  jobs      {daemon.url}/\n"
-            f"  roofline  {daemon.url}/api/v1/jobs/{job_id}/roofline?format=svg\n"
-            f"  metrics   {daemon.url}/metrics\n"
+            f"A NumPy job runs for {seconds:g} s. Half-way through, its power iteration stops "
+            f"normalising and overflows. Watch it at\n\n  {daemon.url}/\n"
         )
-        code = _run_job(daemon, job_id, duration, stop)
+        code = _run_job(daemon, job_id, seconds, stop)
+        if duration is None and sys.stderr.isatty() and not (code or stop.is_set()):
+            say(f"The job has ended. Its page stays at {daemon.url}/?job={job_id} until Ctrl-C.")
+            while not (stop.wait(0.1) or daemon.failed.is_set()):
+                pass
     if daemon.failed.is_set() or (code and not stop.is_set()):
         fail(f"the demo {'job' if code else 'daemon'} failed; its error is above", Exit.FAILED)
     _summarise(daemon, job_id)

@@ -4,10 +4,7 @@ import io
 import json
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import partial
-from urllib.parse import quote
 
-import jinja2
 import polars as pl
 from prometheus_client import generate_latest
 from starlette.applications import Starlette
@@ -15,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from finitewatch.analysis.jobs import job_report
@@ -23,6 +20,7 @@ from finitewatch.analysis.selection import By, Selection, SelectionError
 from finitewatch.exporters.board import Board
 from finitewatch.exporters.health import Health
 from finitewatch.exporters.job_list import incident_report, list_incidents, list_jobs
+from finitewatch.exporters.page.routes import page_routes
 from finitewatch.exporters.prometheus import make_registry
 from finitewatch.history.manifest import StoreError
 from finitewatch.history.past import PastJob, Span
@@ -34,7 +32,6 @@ from finitewatch.stages.state import Snapshot
 
 _COMMIT_SECONDS = 10.0
 _CATCH_UP_SECONDS = 2.0
-_JOBS_ON_THE_PAGE = 200
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _NO_SCRIPTS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
 
@@ -50,7 +47,7 @@ def make_app(
     routes = _Routes(board, health, painter, query_seconds)
     return Starlette(
         routes=[
-            Route("/", routes.index),
+            *page_routes(board, health.store.folder),
             Route("/metrics", routes.metrics),
             Route("/-/healthy", routes.healthy),
             Route("/-/ready", routes.ready),
@@ -104,13 +101,6 @@ class _Routes:
         self._folder = health.store.folder
         self._queries, self._query_seconds = Queries(self._folder), query_seconds
         self._painter = painter
-        templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
-        self._index = templates.get_template("index.html")
-
-    def index(self, _: Request) -> Response:
-        jobs = list_jobs(self._board.snapshot)
-        page = self._index.render(jobs=jobs, shown=_JOBS_ON_THE_PAGE, quote=partial(quote, safe=""))
-        return HTMLResponse(page, headers=_NO_SCRIPTS)
 
     def metrics(self, _: Request) -> Response:
         if self._board.is_replaying:

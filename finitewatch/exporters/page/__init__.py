@@ -1,0 +1,1 @@
+"""The daemon's page for people. Its markup and its routes under /ui are no interface."""
