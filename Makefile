@@ -1,6 +1,6 @@
 PYTHON ?= python3
 .DEFAULT_GOAL := help
-.PHONY: help demo test gpu bench-watching bench-analyze bench-soak test-install lint format clean
+.PHONY: help demo test gpu bench-watching bench-analyze bench-soak test-install dashboards lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -27,6 +27,9 @@ bench-soak: .venv/installed ## Soak the daemon with 10,000 jobs for 10 minutes (
 
 test-install: .venv/installed ## Install the last commit from a wheel and from git, and run each demo
 	bash .ci/try-install .venv/bin/python
+
+dashboards: .venv/installed ## Write the Grafana dashboards' JSON from their source in grafana/
+	.venv/bin/python -m grafana
 
 lint: .venv/installed ## Check style, types and the layers of imports
 	.venv/bin/ruff check .
