@@ -1,0 +1,58 @@
+image:
+  # Required. No image is published: build deploy/Dockerfile, and push it to your registry.
+  repository: ""
+  # The chart's appVersion by default.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# One of these two is required. The Secret is yours to make, in the release's namespace, with
+# daemon.key, clients.pub, tls.crt, tls.key and http.token; see docs/deployment.md.
+secretName: ""
+# No keys, TLS or token: whatever reaches the Service can send records and read every job.
+insecure: false
+
+# Settings as in services/finitewatch/config.yaml, such as {history: {records: invalid}}.
+# The chart sets listen, http, insecure, data_dir, access and packs.
+config: {}
+# Metric packs by name, each as its text: --set-file packs.mine=mine.yaml
+packs: {}
+
+storage:
+  # By default history takes up to 20 GiB, the journal 4 and rooflines 1.
+  size: 40Gi
+  # The cluster's default if empty.
+  className: ""
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+# These two need the Prometheus Operator. Give them the labels that your Prometheus selects.
+serviceMonitor:
+  enabled: false
+  labels: {}
+  interval: 15s
+  # A name in the certificate. By default the Service's, as NAME.NAMESPACE.svc.
+  serverName: ""
+  # The entry of the Secret that Prometheus trusts: ca.crt, if a CA signed the certificate.
+  caKey: tls.crt
+prometheusRule:
+  enabled: false
+  labels: {}
+
+# A ConfigMap, with the label that Grafana's sidecar looks for.
+dashboards:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+
+resources:
+  requests:
+    cpu: "1"
+    memory: 2Gi
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""

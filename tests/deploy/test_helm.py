@@ -1,0 +1,160 @@
+import json
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.rig.daemon_process import finitewatch
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "deploy" / "helm" / "finitewatch"
+IMAGE = {"image": {"repository": "registry.example.org/finitewatch"}}
+EVERYTHING = IMAGE | {
+    "secretName": "keys",
+    "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
+    "prometheusRule": {"enabled": True},
+    "dashboards": {"enabled": True},
+    "config": {"history": {"max_bytes": 30 << 30}, "jobs": {"max_senders": 1_000_000}},
+    "packs": {"mine": 'metrics:\n  hit_share: {expr: "hits / (hits + misses)"}\n'},
+    "tolerations": [{"key": "monitoring", "operator": "Exists"}],
+}
+
+
+@pytest.fixture(scope="module")
+def helm(program):
+    def run(*arguments, values):
+        command = [program("helm"), *arguments, "--values", "-"]
+        return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+
+    return run
+
+
+def render(helm, values, chart=CHART):
+    done = helm("template", "prod", chart, "--namespace", "ml", values=values)
+    assert done.returncode == 0, done.stderr
+    return {
+        each["kind"] + each["metadata"]["name"].removeprefix("prod-finitewatch"): each
+        for each in yaml.safe_load_all(done.stdout)
+    }
+
+
+@pytest.fixture(scope="module")
+def objects(helm):
+    return render(helm, EVERYTHING)
+
+
+def pod(objects):
+    return objects["StatefulSet"]["spec"]["template"]
+
+
+def check_as_mounted(objects, root, secret=None):
+    """Lays the pod's volumes out under `root`, and checks the config that its arguments name."""
+    (container,) = pod(objects)["spec"]["containers"]
+    mounts = {each["name"]: root / each["mountPath"][1:] for each in container["volumeMounts"]}
+    mounts["config"].mkdir(parents=True)
+    for name, text in objects["ConfigMap"]["data"].items():
+        (mounts["config"] / name).write_text(text)
+    if secret:
+        shutil.copytree(secret, mounts["secret"])
+    return finitewatch("check", "--config", root / container["args"][-1][1:])
+
+
+@pytest.mark.parametrize("values", [EVERYTHING, IMAGE | {"insecure": True}], ids=["all", "least"])
+def test_helm_lint_passes(helm, values):
+    done = helm("lint", "--strict", CHART, values=values)
+
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        (IMAGE, "set secretName"),
+        (IMAGE | {"insecure": "false"}, "insecure"),
+        ({"insecure": True}, "set image.repository"),
+        (EVERYTHING | {"config": {"insecure": True}}, "config.insecure is the chart's"),
+    ],
+)
+def test_it_refuses_to_render_and_says_why(helm, values, cause):
+    done = helm("template", CHART, values=values)
+
+    assert done.returncode != 0
+    assert cause in done.stderr
+
+
+def test_the_daemon_accepts_the_rendered_config_with_a_secret(objects, program, tmp_path):
+    (secret := tmp_path / "secret").mkdir()
+    for arguments in (["daemon"], ["clients"], ["--token", "http"]):
+        assert finitewatch("keygen", *arguments, cwd=secret).returncode == 0
+    request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -keyout tls.key -out tls.crt"
+    subprocess.run([program("openssl"), *request.split()], cwd=secret, check=True)
+
+    done = check_as_mounted(objects, tmp_path / "pod", secret)
+
+    assert done.returncode == 0, done.stderr
+    assert "hit_share" in done.stdout
+    config = yaml.safe_load(objects["ConfigMap"]["data"]["config.yaml"])
+    assert (config["insecure"], config["history"]) == (False, {"max_bytes": 30 << 30})
+
+
+def test_insecure_needs_no_secret_and_no_operator_and_probes_without_tls(helm, tmp_path):
+    objects = render(helm, IMAGE | {"insecure": True})
+
+    assert set(objects) == {"ConfigMap", "Service", "StatefulSet"}
+    assert "HTTPS" not in json.dumps(objects)
+    done = check_as_mounted(objects, tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_pod_that_is_not_ready_is_neither_restarted_nor_left_unscraped(objects):
+    (container,) = pod(objects)["spec"]["containers"]
+
+    assert {key: probe["httpGet"] for key, probe in container.items() if "Probe" in key} == {
+        "startupProbe": {"path": "/-/healthy", "port": "http", "scheme": "HTTPS"},
+        "livenessProbe": {"path": "/-/healthy", "port": "http", "scheme": "HTTPS"},
+        "readinessProbe": {"path": "/-/ready", "port": "http", "scheme": "HTTPS"},
+    }
+    assert objects["Service"]["spec"]["publishNotReadyAddresses"]
+
+
+def test_the_monitor_finds_the_pod_as_job_finitewatch_with_the_secrets_token(objects):
+    monitor, service = objects["ServiceMonitor"]["spec"], objects["Service"]
+    (endpoint,) = monitor["endpoints"]
+
+    assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert service["spec"]["selector"].items() <= pod(objects)["metadata"]["labels"].items()
+    assert endpoint["port"] in [port["name"] for port in service["spec"]["ports"]]
+    assert service["metadata"]["labels"][monitor["jobLabel"]] == "finitewatch"
+    assert endpoint["authorization"]["credentials"] == {"name": "keys", "key": "http.token"}
+    assert endpoint["tlsConfig"]["serverName"] == "prod-finitewatch.ml.svc"
+
+
+def test_a_changed_config_replaces_the_pod(helm, objects):
+    changed = render(helm, EVERYTHING | {"config": {"log": {"level": "debug"}}})
+
+    assert pod(changed)["metadata"]["annotations"] != pod(objects)["metadata"]["annotations"]
+
+
+def test_the_rules_and_dashboards_equal_their_one_source(objects):
+    rules = yaml.safe_load((ROOT / "services" / "prometheus" / "rules.yml").read_text())
+    sources = (ROOT / "grafana" / "dashboards").glob("*.json")
+
+    assert objects["PrometheusRule"]["spec"] == rules
+    assert objects["ConfigMap-dashboards"]["data"] == {
+        f"finitewatch-{source.name}": source.read_text() for source in sources
+    }
+    assert all(path.is_symlink() or path.is_dir() for path in (CHART / "files").rglob("*"))
+
+
+def test_a_packaged_chart_has_the_projects_version_and_renders_the_same(
+    helm, program, objects, tmp_path
+):
+    subprocess.run([program("helm"), "package", CHART], cwd=tmp_path, check=True)
+    (archive,) = tmp_path.glob("*.tgz")
+
+    assert render(helm, EVERYTHING, archive) == objects
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert pod(objects)["spec"]["containers"][0]["image"].endswith(f":{version}")
