@@ -20,6 +20,7 @@ from finitewatch.launch.environment import job_environment, spans_machines
 from finitewatch.watching.options import parse_steps
 from finitewatch.wire.endpoints import check_endpoint
 from finitewatch.wire.limits import DEFAULT_ENDPOINT
+from finitewatch.wire.patterns import check_pattern
 
 if TYPE_CHECKING:
     from finitewatch.daemon.daemon import Daemon
@@ -51,6 +52,13 @@ def run(
         str | None, typer.Option(metavar="FIRST-LAST", help="--deep for these steps only.")
     ] = None,
     profile: Annotated[bool, typer.Option(help="Record kernels now and then.")] = True,
+    expect: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="A module, buffer, weight or `input` with NaN or Inf on purpose. Repeatable.",
+        ),
+    ] = None,
 ) -> None:
     """Watch an unmodified PyTorch job and its child processes. Exits as the job does."""
     mask = process.hold_signals()
@@ -64,6 +72,7 @@ def run(
         try:
             if deep_steps is not None:
                 parse_steps(deep_steps)
+            patterns = [check_pattern(pattern) for pattern in expect or ()]
             endpoint = check_endpoint(to) if to else DEFAULT_ENDPOINT
             client = OwnClient(endpoint, job_id=job_id, close_timeout=_ANSWER_SECONDS)
         except ValueError as error:
@@ -85,7 +94,8 @@ def run(
             endpoint, client = daemon.endpoint, OwnClient(daemon.endpoint, job_id=job_id)
             say(f"finitewatch: {lack}, so job {job_id} has one of its own at {daemon.url}")
         steps = deep_steps or ("0-" if deep else None)
-        code = _run(command, job_environment(os.environ, endpoint, job_id, steps, profile), mask)
+        environ = job_environment(os.environ, endpoint, job_id, steps, profile, patterns)
+        code = _run(command, environ, mask)
         client.set_exit_code(code if code >= 0 else 128 - code)
         client.close()
         if daemon is not None:

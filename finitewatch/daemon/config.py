@@ -11,10 +11,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from finitewatch.history.tables import Table
 from finitewatch.history.upkeep import Retention
 from finitewatch.settings.yaml_file import SettingsError, Strict, read_yaml
+from finitewatch.stages.incidents.expected import Expected
 from finitewatch.stages.incidents.thresholds import Thresholds
 from finitewatch.stages.policy import Policy
 from finitewatch.wire.endpoints import check_endpoint, join_address, split_address
 from finitewatch.wire.limits import DEFAULT_ENDPOINT, DEFAULT_HTTP, HEARTBEAT_SECONDS
+from finitewatch.wire.patterns import check_pattern
 
 _DEFAULTS = Policy()
 _THRESHOLDS = _DEFAULTS.thresholds
@@ -121,6 +123,11 @@ class RecordsConfig(Strict):
     recent_bytes: int = Field(_DEFAULTS.recent_bytes, ge=0)
 
 
+class ExpectedConfig(Strict):
+    name: Annotated[str, AfterValidator(check_pattern)]
+    job_id: Annotated[str, AfterValidator(check_pattern)] = "*"
+
+
 class IncidentsConfig(Strict):
     bad_losses: int = Field(_THRESHOLDS.bad_losses, ge=1)
     skipped_steps: int = Field(_THRESHOLDS.skipped_steps, ge=1)
@@ -131,6 +138,7 @@ class IncidentsConfig(Strict):
     low_headroom: float = Field(_THRESHOLDS.low_headroom, ge=0, le=1e38)
     keep_seconds: float = Field(_THRESHOLDS.keep_seconds, ge=0, le=_YEAR_SECONDS)
     max_per_job: int = Field(_THRESHOLDS.max_per_job, ge=1, le=1000)
+    expected: tuple[ExpectedConfig, ...] = ()
 
 
 class Config(Strict):
@@ -161,7 +169,8 @@ class Config(Strict):
             max_kernels=self.roofline.max_kernels,
             max_kernels_per_job=self.roofline.max_kernels_per_job,
             recent_bytes=self.records.recent_bytes,
-            thresholds=Thresholds(**self.incidents.model_dump()),
+            thresholds=Thresholds(**self.incidents.model_dump(exclude={"expected"})),
+            expected=tuple(Expected(each.name, each.job_id) for each in self.incidents.expected),
         )
 
 

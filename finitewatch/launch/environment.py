@@ -2,11 +2,11 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from finitewatch.watching.options import DEEP, PROFILE
+from finitewatch.watching.options import DEEP, EXPECT, PROFILE
 
 _SITE = Path(__file__).parent / "site"
 _TASK_COUNTS = ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE", "PET_NNODES")
@@ -14,7 +14,12 @@ _LAUNCHERS = ("srun", "mpirun", "mpiexec")
 
 
 def job_environment(
-    environ: Mapping[str, str], endpoint: str, job_id: str, deep: str | None, profile: bool
+    environ: Mapping[str, str],
+    endpoint: str,
+    job_id: str,
+    deep: str | None,
+    profile: bool,
+    expect: Sequence[str],
 ) -> dict[str, str]:
     specs = filter(None, map(find_spec, ("zmq", "pyarrow", "numpy")))
     libraries = dict.fromkeys(str(Path(spec.origin or "").parent.parent) for spec in specs)
@@ -26,6 +31,7 @@ def job_environment(
         "FINITEWATCH_JOB_ID": job_id,
         **({DEEP: deep} if deep else {}),
         **({} if profile else {PROFILE: "0"}),
+        **({EXPECT: "\n".join(expect)} if expect else {}),
     }
 
 

@@ -164,5 +164,5 @@ def _model_at(annotation: Any, keys: KeyPath) -> Any:
         if isinstance(annotation, type) and issubclass(annotation, BaseModel):
             annotation = annotation.model_fields[str(key)].annotation
         else:
-            annotation = get_args(annotation)[-1]
+            annotation = [each for each in get_args(annotation) if each is not ...][-1]
     return annotation

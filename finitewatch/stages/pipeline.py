@@ -15,6 +15,7 @@ from finitewatch.packs.architectures import with_assumed
 from finitewatch.packs.catalog import Catalog
 from finitewatch.stages.batch import Arrival
 from finitewatch.stages.incidents.detector import Detector
+from finitewatch.stages.incidents.expected import patterns_for
 from finitewatch.stages.incidents.tensor_batch import digest
 from finitewatch.stages.incidents.watch import Heard
 from finitewatch.stages.jobs import Sender
@@ -215,7 +216,7 @@ class Pipeline:
         job_id = heard.source.job_id
         try:
             table = decode_batch(entry.body)
-            batch = digest(table)
+            batch = digest(table, patterns_for(self._policy.expected, job_id))
         except (Exception, pl.exceptions.PanicException) as error:
             self._set_aside(entry, MessageType.TENSORS, heard.source, failure(error))
             return

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from finitewatch.stages.incidents.expected import Expected
 from finitewatch.stages.incidents.thresholds import Thresholds
 from finitewatch.stages.names import JOB, NODE, SLICE
 from finitewatch.stages.totals import Bound
@@ -41,6 +42,7 @@ class Policy:
     max_kernels_per_job: int = 10_000
     recent_bytes: int = 64 << 20
     thresholds: Thresholds = field(default_factory=Thresholds)
+    expected: tuple[Expected, ...] = ()
 
     def for_cells(self, cells: int) -> "Policy":
         """Panels give each row of the window about two sums for each of their `cells`."""

@@ -47,6 +47,7 @@ class Tally:
     ) -> None:
         self._keeper = keeper
         self._sightings = sightings
+        self._expected = policy.expected
         self._tensor_rows: list[tuple[str, str, int, str, str, float]] = []
         self._state = state
         self._bounds = policy.bounds()
@@ -105,7 +106,7 @@ class Tally:
                 self._account(arrivals, outcome)
                 if self._keeper:
                     self._keeper.keep_kernels(arrivals, outcome)
-                add_sightings(self._sightings, arrivals, outcome)
+                add_sightings(self._sightings, arrivals, outcome, self._expected)
                 found += self._find_notices(arrivals, outcome)
                 kernels = outcome.sums.kernels
                 additions["window"].append(kernels)

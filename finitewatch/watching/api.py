@@ -2,11 +2,13 @@
 
 import operator
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from finitewatch.watching.options import EVERY_STEP, Options
 from finitewatch.wire.endpoints import check_endpoint
+from finitewatch.wire.patterns import check_pattern
 
 if TYPE_CHECKING:
     from finitewatch.watching.session import Session
@@ -37,11 +39,13 @@ def watch(
     job_id: str | int | None = None,
     deep: bool | range | None = None,
     profile: bool | None = None,
+    expect: str | Iterable[str] | None = None,
 ) -> None:
     """Watch this process's training from now on, as `finitewatch run` would.
 
     `optimizer` may be a list. `deep` also finds the operator and the line, in all steps or in a
-    range of them, and slows those. `profile=False` records no kernels. See docs/watching.md.
+    range of them, and slows those. `profile=False` records no kernels. `expect` adds patterns
+    for the modules, buffers and weights that hold NaN or Inf on purpose. See docs/watching.md.
     """
     import torch
 
@@ -52,6 +56,11 @@ def watch(
     for each in optimizers:
         if not hasattr(each, "param_groups"):
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(each).__name__}")
+    patterns = [expect] if isinstance(expect, str) else list(expect or ())
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"expect must hold names or patterns, not {type(pattern).__name__}")
+        check_pattern(pattern)
     given: dict[str, Any] = {
         "endpoint": endpoint and check_endpoint(endpoint),
         "job_id": None if job_id is None else str(job_id),
@@ -59,6 +68,7 @@ def watch(
         "profile": profile,
     }
     session = attach(is_from_the_start=False)
+    given["expect"] = tuple(dict.fromkeys([*session.options.expect, *patterns]))
     session.options = replace(session.options, **{k: v for k, v in given.items() if v is not None})
     for each in optimizers:
         session.add_optimizer(each)

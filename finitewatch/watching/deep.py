@@ -25,7 +25,7 @@ _UNWRITTEN = ("empty", "new_empty", "resize_", "set_")
 _Place = tuple[str | None, int | None, Layer | None]  # file, line and module
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Cause:
     op: str
     file: str | None
@@ -37,17 +37,22 @@ class Cause:
     elements: int
     order: int
     is_mask: bool
+    is_declared: bool  # an input is known to be only once a module is given it
 
 
 class Deep(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(
-        self, guarded: Callable[..., Any], position: Callable[[], tuple[str, Layer | None]]
+        self,
+        guarded: Callable[..., Any],
+        position: Callable[[], tuple[str, Layer | None]],
+        is_declared: Callable[[str, Layer | None], bool],
     ) -> None:
         super().__init__()
         self._guarded = guarded
         self._position = position
+        self._is_declared = is_declared
         self._causes: dict[int, Cause] = {}  # by storage
         self._places: dict[int, _Place] = {}  # by autograd's sequence number
         self._masks: set[tuple[str, str | None, int | None]] = set()
@@ -121,7 +126,7 @@ class Deep(TorchDispatchMode):  # type: ignore[misc]
                     earlier = earlier or inherited
                 is_given = name == "lift_fresh" or _has_neginf((*args, *kwargs.values()))
                 self._causes[key] = (
-                    min(earlier, key=lambda cause: cause.order)
+                    min(earlier, key=lambda cause: (cause.is_declared, cause.order))
                     if earlier
                     else self._cause(func, tensor, counts, is_given)
                 )
@@ -140,7 +145,8 @@ class Deep(TorchDispatchMode):  # type: ignore[misc]
             file, line, layer = self._place()
         is_mask = counts.is_at_most_neginf and (is_given or (op, file, line) in self._masks)
         found = counts, dtype_name(tensor), tensor.numel()
-        return Cause(op, file, line, layer, phase, *found, self._order, is_mask)
+        is_declared = self._is_declared(phase, layer)
+        return Cause(op, file, line, layer, phase, *found, self._order, is_mask, is_declared)
 
     def _place(self) -> _Place:
         layer = self._position()[1]

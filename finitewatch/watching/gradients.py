@@ -76,4 +76,4 @@ class Gradients:
     def _probe(self, sort: Sort, slot: Slot) -> Probe:
         # A built-in module only passes on what the code that used its output has made.
         layer = slot.layer and self._untapped.get(slot.layer, slot.layer)
-        return Probe(sort, "backward", layer, f"gradient of {slot.name}")
+        return Probe(sort, "backward", layer, f"gradient of {slot.name}", slot)

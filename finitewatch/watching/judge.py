@@ -1,7 +1,8 @@
 """Turns each finished turn into tensor records.
 
 Whether a fault is worth a page is the daemon's call. This only says which turns were faulty, and
-groups those that follow each other.
+groups those that follow each other. Turns with nothing wrong but damaged buffers are a fault of
+their own, so that a daemon which expects those buffers still learns where the next one began.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 from finitewatch.tensors.counts import Counts
 from finitewatch.watching import blind_spots
 from finitewatch.watching.blame import Expectations, layer_to_blame
+from finitewatch.watching.declared import not_passed_on
 from finitewatch.watching.names import Layer
 from finitewatch.watching.probes import Probe, Sort
 from finitewatch.watching.turns import Turn
@@ -30,6 +32,7 @@ class _Fault:
     turn: int
     step: int
     is_slight: bool  # no more than skipped steps so far
+    is_only_buffers: bool
     has_damage: bool = False
 
 
@@ -38,12 +41,14 @@ class Judge:
         self._on_healthy = on_healthy
         self._expectations = Expectations()
         self._turn = self._bad_losses = self._skips = self._damaged = 0
+        self._buffers: str | None = None
         self._fault: _Fault | None = None
 
     def records(self, turn: Turn) -> list[Row]:
-        found = _take_found(turn)
+        found, declared = _take_found(turn)
         for each in turn.passes:
-            self._damaged = self._damaged if each.damaged is None else each.damaged
+            if each.damaged is not None:
+                self._damaged, self._buffers = each.damaged, each.damaged_buffers
         has_backward = any(each.has_backward for each in turn.passes)
         has_loss = any(each.has_loss for each in turn.passes)
         sorts = {probe.sort for probe in found}
@@ -55,31 +60,47 @@ class Judge:
         news = self._expectations.unexpected(found, is_loss_finite=is_loss_finite)
         is_training = has_backward or any(each.in_training_mode for each in graphs)
         # Evaluation is no step, unless the job may have died on it.
-        is_idle = not is_training and (not news or self._fault is not None)
+        is_explained = self._fault is not None and not self._fault.is_only_buffers
+        is_idle = not is_training and (not news or is_explained)
         if turn.is_interlude or (turn.is_last and is_idle):
             return _totals(turn, [])
 
-        is_skip = bool(sorts & _GRADIENTS) and not (turn.was_updated or self._damaged)
+        has_bad_weights = self._damaged > 0 and self._buffers is None
+        # A step that is skipped for an expected gradient is lost all the same.
+        gradients = [probe for probe in (*found, *declared) if probe.sort in _GRADIENTS]
+        is_skip = bool(gradients) and not (turn.was_updated or has_bad_weights)
         has_bad_loss = bool(sorts & _LOSSES) or (is_abandoned and _has_nan_activation(news))
         self._bad_losses = self._bad_losses + 1 if has_bad_loss else 0
         self._skips = self._skips + 1 if is_skip else 0
-        is_grave = has_bad_loss or self._damaged > 0
+        has_new_damage = self._damaged > 0 and Sort.WEIGHT in sorts
+        is_grave = has_bad_loss or has_bad_weights or has_new_damage
         has_sent = any(probe.sort is Sort.SENT for probe in news)
         is_cut_short = turn.is_last and not has_loss and bool(news)
-        if not (is_grave or is_skip or has_sent or is_cut_short):
-            self._fault = None
+        is_sound = not (has_bad_loss or has_bad_weights or is_skip or has_sent or is_cut_short)
+        is_uneventful = is_sound and not has_new_damage
+        if is_uneventful:
             self._expectations.learn(found)
             self._on_healthy(found)
-        elif self._fault is None or (is_grave and self._fault.is_slight):
+        if is_sound and not self._damaged:
+            self._fault = None
+        elif (
+            self._fault is None
+            or self._fault.is_only_buffers != is_sound
             # A skipped step leaves nothing behind, so it is not the cause of what follows it.
-            self._fault = _Fault(self._turn, turn.step, is_slight=not is_grave)
+            or (is_grave and (self._fault.is_slight or is_sound))
+        ):
+            self._fault = _Fault(self._turn, turn.step, not is_grave, is_only_buffers=is_sound)
 
         shared: Row = {"turn": self._turn, "step": turn.step}
         rows = []
         if self._fault is not None:
             shared |= {"fault_turn": self._fault.turn, "fault_step": self._fault.step}
+            if self._buffers is not None:
+                shared |= {"damaged": self._damaged, "damaged_buffers": self._buffers}
+                shared["only_buffers"] = int(is_sound)
             first_order = turn.passes[0].first_order
-            rows = [_row(p, role, first_order) for p, role in self._telling(news or found)]
+            suspects = [] if is_uneventful else news or found or gradients
+            rows = [_row(p, role, first_order) for p, role in self._telling(suspects)]
             if not any(each.graph for each in turn.passes) and blind_spots.has_compiled():
                 rows = [row | {"note": _UNSEEN} for row in rows]
         self._turn += 1
@@ -124,13 +145,17 @@ class Judge:
         return row | min(tightest, key=lambda each: each.headroom)._asdict() if tightest else row
 
 
-def _take_found(turn: Turn) -> list[Probe]:
-    found = []
+def _take_found(turn: Turn) -> tuple[list[Probe], list[Probe]]:
+    """The invalid tensors that were not declared expected, and those that were."""
+    found, declared = [], []
     for each in turn.passes:
         had_its_loss = each.is_reached or each.has_backward
         found += [p for p in each.found if not (had_its_loss and p.sort is Sort.STRAY_LOSS)]
-        each.found = []  # a gradient's probe leads back to its pass
-    return sorted(found, key=lambda probe: probe.order)
+        declared += each.declared
+        each.found, each.declared = [], []  # a gradient's probe leads back to its pass
+    if declared:
+        found = not_passed_on(found, declared)
+    return sorted(found, key=lambda probe: probe.order), declared
 
 
 def _has_nan_activation(news: list[Probe]) -> bool:
@@ -148,7 +173,7 @@ def _row(probe: Probe, role: Role, first_order: int) -> Row:
         "dtype": probe.reading.dtype,
         "elements": probe.elements,
     }
-    cause = probe.cause
+    cause = None if probe.cause is None or probe.cause.is_declared else probe.cause
     if cause is not None and role is Role.ORIGIN and probe.phase != "input":
         line = {"op": cause.op, "file": cause.file, "line": cause.line}
         if cause.phase == "input" and probe.phase != "loss":  # a weight, written between turns

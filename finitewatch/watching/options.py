@@ -7,6 +7,7 @@ from typing import Self
 
 DEEP = "FINITEWATCH_DEEP"
 PROFILE = "FINITEWATCH_PROFILE"
+EXPECT = "FINITEWATCH_EXPECT"  # a pattern a line
 EVERY_STEP = range(2**62)
 
 
@@ -16,11 +17,13 @@ class Options:
     job_id: str | None = None
     deep: range = range(0)
     profile: bool = True
+    expect: tuple[str, ...] = ()
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str]) -> Self:
         deep = parse_steps(environ[DEEP]) if environ.get(DEEP) else range(0)
-        return cls(deep=deep, profile=environ.get(PROFILE) != "0")
+        expect = tuple(filter(None, environ.get(EXPECT, "").split("\n")))
+        return cls(deep=deep, profile=environ.get(PROFILE) != "0", expect=expect)
 
 
 def parse_steps(text: str) -> range:

@@ -106,11 +106,14 @@ class Pass:
     site: int | None  # where in the job's code it was called from
     first_order: int
     found: list[Probe] = field(default_factory=list)
+    declared: list[Probe] = field(default_factory=list)  # apart, so that they crowd out no fault
     totals: dict[str, Counts] = field(default_factory=dict)  # by phase
     sorts: set[Sort] = field(default_factory=set)  # of all that were found, kept or not
+    declared_sorts: set[Sort] = field(default_factory=set)
     elements: int = 0
     tightest: Tightest | None = None
     damaged: int | None = None  # weights and buffers, if they were looked at
+    damaged_buffers: str | None = None  # their names, a line each, if that is all the damage
     loss_scale: float | None = None
     unfolded: int = 0
     in_training_mode: bool = False
@@ -131,7 +134,10 @@ class Pass:
 
 
 class Prober:
-    def __init__(self, on_weight: Callable[[Probe, Pass], bool]) -> None:
+    def __init__(
+        self, on_weight: Callable[[Probe, Pass], bool], is_declared: Callable[[Probe], bool]
+    ) -> None:
+        self._is_declared = is_declared
         self._on_weight = on_weight  # says whether it has just turned non-finite
         self._readings = Readings()
         self.answers_at_once = self._readings.answers_at_once
@@ -199,7 +205,13 @@ class Prober:
         if counts.nan or counts.posinf or counts.neginf:
             if sort is not Sort.STRAY_LOSS:
                 into.totals[probe.phase] = counts.plus(into.totals.get(probe.phase, Counts()))
-            if is_news and (len(into.found) < _KEPT_PER_PASS or sort not in into.sorts):
+            if is_news and self._is_declared(probe):
+                if len(into.declared) < _KEPT_PER_PASS or sort not in into.declared_sorts:
+                    into.declared.append(probe)
+                    into.declared_sorts.add(sort)
+                if probe.cause is not None and probe.phase == "input":
+                    probe.cause.is_declared = True
+            elif is_news and (len(into.found) < _KEPT_PER_PASS or sort not in into.sorts):
                 into.found.append(probe)
                 into.sorts.add(sort)
         elif sort in _HAVE_HEADROOM:

@@ -11,6 +11,7 @@ import torch
 
 from finitewatch.watching import blind_spots
 from finitewatch.watching.calls import Calls
+from finitewatch.watching.declared import Declared
 from finitewatch.watching.deep import Deep
 from finitewatch.watching.exits import Exits
 from finitewatch.watching.gradients import Gradients
@@ -40,12 +41,13 @@ class Watcher:
         self._reporter = Reporter(options)
         self.windows = Windows(self._reporter, enabled=options.profile)
         self.guard = Guard(self._reporter, self.windows, self._let_go)
-        self._weights = Weights(self.guard.hook(self._local_gradient))
+        self._declared = Declared(options.expect)
+        self._weights = Weights(self.guard.hook(self._local_gradient), self._declared.has_probe)
         self._names = Names(parents, self._new_module)
-        self._prober = Prober(self._weights.judge)
+        self._prober = Prober(self._weights.judge, self._declared.has_probe)
         self._calls = Calls(self._prober, self.guard.hook(self._gradient))
         self._gradients = Gradients(self._prober, self._weights, self._calls.untapped)
-        self._deep = Deep(self.guard.call, self._position)
+        self._deep = Deep(self.guard.call, self._position, self._declared.has_operator)
         self._loop = Loop(
             prober=self._prober,
             weights=self._weights,
@@ -63,6 +65,7 @@ class Watcher:
 
     def configure(self, options: Options, model: Any) -> None:
         self._options = options
+        self._declared.patterns = options.expect
         self._reporter.configure(options)
         if not options.profile:
             self.windows.close(for_good=True)

@@ -12,6 +12,9 @@ import torch
 from finitewatch.tensors.torch_layouts import version_of
 from finitewatch.watching.names import Layer
 from finitewatch.watching.probes import Pass, Probe, Prober, Sort, readable
+from finitewatch.wire.tensor_records import MAX_TEXT_CHARS
+
+_MAX_NAMED = 64
 
 
 class _State(Enum):
@@ -42,7 +45,10 @@ class _Owner:
 
 
 class Weights:
-    def __init__(self, on_local_gradient: Callable[[Slot, Any], None]) -> None:
+    def __init__(
+        self, on_local_gradient: Callable[[Slot, Any], None], is_declared: Callable[[Probe], bool]
+    ) -> None:
+        self._is_declared = is_declared
         self._on_local_gradient = on_local_gradient
         self._modules: list[_Owner] = []
         self._optimizers: list[_Owner] = []
@@ -84,7 +90,7 @@ class Weights:
             for slot in [s for s in self._damaged if s.layer and s.layer.model_id not in called]:
                 slot.state = _State.EXEMPT
                 self._damaged.remove(slot)
-            into.damaged = len(self._damaged)
+            self._note_damage(into)
         self._has_new_model = False
         is_suspect = Sort.LOSS in into.sorts  # a write to `.data` leaves no other trace
 
@@ -144,13 +150,22 @@ class Weights:
             is_reused = slot.is_buffer and before is _State.EXEMPT
             slot.state = _State.EXEMPT if is_reused else _State.FINITE
             self._damaged.discard(slot)
+        elif self._is_declared(probe):
+            slot.state = _State.EXEMPT
+            self._damaged.discard(slot)
         elif before is _State.NEW or (slot.is_buffer and counts.is_at_most_neginf):
             slot.state = before if before is _State.DAMAGED else _State.EXEMPT
         elif before is _State.FINITE:
             slot.state = _State.DAMAGED
             self._damaged.add(slot)
-        into.damaged = len(self._damaged)
+        self._note_damage(into)
         return before is _State.FINITE and slot.state is _State.DAMAGED
+
+    def _note_damage(self, into: Pass) -> None:
+        into.damaged, into.damaged_buffers = len(self._damaged), None
+        if 0 < into.damaged <= _MAX_NAMED and all(slot.is_buffer for slot in self._damaged):
+            names = "\n".join(sorted(slot.name for slot in self._damaged))
+            into.damaged_buffers = names if len(names) <= MAX_TEXT_CHARS else None
 
     def _check(
         self, prober: Prober, into: Pass, is_wanted: Callable[[Slot, torch.Tensor], bool]

@@ -32,11 +32,11 @@ class Role(StrEnum):
 
 TEXT = (
     *("record", "role", "step_source", "phase", "model", "module", "module_type", "tensor"),
-    *("dtype", "op", "file", "note"),
+    *("dtype", "op", "file", "note", "damaged_buffers"),
 )
 COUNTS = (
     *("turn", "step", "order", "elements", *KINDS, "line"),
-    *("fault_turn", "fault_step", "bad_losses", "skips", "damaged"),
+    *("fault_turn", "fault_step", "bad_losses", "skips", "damaged", "only_buffers"),
 )
 NUMBERS = ("abs_max", "headroom", "loss_scale", "seconds", "profiled_seconds")
 TYPES = (

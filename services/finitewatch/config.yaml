@@ -78,6 +78,10 @@ incidents:
   keep_seconds: 3600
   # Past this a job's oldest warning is forgotten, or else its oldest critical incident.
   max_per_job: 20
+  # Counters, metrics, observed tensors and buffers that hold NaN or Inf on purpose. They are
+  # counted, and open no incident. Patterns are a shell's, and job_id is "*" if left out:
+  #   [{name: "aux_*"}, {name: stats.running_max, job_id: "sweep-*"}]
+  expected: []
 
 # Caps on the series that have a job_id label. The rest add up under "other".
 series:

@@ -8,7 +8,8 @@ import polars as pl
 from finitewatch.stages.batch import Arrival, Outcome
 from finitewatch.stages.filter import COLUMN
 from finitewatch.stages.incidents.bursts import Kind, Sighting
-from finitewatch.stages.names import RECORD
+from finitewatch.stages.incidents.expected import Expected, is_expected, patterns_for
+from finitewatch.stages.names import JOB, RECORD
 from finitewatch.wire.columns import KERNEL
 from finitewatch.wire.tensor_records import KINDS
 
@@ -22,7 +23,10 @@ class KernelBatch:
 
 
 def add_sightings(
-    batches: dict[int, KernelBatch], arrivals: Sequence[Arrival], outcome: Outcome
+    batches: dict[int, KernelBatch],
+    arrivals: Sequence[Arrival],
+    outcome: Outcome,
+    expected: Sequence[Expected],
 ) -> None:
     """`batches` is by journal entry. A large one is seen in parts, in order."""
     if not outcome.filtered.quarantine.height:
@@ -32,6 +36,8 @@ def add_sightings(
     is_news = pl.col("kind").is_in(KINDS) & (is_derived != (pl.col("cause") == "input"))
     starts = pl.Series([arrival.first_record for arrival in arrivals])
     cells = outcome.filtered.quarantine.filter(is_news)
+    if expected:
+        cells = _unexpected(cells, expected)
     cells = cells.with_columns(
         is_derived.alias("derived"), part=starts.search_sorted(cells[RECORD], side="right") - 1
     )
@@ -49,3 +55,11 @@ def add_sightings(
         if old := found.get(new.key):
             new = replace(old, records=old.records + records)
         found[new.key] = new
+
+
+def _unexpected(cells: pl.DataFrame, expected: Sequence[Expected]) -> pl.DataFrame:
+    series = cells.select(JOB, "metric").unique()
+    patterns = {job_id: patterns_for(expected, job_id) for job_id in series[JOB].unique()}
+    marks = [is_expected(metric, patterns[job_id]) for job_id, metric in series.rows()]
+    declared = series.filter(pl.Series(marks, dtype=pl.Boolean))
+    return cells.join(declared, on=[JOB, "metric"], how="anti", maintain_order="left")

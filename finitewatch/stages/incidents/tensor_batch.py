@@ -1,6 +1,7 @@
 """Boils a batch of tensor records down to what the incident rules need."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from finitewatch.stages.incidents.bursts import Kind, Sighting
+from finitewatch.stages.incidents.expected import is_expected, without_expected_buffers
 from finitewatch.stages.incidents.ranks import Site
 from finitewatch.wire import tensor_records as wire
 from finitewatch.wire.tensor_records import KINDS, Record, Role
@@ -63,7 +65,8 @@ class TensorBatch:
     blind_spots: list[str] = field(default_factory=list)
 
 
-def digest(table: pa.Table) -> TensorBatch:
+def digest(table: pa.Table, expected: Sequence[str] = ()) -> TensorBatch:
+    """What the patterns in `expected` cover is in the totals, and is no sighting or damage."""
     given = [name for name in table.column_names if name in _DTYPES]
     frame = pl.DataFrame(pa.table([table[name] for name in given], names=given)).select(
         (pl.col(name) if name in given else pl.lit(None)).cast(dtype).alias(name)
@@ -74,9 +77,10 @@ def digest(table: pa.Table) -> TensorBatch:
     if (steps := parts.get((Record.STEP.value,))) is not None:
         batch.steps = _steps(steps.sort("turn"))
     if frame["fault_turn"].count():
-        batch.faults = _faults(frame.drop_nulls(["fault_turn", "fault_step", "turn", "step"]))
+        faulty = frame.drop_nulls(["fault_turn", "fault_step", "turn", "step"])
+        batch.faults = _faults(without_expected_buffers(faulty, expected) if expected else faulty)
     if (observed := parts.get((Record.OBSERVED.value,))) is not None:
-        _add_observed(batch, observed.with_columns(pl.col(KINDS).fill_null(0)))
+        _add_observed(batch, observed.with_columns(pl.col(KINDS).fill_null(0)), expected)
     if (notes := parts.get((Record.BLIND_SPOT.value,))) is not None:
         batch.blind_spots = notes["note"].head(_MAX_ITEMS).to_list()
     if observed is not None or (Record.TENSOR.value,) in parts:
@@ -128,7 +132,7 @@ def _faults(rows: pl.DataFrame) -> list[Fault]:
     ]
 
 
-def _add_observed(batch: TensorBatch, rows: pl.DataFrame) -> None:
+def _add_observed(batch: TensorBatch, rows: pl.DataFrame, expected: Sequence[str]) -> None:
     name = pl.col("module")
     sizes = rows.group_by(name, maintain_order=True).len().head(_MAX_ITEMS)
     batch.groups = {f"tensor:{module}": size for module, size in sizes.rows()}
@@ -155,6 +159,9 @@ def _add_observed(batch: TensorBatch, rows: pl.DataFrame) -> None:
         .sort("step", nulls_last=True, maintain_order=True)
         .unique(["module", "kind"], keep="first", maintain_order=True)
     )
+    if expected:
+        names = [each for each in firsts["module"] if is_expected(each, expected)]
+        firsts = firsts.filter(~name.is_in(names))
     batch.sightings = [
         Sighting(
             Kind(row["kind"]),

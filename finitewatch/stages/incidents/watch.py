@@ -105,7 +105,7 @@ class Watch:
             return
         if incident := self.incident_of(episode):
             is_first = incident.firsts[episode.place.rank or 0][2] == key
-            if is_first or not episode.is_over or episode.damaged:
+            if is_first or not episode.is_over or (episode.damaged and episode.first_damage):
                 return
             incident.members.discard(key)
         del self.episodes[key]
