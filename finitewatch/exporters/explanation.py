@@ -50,17 +50,19 @@ def _tensor(site: Json) -> str:
 
 def details(incident: Json) -> Iterator[tuple[str, str]]:
     origin = incident["origin"]
-    machine = ", ".join(filter(None, (origin["node"], origin["gpu_uuid"])))
+    node = None if origin["rank"] is None else origin["node"]  # or `who` has named it
+    machine = ", ".join(filter(None, (node, origin["gpu_uuid"])))
     counting = " (counted from 0)" if origin["step_source"] == "inferred" else ""
     when = "" if origin["step"] is None else f", step {origin['step']}{counting}"
     attempt = f", attempt {incident['attempt']}" if incident["attempt"] else ""
-    yield "Began", f"{who(origin)} ({machine}){when}{attempt}; first seen {incident['first_seen']}"
+    yield "Began", f"{who(origin)}{machine and f' ({machine})'}{when}{attempt}"
     if origin["tensor"] or origin["module"]:
         model = f", in {origin['model']}" if origin["model"] and origin["module"] else ""
         yield "Began", _tensor(origin) + model
     if origin["op"]:
         line = f" at {origin['file']}:{origin['line']}" if origin["file"] else ""
         yield "Began", f"{origin['op']}{line}"
+    yield "First seen", incident["first_seen"]
     for doubt in origin["doubts"]:
         yield "Uncertain", _DOUBTS.get(doubt, doubt)
     for site in incident["candidates"][:_RANKS_NAMED]:

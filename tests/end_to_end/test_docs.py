@@ -54,7 +54,7 @@ def test_the_manual_lists_exactly_the_series_that_are_exported():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         prose = re.sub(r"(?s)```.*?```", "", page.read_text())
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / file if file else page

@@ -21,14 +21,14 @@ ALERTS = [rule for group in RULES["groups"] for rule in group["rules"] if "alert
 def test_one_bad_rank_pages_once_and_healthy_jobs_page_nobody(
     serve, monitoring, training, captures, forks
 ):
-    daemon = serve(config=f"packs: ['{captures}/amd/panels/gfx90a']")
-    monitoring.start_alertmanager().start_prometheus(daemon)
+    daemon = serve(config=f"packs: ['{captures}/amd/panels/gfx942']")
+    monitoring.start_alertmanager().start_prometheus(daemon, scrape="3s")
     scripts = json.loads((training / "truth.json").read_text())["scripts"]
     for name in (name for name, truth in scripts.items() if truth["healthy"]):
         environ = {"FINITEWATCH_ENDPOINT": daemon.endpoint, "FINITEWATCH_JOB_ID": name}
         assert forks.run(training / name, **environ).returncode == 0
     options = "--to", daemon.endpoint, "--job-id"
-    assert finitewatch("send", *options, "amd", captures / "amd" / "mixbench_mi200").returncode == 0
+    assert finitewatch("send", *options, "amd", captures / "amd" / "vcopy_mi300x").returncode == 0
     command = sys.executable, training / "ddp_one_bad_rank.py"
     assert finitewatch("run", *options, "4711", "--", *command).returncode == 0
 

@@ -20,7 +20,7 @@ from tests.rig.waiting import eventually
 SERVICES = Path(__file__).parents[2] / "services"
 IN_REAL_TIME = bool(os.environ.get("ALERTS_IN_REAL_TIME"))
 _SHORTER = {
-    r"(?<=interval: )\d+s": "500ms",
+    r"(?<=interval: )(?<!scrape_interval: )\d+s": "500ms",
     r"(?<=\[)5m(?=\])|(?<=offset )5m": "10s",
     r"5 \* 60": "10",
     r"(?<=offset )30s|(?<=group_wait: )30s": "5s",
@@ -53,8 +53,10 @@ class Monitoring:
         )
         return self
 
-    def start_prometheus(self, daemon):
+    def start_prometheus(self, daemon, scrape="1s"):
+        """A scrape that takes longer than its interval fails."""
         addresses = {
+            "scrape_interval: 15s": f"scrape_interval: {'15s' if IN_REAL_TIME else scrape}",
             "127.0.0.1:19411": daemon.url.removeprefix("http://"),
             '"127.0.0.1:9093"': json.dumps(self._alertmanager) if self._alertmanager else "",
         }

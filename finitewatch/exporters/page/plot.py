@@ -10,10 +10,12 @@ def plot_of(report: Json) -> Json:
     kernels = sorted(report["kernels"], key=captions.total_seconds, reverse=True)
     drawn = [k for k in kernels if not all(point["excluded"] for point in k["levels"].values())]
     ceilings, total = report["ceilings"], sum(map(captions.total_seconds, kernels))
-    roof = "No roof is known for this machine; `finitewatch ceilings` measures one."
+    roof = "No roof is known for this machine; “finitewatch ceilings” measures one."
     if ceilings:
         roof = f"Roof: {ceilings['origin'] or 'as declared'}."
     notes = [captions.provenance(report), roof, captions.coverage(report)]
+    if any(point["above_roof"] for kernel in drawn for point in kernel["levels"].values()):
+        notes.append("A point with a red edge is above its roof.")
     if len(drawn) > _MAX_KERNELS:
         notes.append(f"Only the {_MAX_KERNELS} kernels with the most time are drawn.")
     return {
@@ -39,11 +41,11 @@ def _kernel(kernel: Json, total_seconds: float) -> Json:
     share = captions.total_seconds(kernel) / total_seconds if total_seconds else 0.0
     return {
         "name": captions.shorten(kernel["kernel"], _NAME_CHARS),
-        "short": captions.shorten(kernel["kernel"], 44),
+        "short": captions.shorten(kernel["kernel"], 38),
         "rate": kernel["flop_rate"],
         "share": share if share <= 1 else 0.0,  # a sum can overflow
         "facts": ", ".join(filter(None, facts)),
-        "above": any(point["above_roof"] for point in points.values()),
+        "above": [level for level, point in points.items() if point["above_roof"]],
         "intensity": {level: point["intensity"] for level, point in points.items()},
     }
 

@@ -1,7 +1,9 @@
 // Draws a job's roofline. A job's text only ever goes into text nodes.
 
 const PAUSE_MS = 5000;
-const FRAME = { left: 84, right: 690, top: 12, bottom: 396 };
+const WIDTH = 820;
+const LABEL_WIDTH = 150;
+const FRAME = { left: 84, right: WIDTH, top: 12, bottom: 396 };
 const LISTED = 14;
 const LABEL_HEIGHT = 14;
 const PREFIXES = ["", "k", "M", "G", "T", "P", "E"];
@@ -100,7 +102,7 @@ function peakLabels({ peaks }, { y }) {
     .filter(([, peak]) => y.low <= peak && peak <= y.high)
     .map(([name, peak]) => {
       lowest = Math.max(lowest + LABEL_HEIGHT, y.at(peak) + 4);
-      return shape("text", { x: FRAME.right + 6, y: lowest }, `${name} ${scaled(10 ** peak, "F/s")}`);
+      return shape("text", { x: FRAME.right + 6, y: lowest }, `${name} ${scaled(10 ** peak, "FLOP/s")}`);
     });
 }
 
@@ -115,11 +117,11 @@ function choosable(element, kernel) {
 function dots({ points }, { x, y }) {
   // Levels often move the same bytes, so each is small enough to show inside the one before.
   const levels = Object.keys(data.levels);
-  const radius = (point) => (4 + 8 * Math.sqrt(point.kernel.share)) * (1 - 0.2 * levels.indexOf(point.level));
+  const radius = (point) => (4.5 + 8 * Math.sqrt(point.kernel.share)) * 0.7 ** levels.indexOf(point.level);
   return points
     .toSorted((a, b) => radius(b) - radius(a))
     .map((point) => {
-      const marks = `dot ${point.level}${point.kernel.above ? " above" : ""}${isFound(point.kernel) ? "" : " dimmed"}`;
+      const marks = `dot ${point.level}${point.kernel.above.includes(point.level) ? " above" : ""}${isFound(point.kernel) ? "" : " dimmed"}`;
       return choosable(shape("circle", { class: marks, cx: x.at(point.x), cy: y.at(point.y), r: radius(point) }), point.kernel);
     });
 }
@@ -134,7 +136,7 @@ function choose(name) {
     html("code", {}, kernel.name),
     html("br", {}),
     `${scaled(kernel.rate, "FLOP/s")}; ${kernel.facts}. FLOP/byte: ${intensities.join(", ")}.`,
-    html("span", { class: "caution" }, kernel.above ? " It is above the roof: its counts or the roof are wrong, or a cache served it." : ""),
+    html("span", { class: "caution" }, kernel.above.length ? " It is above its roof." : ""),
   );
 }
 
@@ -150,8 +152,9 @@ function levelSwitch([level, name]) {
 }
 
 function draw() {
-  const { left, right, top, bottom } = FRAME;
   const now = scene();
+  FRAME.right = WIDTH - (now.peaks.length ? LABEL_WIDTH : 20);
+  const { left, right, top, bottom } = FRAME;
   const range = view.zoom ?? extent(now);
   const frame = { x: left, y: top, width: right - left, height: bottom - top };
   axes = { x: axis(range.x, left, right), y: axis(range.y, bottom, top) };
@@ -162,7 +165,7 @@ function draw() {
     ...peakLabels(now, axes),
     shape("g", { "clip-path": "url(#frame)" }, ...roofs(now, axes), ...dots(now, axes)),
   );
-  const item = (kernel) => html("li", { tabindex: 0 }, html("code", {}, kernel.short), html("span", {}, `${Math.round(100 * kernel.share)}%`));
+  const item = (kernel) => html("li", { tabindex: 0 }, html("code", {}, kernel.short), html("span", {}, kernel.share < 0.01 ? "<1%" : `${Math.round(100 * kernel.share)}%`));
   part("kernels").replaceChildren(...data.kernels.filter(isFound).slice(0, LISTED).map((kernel) => choosable(item(kernel), kernel)));
   part("reset").hidden = !view.zoom;
   choose(view.chosen);

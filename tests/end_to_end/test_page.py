@@ -1,0 +1,141 @@
+"""The daemon's page, in headless Chromium."""
+
+import math
+from urllib.parse import quote
+
+import pytest
+from selenium.webdriver import ActionChains
+
+from finitewatch import Client
+from finitewatch.client.client import OwnClient
+from tests.rig.browser import open_browser
+from tests.rig.training import steps
+from tests.rig.waiting import eventually
+
+MARKUP = """</script><img src=x onerror="document.title='run'">{{ 7*7 }}&amp;"""
+CEILINGS = {"bandwidth": {"dram": 1e12, "l2": 4e12}, "compute": {"fp32": 2e13}}
+
+
+@pytest.fixture(scope="module")
+def chromium(program, tmp_path_factory):
+    with open_browser(program, tmp_path_factory.mktemp("chromium")) as browser:
+        yield browser
+
+
+@pytest.fixture
+def browser(chromium):
+    yield chromium
+    complaints = [entry for entry in chromium.get_log("browser") if entry["source"] != "network"]
+    chromium.get("about:blank")
+    assert complaints == []
+
+
+def texts(browser, selector, what="innerText"):
+    """In one go, since the page replaces its parts."""
+    script = "return [...document.querySelectorAll(arguments[0])].map(e => e[arguments[1]])"
+    return browser.execute_script(script, selector, what)
+
+
+def find(browser, selector):
+    return browser.find_element("css selector", selector)
+
+
+def test_jobs_appear_by_themselves_gravest_first_and_an_outage_shows(serve, browser):
+    daemon = serve()
+    browser.get(daemon.url)
+    assert "No job has sent anything" in texts(browser, "#jobs")[0]
+    for job_id, nans in (("few", 2), ("burst", 20), *((f"fine-{n}", 0) for n in range(198))):
+        with Client(daemon.endpoint, job_id=job_id) as client:
+            client.send({"kernel": "k", "x": [1.0, *[math.nan] * nans]})
+    eventually(lambda: texts(browser, "#tally .badge") == ["1 critical", "1 warning", "198 ok"])
+    assert texts(browser, "#jobs a")[:3] == ["burst", "few", "fine-197"]
+    assert browser.title == "(1 critical) finitewatch"
+    find(browser, "[name=find]").send_keys("FEW")
+    eventually(lambda: texts(browser, "#jobs a") == ["few"])
+    daemon.stop()
+    eventually(find(browser, "#offline").is_displayed)
+    daemon.start()
+    eventually(lambda: not find(browser, "#offline").is_displayed())
+
+
+@pytest.mark.parametrize("job_id", [MARKUP, "..", "a/b?c=%41#d+ é"])
+def test_names_stay_text_and_nothing_comes_from_elsewhere(daemon, browser, job_id):
+    with Client(daemon.endpoint, job_id=job_id, node=MARKUP, gpu_model=MARKUP) as client:
+        work = {"duration_ns": 1000, "flops": 1e6, "dram_bytes": 1e5}
+        client.send({"kernel": MARKUP, MARKUP: [math.nan] * 12} | work)
+    daemon.jobs()
+    browser.get(f"{daemon.url}/?find={quote(job_id)}")
+    assert texts(browser, "#jobs a", "title") == [job_id]
+    browser.get(texts(browser, "#jobs a", "href")[0])
+    assert texts(browser, "h1") == [f"Jobs / {job_id}"]
+    assert "<img src=x" in texts(browser, ".sentence")[0]
+    kernel, _, *verdict = texts(browser, "#invalid td")
+    assert (kernel, verdict) == (MARKUP, ["NaN", "input", "12"])
+    eventually(lambda: texts(browser, ".dot"))
+    ActionChains(browser).move_to_element(find(browser, ".dot")).perform()
+    assert texts(browser, "[data-part=detail] code") == [MARKUP]
+    assert texts(browser, "main img") == []
+    loaded = browser.execute_script("return performance.getEntriesByType('resource')")
+    assert {each["name"].startswith(f"{daemon.url}/") for each in loaded} == {True}
+
+
+def test_the_roofline_is_drawn_to_scale_and_can_be_zoomed_and_filtered(daemon, browser):
+    with Client(daemon.endpoint, job_id="roofline", ceilings=CEILINGS) as client:
+        columns = {"duration_ns": 1000, "dram_bytes": 1e5, "l2_bytes": 2e5, "precision": "fp32"}
+        flops = {"low": 1e4, "middle": 1e5, "high": 1e6, "broken": math.inf}
+        client.send({"kernel": list(flops), "flops": list(flops.values())} | columns)
+    daemon.jobs()
+    browser.get(f"{daemon.url}/?job=roofline")
+    eventually(lambda: len(texts(browser, ".dot")) == 6)
+
+    def positions():
+        script = "return [...document.querySelectorAll('.dot.dram')].map(e => e.getBBox())"
+        return sorted(box["x"] for box in browser.execute_script(script))
+
+    low, middle, high = positions()
+    assert middle - low == pytest.approx(high - middle, abs=0.01) != 0
+    assert len(texts(browser, ".roof")) == 3
+    assert "broken: flops was +Inf in every launch" in texts(browser, "[data-part=notes]")[0]
+    find(browser, "[value=l2]").click()
+    assert (len(texts(browser, ".dot")), len(texts(browser, ".roof"))) == (3, 2)
+    find(browser, "[data-part=find]").send_keys("hig")
+    assert (texts(browser, ".plot li code"), len(texts(browser, ".dimmed"))) == (["high"], 2)
+    before = positions()
+    drag = ActionChains(browser).scroll_to_element(find(browser, "[data-part=notes]"))
+    drag.click_and_hold(find(browser, "svg")).move_by_offset(120, -80).release().perform()
+    assert positions()[1] - positions()[0] > 3 * (before[1] - before[0])
+    find(browser, "[data-part=reset]").click()
+    assert positions() == before
+
+
+def test_the_map_follows_a_fault_as_it_happens_and_outlives_its_job(serve, browser):
+    daemon = serve(config="jobs: {expire_after_seconds: 1}")
+    courses = [steps(6, 3, role="received"), steps(6, 3)]
+    clients = [OwnClient(daemon.endpoint, job_id="7", rank=rank) for rank in (0, 1)]
+
+    def report(first, last):
+        for client, course in zip(clients, courses, strict=True):
+            client.send_tensor_records([row for batch in course[first:last] for row in batch])
+            assert client.flush(30)
+        daemon.jobs()
+
+    def cells():
+        return [name.removeprefix("cell ") for name in texts(browser, "td.cell", "className")]
+
+    report(0, 2)
+    browser.get(f"{daemon.url}/?job=7")
+    assert (texts(browser, ".sentence"), cells()) == (["No incident."], ["clean"] * 4)
+    report(2, 6)
+    expected = [
+        c for own in ("received", "origin") for c in [*["clean"] * 3, own, *["invalid"] * 2]
+    ]
+    eventually(lambda: cells() == expected)
+    assert texts(browser, ".sentence")[0].startswith("On rank 1 at step 3")
+    for client in clients:
+        client.close()
+    eventually(lambda: not daemon.jobs())
+    daemon.report("7")  # which waits for a commit
+    browser.refresh()
+    assert "from history" in texts(browser, "#head")[0]
+    assert (texts(browser, ".sentence")[0][:19], cells()) == ("On rank 1 at step 3", expected)
+    assert daemon.get("/?job=8")[0] == 404

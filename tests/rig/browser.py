@@ -1,0 +1,26 @@
+import os
+
+from selenium import webdriver
+
+
+def open_browser(program, folder):
+    options = webdriver.ChromeOptions()
+    options.binary_location = program("chromium")
+    for flag in (
+        "headless",
+        "disable-gpu",
+        "disable-quic",
+        "disable-background-networking",
+        "disable-component-update",
+        "disable-dev-shm-usage",
+        "disable-sync",
+        "no-first-run",
+        "no-proxy-server",
+        "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # as on an offline cluster
+        "window-size=1300,1000",
+        f"user-data-dir={folder}",
+        *(["no-sandbox"] if os.geteuid() == 0 else []),
+    ):
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    return webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver")))
