@@ -44,6 +44,8 @@ def _stretches(episode: Episode) -> list[Stretch]:
     stretches = [Stretch(first, last, "skipped" if is_skip else "invalid")]
     if episode.first_damage and isinstance(step := episode.first_damage["step"], int):
         stretches.append(Stretch(max(step, first + 1), last, "damaged"))
+    elif episode.damaged:  # by an earlier fault
+        stretches.append(Stretch(first, last, "damaged"))
     if episode.is_received and not is_skip:
         stretches.append(Stretch(first, first, "received"))
     return stretches
