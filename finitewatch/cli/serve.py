@@ -15,8 +15,8 @@ from finitewatch.cli import daemon_options as options
 from finitewatch.cli.terminal import Exit, fail
 
 if TYPE_CHECKING:
-    from finitewatch.daemon.daemon import Daemon
     from finitewatch.daemon.logs import DaemonLog
+    from finitewatch.daemon.service import Service
     from finitewatch.daemon.settings import Settings
 
 _log = logging.getLogger("finitewatch")
@@ -56,17 +56,17 @@ def serve(
         fail(error)
     daemon.health.suppressed_lines = lambda: log.suppressed
     with daemon:
-        folder, board = settings.config.data_dir, daemon.board
-        _log.info(
-            "taking records on %s, serving %s, data in %s", daemon.endpoint, daemon.url, folder
-        )
+        status = daemon.status
+        _log.info("%s", daemon.doing)
         while not (stop.is_set() or daemon.failed.is_set()):
             if hang_up.is_set():
                 hang_up.clear()
                 notifier.reloading()
                 _reload(daemon, partial(load_settings, config, flags), log)
             notifier.report(
-                is_replaying=board.is_replaying, fault=board.why_not_ready, alive_at=daemon.alive_at
+                is_replaying=status.is_replaying,
+                fault=status.why_not_ready,
+                alive_at=daemon.alive_at,
             )
             time.sleep(0.1)
         notifier.stopping()
@@ -75,7 +75,7 @@ def serve(
         raise typer.Exit(Exit.FAILED)
 
 
-def _reload(daemon: "Daemon", load: Callable[[], "Settings"], log: "DaemonLog") -> None:
+def _reload(daemon: "Service", load: Callable[[], "Settings"], log: "DaemonLog") -> None:
     from finitewatch.settings.yaml_file import SettingsError
 
     try:

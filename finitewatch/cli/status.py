@@ -11,7 +11,10 @@ _HEADERS = ("job_id", "severity", "state", "step", "summary")
 
 def status(url: Url = DEFAULT_URL, form: FormatOption = Format.TABLE) -> None:
     """List the jobs, the gravest first."""
-    jobs = sorted(fetch(url)["jobs"], key=gravity)
+    answer = fetch(url)
+    jobs = sorted(answer["jobs"], key=gravity)
+    if not answer.get("complete", True):
+        say("warning: some of the cluster's partitions did not answer, so their jobs are missing")
     if form is Format.JSON:
         print_json({"jobs": jobs})
     elif jobs or form is Format.CSV:

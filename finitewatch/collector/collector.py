@@ -12,7 +12,13 @@ from finitewatch.collector.admission import Admission, admit
 from finitewatch.collector.backlog import Backlog, Message
 from finitewatch.collector.batch_checks import BatchChecker
 from finitewatch.collector.gate import Gate
-from finitewatch.journal.entry import Entry, EntryKind, JournalError, JournalWriter
+from finitewatch.journal.entry import (
+    Entry,
+    EntryKind,
+    JournalError,
+    JournalWriter,
+    PartlyWrittenError,
+)
 from finitewatch.wire.fields import FieldError
 from finitewatch.wire.limits import MAX_BATCH_BYTES, MAX_JSON_BYTES
 from finitewatch.wire.source import decode_source
@@ -60,8 +66,11 @@ class Collector:
             entries = [admission.entry for _, admission in group]
             if not entries and abs(now_ns - written_ns) < _TICK_NS:
                 continue
-            if not self._append(entries or [Entry(EntryKind.TICK, now_ns)], stop):
-                return
+            try:
+                if not self._append(entries or [Entry(EntryKind.TICK, now_ns)], stop):
+                    return
+            except PartlyWrittenError as error:  # their senders will resend them
+                group = [each for index, each in enumerate(group) if index not in error.failed]
             written_ns = now_ns
             self._backlog.written(self._journal.end, time.monotonic())
             for peer, admission in group:
@@ -102,6 +111,8 @@ class Collector:
         while not (failed and stop.is_set()):
             try:
                 self._journal.append(entries)
+            except PartlyWrittenError:
+                raise
             except JournalError as error:
                 if not failed:
                     _log.error("%s; acknowledging nothing until that clears", error)

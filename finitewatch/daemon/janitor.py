@@ -18,7 +18,11 @@ _SHARE_OF_DISK = 0.7  # the journal, and the room that a commit needs, are besid
 
 
 class Janitor:
-    def __init__(self, store: Store, board: Board, config: Callable[[], HistoryConfig]) -> None:
+    def __init__(
+        self, store: Store, board: Board, config: Callable[[], HistoryConfig], sharers: int = 1
+    ) -> None:
+        """`sharers` is how many stores have the file system between them."""
+        self._share = _SHARE_OF_DISK / sharers
         self._store, self._board, self._config = store, board, config
         self._compactor = Compactor(store)
 
@@ -39,7 +43,7 @@ class Janitor:
 
     def _tidy(self, config: HistoryConfig, stop: threading.Event) -> None:
         store, disk = self._store, os.statvfs(self._store.folder)
-        room = int(disk.f_blocks * disk.f_frsize * _SHARE_OF_DISK) or config.max_bytes
+        room = int(disk.f_blocks * disk.f_frsize * self._share) or config.max_bytes
         retention = config.retention(min(config.max_bytes, room))
         if gone := [
             file for file in store.manifest.files if not (store.folder / file.path).exists()

@@ -24,6 +24,7 @@ class Settings:
     keys: ServerKeys | None = None
     token: str | None = field(default=None, repr=False)
     tls: ssl.SSLContext | None = None
+    sharers: int = 1  # partitions that have the data folder's file system between them
 
     @property
     def policy(self) -> Policy:

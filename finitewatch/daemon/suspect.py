@@ -20,19 +20,19 @@ class Suspect:
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
         found = os.pread(self._descriptor, _MARK.size, 0).ljust(_MARK.size, b"\0")
-        magic, self.start, self.end, deaths = _MARK.unpack(found)
-        if magic != _MAGIC:
-            self.start = self.end = 0
+        magic, start, end, deaths = _MARK.unpack(found)
+        self.start: int = start if magic == _MAGIC else 0
+        self.end: int = end if magic == _MAGIC else 0
         self._deaths = deaths + 1
         self._current = (0, 0, 0)
 
-    def allowance(self, position: int, usual: int) -> int:
-        """How many bytes of entries to take at once. It is always at least one entry."""
+    def limit(self, position: int) -> int | None:
+        """Where the entries that are taken at once must begin before."""
         if position >= self.end:
-            return usual
+            return None
         if position < self.start:
-            return min(usual, self.start - position)
-        return 1 if self._deaths >= _DEATHS_TO_SPLIT else min(usual, self.end - position)
+            return self.start
+        return position + 1 if self._deaths >= _DEATHS_TO_SPLIT else self.end
 
     def wants_commit(self, position: int) -> bool:
         is_split = self._deaths >= _DEATHS_TO_SPLIT and self.start < position <= self.end

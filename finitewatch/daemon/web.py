@@ -2,15 +2,13 @@
 
 import socket
 import ssl
+from collections import Counter
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from finitewatch.daemon.settings import Settings
-from finitewatch.exporters.board import Board
-from finitewatch.exporters.health import Health
-from finitewatch.exporters.http import make_app
 from finitewatch.exporters.token import RequireToken
-from finitewatch.roofline.painter import Painter
 from finitewatch.wire.endpoints import join_address
 
 _MAX_CONNECTIONS = 256
@@ -18,19 +16,13 @@ _MAX_CONNECTIONS = 256
 
 class Web:
     def __init__(
-        self,
-        listener: socket.socket,
-        settings: Settings,
-        board: Board,
-        health: Health,
-        painter: Painter,
+        self, listener: socket.socket, settings: Settings, app: ASGIApp, denials: Counter[str]
     ) -> None:
         self.settings, self._listener = settings, listener
         scheme = "https" if settings.tls else "http"
         self.url = f"{scheme}://{join_address(*listener.getsockname()[:2])}"
-        app = make_app(board, health, painter, lambda: self.settings.config.history.query_seconds)
         config = uvicorn.Config(
-            RequireToken(app, lambda: self.settings.token, health.denials),
+            RequireToken(app, lambda: self.settings.token, denials),
             log_config=None,
             log_level="warning",
             access_log=False,

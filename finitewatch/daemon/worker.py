@@ -12,8 +12,7 @@ from finitewatch.daemon.suspect import Suspect
 from finitewatch.exporters.board import Board
 from finitewatch.history.archive import Archive
 from finitewatch.history.store import Store
-from finitewatch.journal.entry import EntryKind
-from finitewatch.journal.files import FileJournal
+from finitewatch.journal.entry import EntryKind, JournalReader
 from finitewatch.stages.notices import Notice
 from finitewatch.stages.pipeline import Pipeline
 from finitewatch.stages.state import State
@@ -34,7 +33,7 @@ class _AbandonedError(BaseException):
 class Worker:
     def __init__(
         self,
-        journal: FileJournal,
+        journal: JournalReader,
         store: Store,
         suspect: Suspect,
         settings: Settings,
@@ -66,8 +65,8 @@ class Worker:
                 self._step()
             self._commit()
 
-    def stop(self, deadline: float) -> None:
-        self._deadline = deadline
+    def stop(self, drain_seconds: float) -> None:
+        self._deadline = time.monotonic() + drain_seconds
         self._stop.set()
 
     def _new_pipeline(self, state: State) -> Pipeline:
@@ -87,7 +86,7 @@ class Worker:
     def _step(self) -> bool:
         """Whether it left behind some of what was there when it began."""
         self.alive_at, end, start = time.monotonic(), self._journal.end, self._position
-        entries, behind = self._journal.read(start, self._suspect.allowance(start, _ROUND_BYTES))
+        entries, behind = self._journal.read(start, _ROUND_BYTES, self._suspect.limit(start))
         if not entries:
             return False
         is_convicted = self._suspect.is_convicted(start, behind)
@@ -145,7 +144,7 @@ class Worker:
     def _commit_is_due(self) -> bool:
         waited, config = time.monotonic() - self._tried_at, self._applied.config.journal
         committed = self._store.manifest.position
-        uncommitted = self._position - committed
+        uncommitted = self._journal.bytes_between(committed, self._position)
         if self.board.commit_fault or (self._journal.fault and uncommitted):
             return waited >= _RETRY_SECONDS  # a commit lets the journal free its space
         if committed < self.board.asked_position <= self._position:

@@ -2,25 +2,13 @@
 
 import threading
 from collections import Counter
-from typing import Protocol
 
+from finitewatch.journal.entry import JournalReader
 from finitewatch.stages.state import Snapshot
 
 
-class JournalStatus(Protocol):
-    end: int
-    fault: str | None
-    torn_bytes: int
-
-    @property
-    def size_bytes(self) -> int: ...
-
-    @property
-    def free_bytes(self) -> int: ...
-
-
 class Board:
-    def __init__(self, journal: JournalStatus, snapshot: Snapshot, position: int) -> None:
+    def __init__(self, journal: JournalReader, snapshot: Snapshot, position: int) -> None:
         self.journal = journal
         self.write_failures = Counter({"commit": 0, "compaction": 0, "roofline": 0})
         self.commit_fault: str | None = None
@@ -59,14 +47,14 @@ class Board:
 
     def caught_up(self, timeout_seconds: float) -> Snapshot:
         """A snapshot with all that has been acknowledged so far, if one comes in time."""
-        end = self.journal.end
+        end = self.journal.latest()
         with self._changed:
             self._changed.wait_for(lambda: self.position >= end, timeout_seconds)
             return self.snapshot
 
     def ask_for_commit(self, timeout_seconds: float) -> bool:
         """Whether history has all that has been acknowledged so far."""
-        end = self.journal.end
+        end = self.journal.latest()
         with self._changed:
             self.asked_position = max(self.asked_position, end)
             self._changed.wait_for(

@@ -1,6 +1,7 @@
 """The jobs and their incidents, as the API lists them."""
 
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 from finitewatch.history.revisions import tensor_totals
@@ -13,12 +14,20 @@ from finitewatch.stages.totals import merge_rows
 _KEYS = ["metric", "kind", "cause"]
 
 
+@dataclass(frozen=True, slots=True)
+class Listing:
+    jobs: list[dict[str, Any]]
+    fault: str | None
+    is_complete: bool = True  # in a cluster, some jobs' worker may not answer
+
+
 def list_jobs(snapshot: Snapshot) -> list[dict[str, Any]]:
     """Newest first."""
     invalid = defaultdict(list)
     rows = merge_rows(snapshot.tables["invalid"].select(JOB, *_KEYS, FIRST, "count"), [JOB, *_KEYS])
     for row in rows.sort(FIRST, *_KEYS).drop(FIRST).iter_rows(named=True):
         invalid[row.pop(JOB)].append(row)
+    in_tensors = dict(snapshot.tables["tensors"].select(JOB, "count").group_by(JOB).sum().rows())
     return [
         {
             "job_id": job_id,
@@ -35,6 +44,7 @@ def list_jobs(snapshot: Snapshot) -> list[dict[str, Any]]:
             "dropped_records": job.dropped_records,
             "refused_records": job.refused_records,
             "invalid_values": invalid[job_id],
+            "invalid_elements": int(in_tensors.get(job_id, 0)),
         }
         for job_id, job in reversed(list(snapshot.jobs.items()))
     ]

@@ -2,21 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from importlib.metadata import version
 
 import polars as pl
-from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from finitewatch.exporters.board import Board
 from finitewatch.exporters.families import Rows, counter, gauge
 from finitewatch.exporters.finding_series import incident_series, training_series
-from finitewatch.exporters.health import Health
+from finitewatch.exporters.health import storage_series
 from finitewatch.exporters.job_series import job_series
 from finitewatch.exporters.labels import KERNEL_CHARS, label
 from finitewatch.exporters.metric_gauges import metric_gauges
 from finitewatch.exporters.roofline_series import roofline_series
+from finitewatch.history.store import Store
 from finitewatch.stages.jobs import Liveness
 from finitewatch.stages.names import JOB, NODE
 from finitewatch.stages.recent import SCHEMAS
@@ -27,17 +26,9 @@ from finitewatch.wire.messages import Reason
 OUTCOMES = ("processed", "refused", "dropped", "set_aside", "lost")
 
 
-def make_registry(board: Board, health: Health) -> CollectorRegistry:
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Exporter(board, health))
-    ProcessCollector(registry=registry)
-    return registry
-
-
-class _Exporter(Collector):
-    def __init__(self, board: Board, health: Health) -> None:
-        self._board, self._health = board, health
-        self._version = version("finitewatch")
+class Exporter(Collector):
+    def __init__(self, board: Board, store: Store) -> None:
+        self._board, self._store = board, store
 
     def collect(self) -> Iterator[Metric]:
         snapshot = self._board.snapshot
@@ -79,9 +70,8 @@ class _Exporter(Collector):
             [],
             [[gauges.omitted]],
         )
-        yield gauge("build_info", "The daemon's version.", ["version"], [[self._version, 1]])
         yield from _ledger(snapshot)
-        yield from self._health.series(self._board)
+        yield from storage_series(self._board, self._store.manifest)
 
 
 def _labelled(table: pl.DataFrame, *columns: str) -> Rows:

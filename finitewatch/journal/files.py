@@ -72,8 +72,15 @@ class FileJournal:
         with self._changed:
             self._changed.wait_for(lambda: self.end > position, timeout_seconds)
 
-    def read(self, position: int, max_bytes: int) -> tuple[list[Entry], int]:
-        """Some entries from `position` on, and the position behind them."""
+    def latest(self) -> int:
+        return self.end
+
+    def bytes_between(self, start: int, end: int) -> int:
+        return end - start
+
+    def read(
+        self, position: int, max_bytes: int, until: int | None = None
+    ) -> tuple[list[Entry], int]:
         with self._changed:
             starts, end = list(self._starts), self.end
         if position >= end:
@@ -86,7 +93,7 @@ class FileJournal:
         entries: list[Entry] = []
         offset = position - start
         with self._path(start).open("rb") as file:
-            while start + offset < min(limit, position + max_bytes):
+            while start + offset < min(limit, position + max_bytes, until or limit):
                 cut_short = [Entry(EntryKind.DAMAGED, 0)], limit - start
                 found, offset = codec.read_entry(file, offset, limit - start) or cut_short
                 entries += found

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
-from prometheus_client import generate_latest
+from prometheus_client import CollectorRegistry, generate_latest
 
 from finitewatch.client.tables import to_table
 from finitewatch.collector.admission import admit
@@ -14,7 +14,7 @@ from finitewatch.daemon.state_file import encode_state, read_state
 from finitewatch.exporters.board import Board
 from finitewatch.exporters.health import Health
 from finitewatch.exporters.job_list import list_incidents
-from finitewatch.exporters.prometheus import make_registry
+from finitewatch.exporters.prometheus import Exporter
 from finitewatch.history.manifest import Manifest
 from finitewatch.journal.entry import Entry, EntryKind
 from finitewatch.packs.catalog import load_catalog
@@ -110,11 +110,14 @@ class Offline(Script):
 
 
 def board_of(snapshot):
-    return Board(
-        SimpleNamespace(end=0, fault=None, torn_bytes=0, size_bytes=0, free_bytes=0), snapshot, 0
-    )
+    sizes = dict.fromkeys(("end", "torn_bytes", "size_bytes", "free_bytes"), 0)
+    journal = SimpleNamespace(fault=None, latest=int, bytes_between=min, **sizes)
+    return Board(journal, snapshot, 0)
 
 
 def scrape(snapshot):
-    health = Health(SimpleNamespace(manifest=Manifest()), Backlog(1))
-    return Samples(generate_latest(make_registry(board_of(snapshot), health)).decode())
+    registry, health = CollectorRegistry(), Health()
+    health.backlog = Backlog(1)
+    registry.register(health)
+    registry.register(Exporter(board_of(snapshot), SimpleNamespace(manifest=Manifest())))
+    return Samples(generate_latest(registry).decode())

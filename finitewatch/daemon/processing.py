@@ -1,0 +1,55 @@
+"""The side of a daemon behind one journal: a worker, a janitor and a writer of rooflines."""
+
+import threading
+import time
+from contextlib import ExitStack, closing
+
+from finitewatch.daemon.crew import Crew
+from finitewatch.daemon.janitor import Janitor
+from finitewatch.daemon.settings import Settings
+from finitewatch.daemon.suspect import Suspect
+from finitewatch.daemon.worker import Worker
+from finitewatch.exporters.roofline_files import RooflineFiles
+from finitewatch.history.store import Store
+from finitewatch.journal.entry import JournalReader
+from finitewatch.roofline.painter import Painter
+
+_ROOFLINE_POLL_SECONDS = 0.5
+
+
+class Processing:
+    def __init__(
+        self,
+        journal: JournalReader,
+        store: Store,
+        settings: Settings,
+        painter: Painter,
+        resources: ExitStack,
+        *,
+        keeps: bool = True,
+    ) -> None:
+        suspect = resources.enter_context(closing(Suspect(store.folder / "working-on")))
+        self.worker = worker = Worker(journal, store, suspect, settings, keeps=keeps)
+        self.board, self._keeps = worker.board, keeps
+        self._janitor = Janitor(
+            store, self.board, lambda: worker.settings.config.history, settings.sharers
+        )
+        self._rooflines = RooflineFiles(
+            store.folder / "rooflines",
+            self.board,
+            painter,
+            time.monotonic,
+            lambda: worker.settings.config.roofline,
+        )
+
+    def join(self, crew: Crew, drain_seconds: float) -> None:
+        crew.add_loop("janitor", self._janitor.run)
+        crew.add("worker", self.worker.run, lambda: self.worker.stop(drain_seconds))
+        crew.add_loop("rooflines", self._write_rooflines)
+
+    def _write_rooflines(self, stop: threading.Event) -> None:
+        is_final, board = False, self.board
+        while not is_final:
+            is_final = stop.wait(_ROOFLINE_POLL_SECONDS)
+            if self._keeps and not (board.is_replaying or board.journal.fault):
+                self._rooflines.write_due(final=is_final)
