@@ -93,6 +93,22 @@ def program():
     return find
 
 
+@pytest.fixture(scope="module")
+def nats(tmp_path_factory, program):
+    from tests.rig.cluster import Nats
+
+    with closing(Nats(tmp_path_factory.mktemp("nats"), program("nats-server"))) as servers:
+        yield servers.start()
+
+
+@pytest.fixture
+def cluster(tmp_path, nats):
+    from tests.rig.cluster import Cluster
+
+    with closing(Cluster(tmp_path, nats)) as members:
+        yield members
+
+
 @pytest.fixture
 def monitoring(tmp_path, program):
     from tests.rig.monitoring import Monitoring

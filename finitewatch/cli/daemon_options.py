@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -39,6 +40,20 @@ Packs = Annotated[
         "--pack",
         metavar="PACK",
         help="A metric pack, or a folder of packs or of AMD's panels. Repeatable.",
+    ),
+]
+
+
+class Role(StrEnum):
+    ALL = "all"
+    COLLECTOR = "collector"
+    WORKER = "worker"
+
+
+RoleOption = Annotated[
+    Role | None,
+    typer.Option(
+        "--role", help="In a cluster: take records in, or work on them.", show_default="all"
     ),
 ]
 Insecure = Annotated[

@@ -46,6 +46,8 @@ def demo(
     )
     if settings.keys:
         fail("the demo's job has no key, so its config may have no access.key_file")
+    if settings.config.journal.backend != "files":
+        fail("the demo is no part of a cluster, so its config may have no journal.backend")
     options.forget_keys()
     log_to_stderr()
     with _open_daemon(settings) as daemon:

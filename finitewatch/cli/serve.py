@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import typer
@@ -29,11 +30,11 @@ def serve(
     data_dir: options.DataDir = None,
     packs: options.Packs = None,
     insecure: options.Insecure = False,
+    role: options.RoleOption = None,
 ) -> None:
     """Run the daemon. It needs no config. SIGHUP reloads the config, packs and keys."""
     stop, hang_up = options.stop_on_signals(), threading.Event()
     signal.signal(signal.SIGHUP, lambda *_: hang_up.set())
-    from finitewatch.daemon.daemon import Daemon
     from finitewatch.daemon.errors import StartError
     from finitewatch.daemon.logs import DaemonLog
     from finitewatch.daemon.settings import load_settings
@@ -45,13 +46,14 @@ def serve(
         "data_dir": data_dir,
         "packs": packs,
         "insecure": insecure,
+        "role": role and role.value,
     }
     log, notifier = DaemonLog(), Notifier(os.environ)
     with log.held_back():
         settings = options.load_settings(config, **flags)
         _adopt(settings, log)
     try:
-        daemon = Daemon(settings)
+        daemon = _open(settings)
     except StartError as error:
         fail(error)
     daemon.health.suppressed_lines = lambda: log.suppressed
@@ -73,6 +75,18 @@ def serve(
         _log.info("stopping")
     if daemon.failed.is_set():
         raise typer.Exit(Exit.FAILED)
+
+
+def _open(settings: "Settings") -> "Service":
+    if settings.config.journal.backend == "files":
+        from finitewatch.daemon.daemon import Daemon
+
+        return Daemon(settings)
+    if not all(map(find_spec, ("nats", "nkeys"))):
+        fail("journal.backend: jetstream needs the `nats` extra; install finitewatch with [nats]")
+    from finitewatch.daemon.member import Member
+
+    return Member(settings)
 
 
 def _reload(daemon: "Service", load: Callable[[], "Settings"], log: "DaemonLog") -> None:

@@ -37,7 +37,8 @@ _REFUSAL_LOG_NS = 60_000_000_000
 class Stages(Protocol):
     """What the collector knows of the other side of the journal."""
 
-    position: int
+    @property
+    def position(self) -> int: ...
 
     def has_room_for(self, job_id: str) -> bool: ...
 

@@ -1,16 +1,15 @@
 """The daemon's settings. services/finitewatch/config.yaml explains each one."""
 
-import ipaddress
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from finitewatch.history.partitions import MAX_PARTITIONS
 from finitewatch.history.tables import Table
 from finitewatch.history.upkeep import Retention
-from finitewatch.settings.yaml_file import SettingsError, Strict, read_yaml
+from finitewatch.settings.yaml_file import Strict
 from finitewatch.stages.incidents.expected import Expected
 from finitewatch.stages.incidents.thresholds import Thresholds
 from finitewatch.stages.policy import Policy
@@ -23,7 +22,7 @@ _THRESHOLDS = _DEFAULTS.thresholds
 _YEAR_SECONDS = 366 * 86_400
 
 
-def _check_http(address: str) -> str:
+def check_http(address: str) -> str:
     found = split_address(address.removeprefix("http://").removesuffix("/"))
     if found is None:
         raise ValueError(f"{address!r} is no address; write HOST:PORT")
@@ -50,9 +49,53 @@ def _default_data_dir() -> Path:
 
 
 class JournalConfig(Strict):
+    backend: Literal["files", "jetstream"] = "files"
     max_bytes: int = Field(4 << 30, ge=1 << 20)
     max_lag_bytes: int = Field(64 << 20, ge=1 << 20)
     checkpoint_seconds: float = Field(60, gt=0, le=_YEAR_SECONDS)
+
+
+def _check_server(url: str) -> str:
+    if "@" in url:
+        raise ValueError("a password goes in jetstream.password_file, and not in the address")
+    found = split_address(url.removeprefix("nats://").removeprefix("tls://"))
+    if found is None or found[1] == 0:
+        raise ValueError(f"{url!r} is no address; write nats://HOST:PORT or tls://HOST:PORT")
+    return f"{'tls' if url.startswith('tls://') else 'nats'}://{join_address(*found)}"
+
+
+class JetStreamConfig(Strict):
+    servers: tuple[Annotated[str, AfterValidator(_check_server)], ...] = Field(
+        ("nats://127.0.0.1:4222",), min_length=1
+    )
+    name: str = Field("finitewatch", pattern=r"^[A-Za-z0-9_]{1,32}$")
+    partitions: int = Field(8, ge=1, le=MAX_PARTITIONS)
+    replicas: int = Field(3, ge=1, le=5)
+    lease_seconds: float = Field(10, ge=2, le=3600)
+    user: str | None = None
+    password_file: _Path | None = None
+    credentials_file: _Path | None = None
+    tls_ca_file: _Path | None = None
+    tls_certificate_file: _Path | None = None
+    tls_key_file: _Path | None = None
+
+    @model_validator(mode="after")
+    def _in_pairs(self) -> Self:
+        _check_pairs(self, ("user", "password_file"), ("tls_certificate_file", "tls_key_file"))
+        if self.user and self.credentials_file:
+            raise ValueError("give a user or a credentials_file, not both")
+        return self
+
+    @property
+    def has_tls(self) -> bool:
+        is_asked = any(url.startswith("tls://") for url in self.servers)
+        return bool(is_asked or self.tls_ca_file or self.tls_certificate_file)
+
+
+def _check_pairs(config: Strict, *pairs: tuple[str, str]) -> None:
+    for pair in pairs:
+        if len({getattr(config, name) is None for name in pair}) > 1:
+            raise ValueError(f"{' and '.join(pair)} go together")
 
 
 class HistoryConfig(Strict):
@@ -84,9 +127,7 @@ class AccessConfig(Strict):
 
     @model_validator(mode="after")
     def _in_pairs(self) -> Self:
-        for pair in (("key_file", "client_keys"), ("tls_certificate_file", "tls_key_file")):
-            if len({getattr(self, name) is None for name in pair}) > 1:
-                raise ValueError(f"{' and '.join(pair)} go together")
+        _check_pairs(self, ("key_file", "client_keys"), ("tls_certificate_file", "tls_key_file"))
         return self
 
 
@@ -142,12 +183,14 @@ class IncidentsConfig(Strict):
 
 
 class Config(Strict):
+    role: Literal["all", "collector", "worker"] = "all"
     listen: Annotated[str, AfterValidator(check_endpoint)] = DEFAULT_ENDPOINT
-    http: Annotated[str, AfterValidator(_check_http)] = DEFAULT_HTTP
+    http: Annotated[str, AfterValidator(check_http)] = DEFAULT_HTTP
     insecure: bool = False
     data_dir: _Path = Field(default_factory=_default_data_dir)
     packs: tuple[_Path, ...] = ()
     journal: JournalConfig = JournalConfig.model_construct()
+    jetstream: JetStreamConfig = JetStreamConfig.model_construct()
     history: HistoryConfig = HistoryConfig.model_construct()
     access: AccessConfig = AccessConfig.model_construct()
     log: LogConfig = LogConfig.model_construct()
@@ -172,58 +215,3 @@ class Config(Strict):
             thresholds=Thresholds(**self.incidents.model_dump(exclude={"expected"})),
             expected=tuple(Expected(each.name, each.job_id) for each in self.incidents.expected),
         )
-
-
-def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
-    """Flags win over the file, but their packs add to its packs. Paths start from its folder."""
-    changes = {name: value for name, value in flags.items() if value}
-    places = {name: f"--{name}" for name in ("listen", "http")}
-    config = Config()
-    if path is not None:
-        document = read_yaml(path)
-        if keys := sorted({"metrics", "counters"} & document.content.keys()):
-            raise SettingsError(f"{document.place(keys[0])}: this is a pack; pass it with --pack")
-        config = document.validate(Config)
-        places |= {name: document.place(name) for name in places if name not in changes}
-        found = {"packs": tuple(path.parent / pack for pack in config.packs)}
-        for index, pack in enumerate(found["packs"]):
-            if not os.path.exists(pack):  # noqa: PTH110 (Path.exists raises on some names)
-                raise SettingsError(f"{document.place('packs', index)}: there is no pack {pack}")
-        if "data_dir" in config.model_fields_set:
-            changes.setdefault("data_dir", path.parent / config.data_dir)
-        secrets = {name: path.parent / file for name, file in config.access if file}
-        config = config.model_copy(update={**found, "access": AccessConfig(**secrets)})
-    if "packs" in changes:
-        changes["packs"] = (*config.packs, *changes["packs"])
-    for name, check in (("listen", check_endpoint), ("http", _check_http)):
-        try:
-            changes |= {name: check(changes[name])} if name in changes else {}
-        except ValueError as error:
-            raise SettingsError(f"--{name}: {error}") from None
-    config = config.model_copy(update=changes)
-    access = config.access
-    for name, address, guards in (
-        ("listen", config.listen, {"key_file": access.key_file, "client_keys": access.client_keys}),
-        (
-            "http",
-            config.http,
-            {"token_file": access.token_file, "tls_certificate_file": access.tls_certificate_file},
-        ),
-    ):
-        lacking = [f"access.{key}" for key, file in guards.items() if file is None]
-        if lacking and not (config.insecure or _is_local(address)):
-            raise SettingsError(
-                f"{places[name]}: {address} can be reached from other machines, so it needs "
-                f"{' and '.join(lacking)} in the config; "
-                "`finitewatch keygen` makes keys and tokens. "
-                "On a network that you trust, pass --insecure or set `insecure: true` instead."
-            )
-    return config
-
-
-def _is_local(address: str) -> bool:
-    host, _ = split_address(address) or ("localhost", 0)  # ipc://
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

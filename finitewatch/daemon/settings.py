@@ -3,16 +3,18 @@
 import logging
 import ssl
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from finitewatch.collector.gate import ServerKeys
-from finitewatch.daemon.config import AccessConfig, Config, load_config
+from finitewatch.daemon.config import AccessConfig, Config, JetStreamConfig
+from finitewatch.daemon.config_file import load_config
 from finitewatch.packs.catalog import Catalog, load_catalog
-from finitewatch.settings.yaml_file import SettingsError
+from finitewatch.settings.yaml_file import SettingsError, Strict
 from finitewatch.stages.policy import Policy
 from finitewatch.wire import keys
+from finitewatch.wire.limits import MAX_BATCH_BYTES
 
 _log = logging.getLogger(__name__)
 
@@ -24,16 +26,38 @@ class Settings:
     keys: ServerKeys | None = None
     token: str | None = field(default=None, repr=False)
     tls: ssl.SSLContext | None = None
+    nats_tls: ssl.SSLContext | None = None
+    nats_password: str | None = field(default=None, repr=False)
     sharers: int = 1  # partitions that have the data folder's file system between them
 
     @property
     def policy(self) -> Policy:
         return self.config.policy().for_cells(sum(panels.cells for panels in self.catalog.panels))
 
+    def for_a_partition(self) -> "Settings":
+        """Sizes in bytes are those of the whole cluster. Other limits apply to each partition."""
+        config, count = self.config, self.config.jetstream.partitions
+
+        def share(section: Strict, name: str = "max_bytes", least: int = 1 << 20) -> Strict:
+            return section.model_copy(update={name: max(least, getattr(section, name) // count)})
+
+        shares = {
+            "journal": share(config.journal, least=4 * MAX_BATCH_BYTES),
+            "history": share(config.history),
+            "roofline": share(config.roofline),
+            "records": share(config.records, "recent_bytes", 0),
+        }
+        return replace(self, config=config.model_copy(update=shares), sharers=count)
+
     def fixed(self) -> dict[str, object]:
         """What only a restart can change."""
         config = self.config
+        is_cluster = config.journal.backend == "jetstream"
         return {
+            "role": config.role,
+            "journal.backend": config.journal.backend,
+            "jetstream": config.jetstream,
+            "a cluster's journal.max_bytes": is_cluster and config.journal.max_bytes,
             "listen": config.listen,
             "http": config.http,
             "data_dir": config.data_dir,
@@ -47,7 +71,15 @@ def load_settings(path: Path | None, flags: Mapping[str, Any]) -> Settings:
     access = config.access
     try:
         token = keys.read_token(access.token_file) if access.token_file else None
-        return Settings(config, load_catalog(config.packs), _keys(access), token, _tls(access))
+        tls = _tls(access) if access.tls_certificate_file else None
+        settings = Settings(config, load_catalog(config.packs), _keys(access), token, tls)
+        if config.journal.backend == "files":
+            return settings
+        nats = config.jetstream
+        if nats.credentials_file:
+            keys.check_credentials(nats.credentials_file)
+        password = keys.read_password(nats.password_file) if nats.password_file else None
+        return replace(settings, nats_tls=_nats_tls(nats), nats_password=password)
     except keys.KeyFileError as error:
         raise SettingsError(str(error)) from None
 
@@ -70,11 +102,26 @@ def _files(listed: Path) -> list[Path]:
         return [listed]  # reading it says what is wrong, unless it is a file
 
 
-def _tls(access: AccessConfig) -> ssl.SSLContext | None:
-    certificate, key = access.tls_certificate_file, access.tls_key_file
-    if certificate is None or key is None:
+def _tls(access: AccessConfig) -> ssl.SSLContext:
+    return _with_certificate(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), access)
+
+
+def _nats_tls(nats: JetStreamConfig) -> ssl.SSLContext | None:
+    if not nats.has_tls:
         return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        return _with_certificate(ssl.create_default_context(cafile=nats.tls_ca_file), nats)
+    except OSError as error:
+        cause = "it must be PEM" if isinstance(error, ssl.SSLError) else error.strerror
+        raise SettingsError(f"cannot use {nats.tls_ca_file}: {cause}") from None
+
+
+def _with_certificate(
+    context: ssl.SSLContext, section: AccessConfig | JetStreamConfig
+) -> ssl.SSLContext:
+    certificate, key = section.tls_certificate_file, section.tls_key_file
+    if certificate is None or key is None:
+        return context
     try:
         context.load_cert_chain(certificate, key, password="")  # or OpenSSL would prompt for one
     except OSError as error:

@@ -42,8 +42,7 @@ class Manifest:
         return json.dumps(fields | {"sha256": _digest(fields)}).encode()
 
 
-def read_manifest(folder: Path) -> Manifest | None:
-    path = folder / NAME
+def read_manifest(path: Path) -> Manifest | None:
     try:
         fields = json.loads(path.read_bytes())
         version = fields["format_version"]

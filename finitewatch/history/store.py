@@ -16,6 +16,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from finitewatch.history.manifest import NAME, DataFile, Manifest, StoreError, read_manifest
 from finitewatch.storage import PARTIAL_SUFFIX, sync_folder, write_atomically
@@ -29,22 +30,52 @@ def new_name(suffix: str) -> str:
     return f"{uuid.uuid4().hex}{suffix}"
 
 
-class Store:
-    """For the one daemon that holds the folder's lock. Any of its threads may call it."""
+class Pointer(Protocol):
+    """Says which manifest holds."""
 
+    def read(self) -> Manifest | None:
+        """Once it has returned, no earlier writer of the folder can swap."""
+
+    def swap(self, manifest: Manifest) -> None:
+        """After an OSError the old one holds. After any other error, either may."""
+
+
+class _ManifestFile:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self._path = folder / NAME
+
+    def read(self) -> Manifest | None:
+        return read_manifest(self._path)
+
+    def swap(self, manifest: Manifest) -> None:
+        path, content = self._path, manifest.encode()
+        try:
+            write_atomically(path, content)
+        except OSError as error:
+            if not (path.exists() and path.read_bytes() == content):
+                raise
+            # It has been replaced, so going on with the old one would commit its files twice.
+            _log.warning("cannot sync %s: %s", path.parent, error)
+
+
+class Store:
+    """For the one daemon that holds the folder's lock or lease. Any of its threads may call it."""
+
+    def __init__(self, folder: Path, pointer: Pointer | None = None, first_record: int = 0) -> None:
+        self.folder, self._pointer = folder, pointer or _ManifestFile(folder)
         self._lock = threading.Lock()
-        found = read_manifest(folder)
-        if found is None and self._stored():
+        # Listed first: if this process is paused, a later writer's files must not be among them.
+        stored = self._stored()
+        found = self._pointer.read()
+        if found is None and stored:
             raise StoreError(
                 f"{folder} has history but no {NAME}. Restore it, or move history/ and state/ away."
             )
-        self.manifest = found or Manifest()
+        self.manifest = found or Manifest(next_record=first_record)
         if found is None:
             self._swap(self.manifest)
         named = {self.manifest.state, *(file.path for file in self.manifest.files)}
-        self._remove([path for path in self._stored() if self._within(path) not in named])
+        self._remove([path for path in stored if self._within(path) not in named])
 
     def commit(
         self, position: int, next_record: int, state: bytes, files: Sequence[DataFile]
@@ -54,15 +85,9 @@ class Store:
         self.make_folder(path.parent)
         write_atomically(path, state)
         with self._lock:
-            old = self.manifest
-            try:
-                name = self._within(path)
-                self._swap(
-                    Manifest(position, next_record, name, (*old.files, *files), old.expired_rows)
-                )
-            finally:
-                if self.manifest is old:
-                    self._remove([path])
+            old, name = self.manifest, self._within(path)
+            new = Manifest(position, next_record, name, (*old.files, *files), old.expired_rows)
+            self._swap(new, [path])
         self._remove([self.folder / old.state] if old.state else [])
 
     def exchange(self, old: Collection[DataFile], new: DataFile | None = None) -> None:
@@ -73,11 +98,8 @@ class Store:
             for file in () if new else old:
                 expired[file.table.value] += file.rows
             files = (*([new] if new else []), *(file for file in before.files if file not in gone))
-            try:
-                self._swap(replace(before, files=files, expired_rows=dict(expired)))
-            finally:
-                if new and self.manifest is before:
-                    self._remove([self.folder / new.path])
+            after = replace(before, files=files, expired_rows=dict(expired))
+            self._swap(after, [self.folder / new.path] if new else [])
         self._remove([self.folder / file.path for file in old])
 
     def make_folder(self, folder: Path) -> None:
@@ -86,15 +108,12 @@ class Store:
             folder.mkdir(exist_ok=True)
             sync_folder(folder.parent)
 
-    def _swap(self, manifest: Manifest) -> None:
-        path, content = self.folder / NAME, manifest.encode()
+    def _swap(self, manifest: Manifest, new_files: Sequence[Path] = ()) -> None:
         try:
-            write_atomically(path, content)
-        except OSError as error:
-            if not (path.exists() and path.read_bytes() == content):
-                raise
-            # It has been replaced, so going on with the old one would commit its files twice.
-            _log.warning("cannot sync %s: %s", self.folder, error)
+            self._pointer.swap(manifest)
+        except OSError:
+            self._remove(new_files)
+            raise
         self.manifest = manifest
 
     def _stored(self) -> list[Path]:

@@ -76,6 +76,19 @@ def read_token(path: Path) -> str:
     return token
 
 
+def read_password(path: Path) -> str:
+    lines = _text(path, "password file").strip().splitlines()
+    if len(lines) != 1:
+        raise KeyFileError(f"{path}: a password file has one line")
+    return lines[0]
+
+
+def check_credentials(path: Path) -> None:
+    text = _text(path, "credentials file")
+    if not ("BEGIN NATS USER JWT" in text and "BEGIN USER NKEY SEED" in text):
+        raise KeyFileError(f"{path}: this is no .creds file of NATS, with a user's JWT and seed")
+
+
 def shown(path: Path, what: str) -> str:
     """The path for a message, unless it could be a secret that was given in place of its file."""
     is_plain = _PLAIN_NAME.fullmatch(path.name) and SECRET not in str(path)

@@ -1,7 +1,10 @@
 # Every setting of `finitewatch serve --config`, at its default except data_dir. All are optional.
 # Relative paths start from this file's folder. `finitewatch check --config` validates it.
-# SIGHUP applies a change of anything but listen, http, data_dir, and whether keys and TLS are used.
+# SIGHUP applies a change of anything but role, listen, http, data_dir, the journal's backend,
+# jetstream, and whether keys and TLS are used.
 
+# In a cluster: collector, worker or all. See docs/cluster.md.
+role: all
 # Where jobs connect: tcp://HOST:PORT or ipc://PATH. Port 0 takes any free one.
 listen: tcp://127.0.0.1:19410
 # Where /metrics and the API are served.
@@ -14,12 +17,35 @@ data_dir: /var/lib/finitewatch
 packs: []
 
 journal:
+  # files, in the data folder; or jetstream, for a cluster.
+  backend: files
   # With this much not yet committed, the collector stops acknowledging.
   max_bytes: 4294967296
   # The most that jobs share of journal that is not yet processed, and of messages that wait for it.
   max_lag_bytes: 67108864
   # How often state and history are committed. After a crash, what came since is replayed.
   checkpoint_seconds: 60
+
+# For `journal.backend: jetstream`. All collectors and workers have the same.
+jetstream:
+  # Any of the NATS cluster's servers. tls://HOST:PORT asks for TLS, as any tls_ file does.
+  servers: [nats://127.0.0.1:4222]
+  # Starts the names of its streams, buckets and subjects.
+  name: finitewatch
+  # The most workers that can share the work. It is fixed at the first start.
+  partitions: 8
+  # Copies of each stream, as it is created.
+  replicas: 3
+  # How long a worker may be silent before its partitions move. It is fixed at the first start.
+  lease_seconds: 10
+  # A user and its password, or a .creds file.
+  user:
+  password_file:
+  credentials_file:
+  # PEM files: who signed the servers' certificates, and this client's own.
+  tls_ca_file:
+  tls_certificate_file:
+  tls_key_file:
 
 history:
   # `invalid` keeps only those kernel and tensor records that hold an invalid value or a fault.

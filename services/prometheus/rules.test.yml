@@ -243,7 +243,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations:
-              summary: finitewatch at a cannot write its data folder, so no NaN pages.
+              summary: finitewatch at a cannot write its journal or data folder, so no NaN pages.
               runbook: docs/alerts.md#finitewatchdiskfull
       - {eval_time: 72m, alertname: FinitewatchDiskFull}
 

@@ -170,7 +170,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: finitewatch at {{ $labels.instance }} cannot write its data folder, so no NaN pages.
+          summary: finitewatch at {{ $labels.instance }} cannot write its journal or data folder, so no NaN pages.
           runbook: docs/alerts.md#finitewatchdiskfull
 
       - alert: FinitewatchDiskFillingUp

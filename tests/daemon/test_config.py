@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from finitewatch.daemon.config import Config, load_config
+from finitewatch.daemon.config import Config
+from finitewatch.daemon.config_file import load_config
 from finitewatch.settings.yaml_file import SettingsError
 from finitewatch.stages.policy import Policy
 
@@ -53,6 +54,11 @@ def test_flags_win_and_paths_start_from_the_file(tmp_path):
         ("http: '*:1'", 1, "--insecure"),
         ("http: '*:1'\naccess: {token_file: t}", 1, "needs access.tls_certificate_file"),
         ("access:\n  key_file: k", 1, "key_file and client_keys go together"),
+        ("\nrole: worker", 2, "backend: jetstream"),
+        ("journal: {backend: jetstream}\njetstream: {servers: [n1:4222]}", 2, "needs TLS"),
+        ("jetstream:\n  servers: ['nats://u:p@n1:4222']", 2, "password_file"),
+        ("jetstream:\n  servers: [n1]", 2, "write nats://HOST:PORT"),
+        ("jetstream:\n  user: u", 1, "user and password_file go together"),
         ("history:\n  records: some", 2, "'all' or 'invalid'"),
         ("history:\n  evidence_days: 1", 1, "may not be less than records_days"),
         ("series: [1\n", 2, "not valid YAML"),

@@ -53,9 +53,10 @@ class DaemonProcess:
 
         def announced():
             assert self.process.poll() is None, self.log
-            return re.search(r"taking records on (\S+), serving (\S+),", self.log)
+            return re.search(r"(?:taking records on (\S+), )?serving (\S+),", self.log)
 
-        self.endpoint, self.url = eventually(announced).groups()
+        endpoint, self.url = eventually(announced, 90).groups()
+        self.endpoint = endpoint or self.endpoint
         self._http = self.url.partition("//")[2]
         eventually(lambda: self.get("/-/ready")[0] == 200)
         return self

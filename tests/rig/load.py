@@ -3,6 +3,7 @@
 import json
 import math
 import threading
+from itertools import cycle
 
 from finitewatch import Client
 from tests.rig.daemon_process import finitewatch
@@ -27,11 +28,12 @@ def batch(first):
 
 
 class Load:
-    def __init__(self, endpoint, clients=3):
+    def __init__(self, *endpoints, clients=3, jobs=2):
         self._stop = threading.Event()
         self._sent = dict.fromkeys(range(clients), 0)
         self._clients = [
-            Client(endpoint, job_id=f"job{rank % 2}", rank=rank, block=True) for rank in self._sent
+            Client(endpoint, job_id=f"job{rank % jobs}", rank=rank, block=True)
+            for rank, endpoint in zip(self._sent, cycle(endpoints))
         ]
         self._threads = [
             threading.Thread(target=self._send, args=[rank], daemon=True) for rank in self._sent
@@ -62,7 +64,7 @@ class Load:
         before = self.acknowledged
         eventually(lambda: self.acknowledged != before, 60)
 
-    def audit(self, daemon):
+    def audit(self, daemon, besides=0):
         """History holds each record once and nothing else, the counts agree, and more flows."""
         sql = (
             "SELECT rank, count(*), count(DISTINCT serial), min(serial), max(serial) "
@@ -74,7 +76,7 @@ class Load:
         assert select(daemon, f"{sql} GROUP BY 1") == [(0, total // ROWS)]
         scraped = daemon.metrics()
         outcomes = {name: n for name, n in scraped.by("records_total", "outcome").items() if n}
-        assert outcomes == {"processed": total}
+        assert outcomes == {"processed": total + besides}
         assert scraped.total("kernel_records_total") == total
         assert scraped.total("invalid_values_total") == total // ROWS
         flops = sum(serial for n in self._sent.values() for serial in range(n) if serial % ROWS)

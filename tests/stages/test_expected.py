@@ -3,7 +3,7 @@ import math
 import pytest
 
 import finitewatch
-from finitewatch.daemon.config import load_config
+from finitewatch.daemon.config_file import load_config
 from finitewatch.settings.yaml_file import SettingsError
 from finitewatch.stages.incidents.expected import Expected
 from tests.end_to_end.secured import reload

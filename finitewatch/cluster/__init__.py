@@ -1,0 +1,1 @@
+"""The journal, the leases and the calls between workers, on NATS JetStream."""

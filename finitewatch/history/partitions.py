@@ -1,0 +1,42 @@
+"""A cluster's data folder, in which each partition has a store of its own.
+
+    partitions/<n>/manifests/<number>.json            a commit; the highest number holds
+    partitions/<n>/manifests/<number>-<id>.proposed   the same, as JetStream's pointer names it
+    partitions/<n>/state/, history/, rooflines/       as in a single daemon's folder
+
+The pointer decides. The numbered file is written after it has been swapped, for readers that have
+only the folder. A worker that wakes from a pause can add a lower number, but replace none.
+"""
+
+from pathlib import Path
+
+from finitewatch.history.manifest import Manifest, StoreError, read_manifest
+
+MAX_PARTITIONS = 256
+MANIFESTS = "manifests"
+_RECORD_BITS = 54
+_TRIES = 20
+
+
+def folder_of(root: Path, partition: int) -> Path:
+    return root / "partitions" / str(partition)
+
+
+def folders(root: Path) -> list[Path]:
+    return sorted(each.parent for each in root.glob(f"partitions/*/{MANIFESTS}"))
+
+
+def first_record(partition: int) -> int:
+    """So that `record_id` is unique in all of history, that of an earlier single daemon too."""
+    return (partition + 1) << _RECORD_BITS
+
+
+def latest_manifest(folder: Path) -> tuple[int, Manifest] | None:
+    for _ in range(_TRIES):
+        paths = [path for path in (folder / MANIFESTS).glob("*.json") if path.stem.isdecimal()]
+        if not paths:
+            return None
+        path = max(paths, key=lambda each: int(each.stem))
+        if manifest := read_manifest(path):
+            return int(path.stem), manifest
+    raise StoreError(f"{folder} keeps changing; try again")
