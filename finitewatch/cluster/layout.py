@@ -8,6 +8,7 @@ subject NAME.ask.<worker>  requests between workers; see calls.py
 
 import asyncio
 import json
+import logging
 import time
 import uuid
 import zlib
@@ -15,16 +16,24 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from nats.js import JetStreamContext
-from nats.js.api import DiscardPolicy, StorageType, StreamConfig
-from nats.js.errors import BucketNotFoundError, KeyNotFoundError, NotFoundError
+from nats.js.api import DiscardPolicy, Header, StorageType, StreamConfig
+from nats.js.errors import (
+    APIError,
+    BucketNotFoundError,
+    KeyNotFoundError,
+    NotFoundError,
+)
 from nats.js.kv import KeyValue
 
 from finitewatch.cluster.link import Link, LinkError
 from finitewatch.history.manifest import StoreError
 
+_log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 _ELECTION_SECONDS = 30  # a cluster that has just started has no leaders yet
 _BUCKET_BYTES = 8 << 20
+_WRONG_REVISION = (10071, 10164)  # JetStream's error codes
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +54,10 @@ class Layout:
         return f"{self.name}.ask.{worker}"
 
     @property
+    def partitions_bucket(self) -> str:
+        return f"{self.name}-partitions"
+
+    @property
     def workers_bucket(self) -> str:
         return f"{self.name}-workers"
 
@@ -61,14 +74,16 @@ def set_up(
 ) -> Buckets:
     async def once() -> Buckets:
         jetstream = link.jetstream
-        partitions = await _bucket(jetstream, f"{layout.name}-partitions", replicas, None)
+        partitions = await _bucket(jetstream, layout.partitions_bucket, replicas, None)
         own = json.dumps({"format_version": FORMAT_VERSION, "partitions": layout.partitions})
-        _check(layout, json.loads(await first_value(partitions, "layout", own)))
+        _check(layout, json.loads(await first_value(link, layout, partitions, "layout", own)))
         workers = await _bucket(jetstream, layout.workers_bucket, replicas, lease_seconds)
         for partition in range(layout.partitions):
             await _stream(jetstream, layout, partition, replicas, stream_bytes)
         return Buckets(partitions, workers, (await workers.status()).ttl or lease_seconds)
 
+    if replicas > 1 and has_weak_swaps(link):
+        _log.warning("NATS before 2.9.21 is only fit for a trial; see docs/cluster.md")
     deadline = time.monotonic() + _ELECTION_SECONDS
     while True:
         try:
@@ -82,12 +97,36 @@ def set_up(
             link.call(asyncio.sleep(0.5))
 
 
-async def first_value(bucket: KeyValue, key: str, value: str) -> str:
+def has_weak_swaps(link: Link) -> bool:
+    version = link.client.connected_server_version
+    return (version.major, version.minor, version.patch) < (2, 9, 21)
+
+
+async def swap_value(link: Link, layout: Layout, key: str, revision: int, value: str) -> int | None:
+    """The key's new revision in the partitions' bucket, or None if it was not at `revision`."""
+    headers: dict[str, str] = {Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(revision)}
+    if has_weak_swaps(link):
+        # These compare before they replicate, so all swaps that are under way at once succeed.
+        # Duplicates they drop afterwards, so with one id for a revision only the first does.
+        headers[Header.MSG_ID.value] = f"{key}@{revision}"
+    subject = f"$KV.{layout.partitions_bucket}.{key}"
+    try:
+        answer = await link.jetstream.publish(subject, value.encode(), headers=headers)
+    except APIError as error:
+        if error.err_code in _WRONG_REVISION:
+            return None
+        raise
+    return None if answer.duplicate else answer.seq
+
+
+async def first_value(link: Link, layout: Layout, bucket: KeyValue, key: str, value: str) -> str:
     """What the key holds, which is `value` if it held nothing."""
-    with suppress(KeyNotFoundError):
-        return ((await bucket.get(key)).value or b"").decode()
-    await bucket.create(key, value.encode())
-    return value
+    while True:
+        with suppress(KeyNotFoundError):
+            return ((await bucket.get(key)).value or b"").decode()
+        if await swap_value(link, layout, key, 0, value):
+            return value
+        await asyncio.sleep(0.1)
 
 
 def _check(layout: Layout, found: dict[str, int]) -> None:

@@ -17,9 +17,9 @@ import uuid
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 
-from nats.js.errors import KeyNotFoundError, KeyWrongLastSequenceError
+from nats.js.errors import KeyNotFoundError
 
-from finitewatch.cluster.layout import Buckets, Layout
+from finitewatch.cluster.layout import Buckets, Layout, swap_value
 from finitewatch.cluster.link import Link, LinkError
 
 
@@ -79,22 +79,23 @@ class Leases:
         """An answer can be lost, so it asks until it knows, or until a lease would have ended."""
         value = asdict(new)
         del value["revision"]
-        key, content = f"partition.{partition}", json.dumps(value).encode()
+        key, content = f"partition.{partition}", json.dumps(value)
         deadline = time.monotonic() + self.seconds
         while True:
+            cause = "another swap is under way"
             try:
-                update = self._buckets.partitions.update(key, content, last=old.revision)
-                return replace(new, revision=self._link.call(update))
+                swapping = swap_value(self._link, self._layout, key, old.revision, content)
+                if revision := self._link.call(swapping):
+                    return replace(new, revision=revision)
+                if (found := self.claim(partition)).revision != old.revision:
+                    if found == new:
+                        return found
+                    raise LeaseLostError(f"{found.holder or 'nobody'} holds it")
             except LinkError as error:
-                with suppress(LinkError):
-                    if isinstance(error.__cause__, KeyWrongLastSequenceError):
-                        if (found := self.claim(partition)) == new:
-                            return found
-                        if found.revision != old.revision:
-                            raise LeaseLostError(f"{found.holder or 'nobody'} holds it") from None
-                if time.monotonic() > deadline:
-                    raise LeaseLostError(f"NATS does not say who holds it: {error}") from None
-                time.sleep(0.2)
+                cause = str(error)
+            if time.monotonic() > deadline:
+                raise LeaseLostError(f"NATS does not say who holds it: {cause}")
+            time.sleep(0.2)
 
     def _subject(self, key: str) -> str:
         return f"$KV.{self._layout.workers_bucket}.{key}"

@@ -32,6 +32,15 @@ def cause_of(error: BaseException) -> str:
     return str(getattr(error, "description", None) or error or "no answer").removeprefix("nats: ")
 
 
+class _Client(Client):
+    async def _attempt_reconnect(self) -> None:
+        """nats-py first waits for the old connection to drain, which a hung server never does."""
+        if writer := getattr(self._transport, "_io_writer", None):
+            with suppress(AttributeError):  # asyncio's TLS transport, if it has been closed twice
+                writer.transport.abort()
+        await super()._attempt_reconnect()
+
+
 class Link:
     def __init__(
         self,
@@ -45,7 +54,7 @@ class Link:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="nats", daemon=True)
         self._thread.start()
-        self.client, self._last_error = Client(), ""
+        self.client, self._last_error = _Client(), ""
         self.jetstream = self.client.jetstream(timeout=ANSWER_SECONDS)
         connecting = self.client.connect(
             list(servers),

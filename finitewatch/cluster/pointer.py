@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from finitewatch.cluster.layout import Buckets, first_value
+from finitewatch.cluster.layout import Buckets, Layout, first_value
 from finitewatch.cluster.leases import Hold
 from finitewatch.cluster.link import Link
+from finitewatch.cluster.reader import StreamReader
 from finitewatch.history.manifest import Manifest, StoreError, read_manifest
 from finitewatch.history.partitions import MANIFESTS, latest_manifest
 from finitewatch.storage import sync_folder, write_atomically
@@ -16,14 +17,15 @@ from finitewatch.storage import sync_folder, write_atomically
 _log = logging.getLogger(__name__)
 
 
-def check_folder(root: Path, link: Link, buckets: Buckets) -> None:
+def check_folder(root: Path, link: Link, layout: Layout, buckets: Buckets) -> None:
     """Workers with different folders would each take the others' history for lost."""
     marks = root / "cluster"
     marks.mkdir(parents=True, exist_ok=True)
     own = marks / uuid.uuid4().hex
     write_atomically(own, b"")
     sync_folder(root)
-    if (first := link.call(first_value(buckets.partitions, "folder", own.name))) != own.name:
+    first = link.call(first_value(link, layout, buckets.partitions, "folder", own.name))
+    if first != own.name:
         own.unlink()
         if not (marks / first).exists():
             raise StoreError(
@@ -33,8 +35,8 @@ def check_folder(root: Path, link: Link, buckets: Buckets) -> None:
 
 
 class ClaimPointer:
-    def __init__(self, hold: Hold, folder: Path, stream_id: str) -> None:
-        self._hold, self._folder, self._stream_id = hold, folder, stream_id
+    def __init__(self, hold: Hold, folder: Path, stream: StreamReader) -> None:
+        self._hold, self._folder, self._stream = hold, folder, stream
         self._manifests = folder / MANIFESTS
         self._manifests.mkdir(parents=True, exist_ok=True)
         for each in (folder, *folder.parents[:2]):
@@ -43,20 +45,26 @@ class ClaimPointer:
 
     def read(self) -> Manifest | None:
         """Commits what it has read once more, which proves that the partition is still ours."""
-        claim = self._hold.claim
-        if claim.manifest is not None:
+        claim, stream = self._hold.claim, self._stream
+        manifest: Manifest | None
+        # JetStream has lost its data, or in a power cut the swaps that it had not yet synced.
+        if later := latest_manifest(self._folder, after=claim.number):
+            self._number, manifest = later
+        elif claim.manifest is not None:
             manifest = read_manifest(self._manifests / claim.manifest)
             if manifest is None:
                 raise StoreError(f"{self._manifests / claim.manifest} is missing. Restore it.")
-        elif latest := latest_manifest(self._folder):  # JetStream has lost its data
-            self._number, manifest = latest
         else:
             return None
-        if claim.stream_id != self._stream_id:
+        if claim.stream_id != stream.stream_id:
             _log.warning(
                 "%s goes on with a new stream; what it had not committed is lost", self._folder
             )
             manifest = replace(manifest, position=0)
+        elif manifest.position > stream.end:
+            # New messages get sequences that were committed. Senders' marks keep the old ones out.
+            _log.warning("the stream of %s has lost its end, and is read again", self._folder)
+            manifest = replace(manifest, position=stream.first - 1)
         self.swap(manifest)
         return manifest
 
@@ -64,9 +72,8 @@ class ClaimPointer:
         number, content = self._number + 1, manifest.encode()
         name = f"{number:020d}-{uuid.uuid4().hex}.proposed"
         write_atomically(self._manifests / name, content)
-        self._hold.swap(
-            replace(self._hold.claim, manifest=name, number=number, stream_id=self._stream_id)
-        )
+        claim = replace(self._hold.claim, manifest=name, number=number)
+        self._hold.swap(replace(claim, stream_id=self._stream.stream_id))
         self._number = number
         try:
             write_atomically(self._manifests / f"{number:020d}.json", content)

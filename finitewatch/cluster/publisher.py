@@ -4,9 +4,10 @@ import asyncio
 import logging
 import threading
 import time
+from contextlib import suppress
 
 from finitewatch.cluster.layout import Layout
-from finitewatch.cluster.link import FAILURES, Link, cause_of
+from finitewatch.cluster.link import FAILURES, Link, LinkError, cause_of
 from finitewatch.cluster.parts import PUBLISH_SECONDS, split
 from finitewatch.journal.entry import Entry, EntryKind, PartlyWrittenError
 from finitewatch.wire.source import decode_source
@@ -65,7 +66,8 @@ class Publisher:
             await asyncio.gather(*(self._publish(partition, entry) for partition in quiet))
 
         while not stop.wait(_TICK_SECONDS):
-            self._link.call(tick(), 6 * PUBLISH_SECONDS)
+            with suppress(LinkError):  # as when the whole process has been paused
+                self._link.call(tick(), 6 * PUBLISH_SECONDS)
 
     async def _publish(self, partition: int, entry: Entry) -> bool:
         jetstream, subject = self._link.jetstream, self._layout.subject(partition)

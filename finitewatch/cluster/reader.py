@@ -37,10 +37,10 @@ class StreamReader:
         info = link.call(link.jetstream.stream_info(stream))
         self.stream_id = info.config.description or ""
         self.fault: str | None = None
-        self.end = 0
-        self._note(info.state)
+        self.first = max(1, info.state.first_seq)  # when it was opened
         # From the first that is kept: an entry behind the commit may have parts before it.
-        self._taken = max(0, info.state.first_seq - 1)
+        self._taken, self._committed = self.first - 1, 0
+        self._note(info.state)
         self._assembler = Assembler()
         self._ready: deque[tuple[int, Entry]] = deque()
         self._consumer: tuple[str, JetStreamContext.PullSubscription] | None = None
@@ -54,12 +54,11 @@ class StreamReader:
             return disk.f_bavail * disk.f_frsize
         return 0
 
-    def latest(self) -> int:
-        """If the stream does not say, a position that no reader reaches."""
+    def latest(self) -> int | None:
         try:
             return self._link.call(self._link.jetstream.stream_info(self._stream)).state.last_seq
         except LinkError:
-            return 1 << 62
+            return None
 
     def bytes_between(self, start: int, end: int) -> int:
         """An estimate, from the mean size of a message."""
@@ -92,23 +91,27 @@ class StreamReader:
         return entries, position
 
     def release(self, committed: int) -> None:
-        """If this fails, the next commit does it."""
-        if self._taken < committed:  # it is not yet known which parts are still needed
-            return
-        # The last is kept, so that the stream's sequence never rests on its metadata alone.
-        keep = min(self._assembler.first_needed(committed), committed)
-        if keep > 1:  # a purge without a sequence would take everything
-            with suppress(LinkError):
-                self._link.call(self._link.jetstream.purge_stream(self._stream, keep))
+        """Each look at the stream tries again: a full one takes no tick, so no commit follows."""
+        self._committed = committed
+        self._purge(self.first)
 
     def close(self) -> None:
         with suppress(LinkError):
             self._link.call(self._drop_consumer())
 
+    def _purge(self, first: int) -> None:
+        if self._taken < self._committed:  # it is not yet known which parts are still needed
+            return
+        # The last is kept, so that the stream's sequence never rests on its metadata alone.
+        keep = min(self._assembler.first_needed(self._committed), self._committed)
+        if keep > max(1, first):  # a purge without a sequence would take everything
+            with suppress(LinkError):
+                self._link.call(self._link.jetstream.purge_stream(self._stream, keep))
+
     def _note(self, state: StreamState) -> None:
         self.size_bytes: int = state.bytes
         self._mean_bytes = max(1, state.bytes // max(1, state.messages))
-        self.end = max(self.end, state.last_seq)
+        self.end: int = max(self._taken, state.last_seq)
 
     def _fetch(self, position: int, seconds: float) -> bool:
         """Whether any message came. Those up to `position` are only looked at for their parts."""
@@ -128,6 +131,8 @@ class StreamReader:
                 self.close()
                 break
             self._delivered, sequence = facts.sequence.consumer, facts.sequence.stream
+            if sequence <= self._taken:  # before 2.11, a replica that lags starts at its own end
+                continue
             at_ns = round(facts.timestamp.timestamp() * 1e6) * 1000
             entry = self._assembler.take(sequence, at_ns, message.data, self._moved_at)
             self._taken, self.end = sequence, max(self.end, sequence + facts.num_pending)
@@ -144,6 +149,7 @@ class StreamReader:
             raise LeaseLostError(f"the stream {self._stream} has been replaced")
         self._note(info.state)
         self._assembler.abandon(self._taken, info.state.last_seq, now)
+        self._purge(info.state.first_seq)
         if self._taken >= self.end or now - self._looked_at > _STALL_SECONDS:
             self._moved_at = now
         elif now - self._moved_at > _STALL_SECONDS:

@@ -103,7 +103,7 @@ class Member(Service, Collector):
     def _open_worker(
         self, link: Link, layout: Layout, buckets: Buckets, resources: ExitStack
     ) -> ClusterSite:
-        check_folder(self.settings.config.data_dir, link, buckets)
+        check_folder(self.settings.config.data_dir, link, layout, buckets)
         leases = Leases(link, layout, buckets)
         self._partitions = held = Partitions(
             link, layout, leases, self.settings, resources, self._fail

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 
 from prometheus_client.core import Metric
 from starlette.types import ASGIApp
@@ -23,6 +24,7 @@ from finitewatch.daemon.settings import Settings
 from finitewatch.exporters.health import readiness
 from finitewatch.exporters.job_routes import JobRoutes
 from finitewatch.exporters.prometheus import Exporter
+from finitewatch.history.manifest import StoreError
 from finitewatch.history.partitions import first_record, folder_of
 from finitewatch.history.store import Store
 from finitewatch.roofline.painter import Painter
@@ -45,9 +47,12 @@ class _Partition:
         folder = folder_of(root, hold.partition)
         with ExitStack() as resources:
             resources.callback(reader.close)
-            pointer = ClaimPointer(hold, folder, reader.stream_id)
+            pointer = ClaimPointer(hold, folder, reader)
             store = Store(folder, pointer, first_record(hold.partition))
-            processing = Processing(reader, store, settings, painter, resources)
+            reader.release(store.manifest.position)  # the last holder may have died before it did
+            processing = Processing(
+                reader, store, settings, painter, resources, holds_folder=lambda: not hold.loss
+            )
             self._resources = resources.pop_all()
         self.worker, self.board = processing.worker, processing.board
         self.exporter = Exporter(self.board, store)
@@ -155,25 +160,35 @@ class Partitions:
         me = self._leases.worker
         for number, each in self._held.items():
             each.hold.compare(view.claims[number])
-        self.claims, self._viewed_at, self._fault = view.claims, self._looped_at, None
+        self.claims, self._viewed_at = view.claims, self._looped_at
         if me not in view.workers or any(each.hold.loss for each in self._held.values()):
             return
         share = view.share_of(me)
+        strays = [n for n, c in enumerate(view.claims) if c.holder == me and n not in self._held]
         self._drop(sorted(self._held)[share:])
         # After an outage every lease has run out, so the others get time to renew theirs.
         is_settled = self._renewed_at - self._renewed_since > self._leases.seconds / 2
+        fault = None
         for number, claim in enumerate(view.claims):
+            self._looped_at = time.monotonic()  # without NATS, each swap waits for a whole lease
             is_free = claim.holder in (None, me) or (
                 is_settled and claim.holder not in view.workers
             )
             if is_free and number not in self._held and len(self._held) < share:
-                self._take(number, claim)
+                fault = self._take(number, claim) or fault
+            elif number in strays:  # no other takes it while this worker has a lease
+                with suppress(LeaseLostError):
+                    self._leases.swap(number, claim, replace(claim, holder=None))
+        if fault and fault != self._fault:
+            _log.error("%s", fault)
+        self._fault = fault
 
-    def _take(self, number: int, found: Claim) -> None:
+    def _take(self, number: int, found: Claim) -> str | None:
+        """Why it cannot be opened. To die of that would kill each worker in turn."""
         try:
             hold = Hold(self._leases, number, found)
         except LeaseLostError:  # another was quicker
-            return
+            return None
 
         def on_failure(thread: str) -> None:
             if not self._has_lost(hold):
@@ -188,13 +203,12 @@ class Partitions:
             except Exception as error:
                 is_lost = self._has_lost(hold)
                 hold.give_up()
-                if not (is_lost or isinstance(error, OSError | LinkError)):
+                if not (is_lost or isinstance(error, OSError | LinkError | StoreError)):
                     raise
-                self._fault = f"cannot open partition {number}: {error}"
-                _log.error("%s", self._fault)
-                return
+                return f"cannot open partition {number}: {error}"
             self._held = self._held | {number: partition}
         _log.info("took partition %d", number)
+        return None
 
     def _has_lost(self, hold: Hold) -> bool:
         """While an error is handled. The next holder may have removed a file that we were at."""

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from finitewatch.daemon.crew import Crew
@@ -27,10 +28,11 @@ class Processing:
         resources: ExitStack,
         *,
         keeps: bool = True,
+        holds_folder: Callable[[], bool] = lambda: True,
     ) -> None:
         suspect = resources.enter_context(closing(Suspect(store.folder / "working-on")))
         self.worker = worker = Worker(journal, store, suspect, settings, keeps=keeps)
-        self.board, self._keeps = worker.board, keeps
+        self.board, self._keeps, self._holds_folder = worker.board, keeps, holds_folder
         self._janitor = Janitor(
             store, self.board, lambda: worker.settings.config.history, settings.sharers
         )
@@ -51,5 +53,6 @@ class Processing:
         is_final, board = False, self.board
         while not is_final:
             is_final = stop.wait(_ROOFLINE_POLL_SECONDS)
-            if self._keeps and not (board.is_replaying or board.journal.fault):
+            is_current = self._holds_folder() and not (board.is_replaying or board.journal.fault)
+            if self._keeps and is_current:
                 self._rooflines.write_due(final=is_final)

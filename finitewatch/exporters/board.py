@@ -47,14 +47,15 @@ class Board:
 
     def caught_up(self, timeout_seconds: float) -> Snapshot:
         """A snapshot with all that has been acknowledged so far, if one comes in time."""
-        end = self.journal.latest()
+        end = self.journal.latest() or 0
         with self._changed:
             self._changed.wait_for(lambda: self.position >= end, timeout_seconds)
             return self.snapshot
 
     def ask_for_commit(self, timeout_seconds: float) -> bool:
         """Whether history has all that has been acknowledged so far."""
-        end = self.journal.latest()
+        if (end := self.journal.latest()) is None:
+            return False
         with self._changed:
             self.asked_position = max(self.asked_position, end)
             self._changed.wait_for(

@@ -5,7 +5,8 @@
     partitions/<n>/state/, history/, rooflines/       as in a single daemon's folder
 
 The pointer decides. The numbered file is written after it has been swapped, for readers that have
-only the folder. A worker that wakes from a pause can add a lower number, but replace none.
+only the folder, and for when JetStream has forgotten a swap. A worker that wakes from a pause can
+add a lower number, but replace none.
 """
 
 from pathlib import Path
@@ -31,9 +32,10 @@ def first_record(partition: int) -> int:
     return (partition + 1) << _RECORD_BITS
 
 
-def latest_manifest(folder: Path) -> tuple[int, Manifest] | None:
+def latest_manifest(folder: Path, after: int = 0) -> tuple[int, Manifest] | None:
     for _ in range(_TRIES):
         paths = [path for path in (folder / MANIFESTS).glob("*.json") if path.stem.isdecimal()]
+        paths = [path for path in paths if int(path.stem) > after]
         if not paths:
             return None
         path = max(paths, key=lambda each: int(each.stem))

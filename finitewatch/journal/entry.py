@@ -56,8 +56,8 @@ class JournalReader(Protocol):
     def free_bytes(self) -> int:
         """On the data folder's file system."""
 
-    def latest(self) -> int:
-        """`end`, with all that has been acknowledged by now. Any thread may ask."""
+    def latest(self) -> int | None:
+        """`end`, with all that has been acknowledged by now, if known. Any thread may ask."""
 
     def bytes_between(self, start: int, end: int) -> int: ...
 
