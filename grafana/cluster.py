@@ -118,8 +118,8 @@ def _jobs_of(severity: str, title: str) -> stat.Panel:
 
 
 def _count(title: str, description: str, series: str, color: str) -> stat.Panel:
-    """It is 0 only while a daemon answers, so that an outage does not look healthy."""
-    expr = f"count({series}) or 0 * count(finitewatch_build_info)"
+    """It is 0 only while a daemon or worker answers, so that an outage does not look healthy."""
+    expr = f"count({series}) or 0 * count(finitewatch_jobs)"
     return number(title, description, expr, empty=_NO_DAEMON, colors=steps("text", (1, color)))
 
 

@@ -165,7 +165,7 @@ def _room() -> list[timeseries.Panel]:
         graph(
             "Room on the disk",
             "On the data folder's file system.",
-            {"{{instance}}": _of("disk_free_bytes")},
+            {"{{instance}}": f"min by (instance) ({_of('disk_free_bytes')})"},
             unit="bytes",
             empty=_NO_DAEMON,
         ),

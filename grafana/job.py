@@ -11,7 +11,7 @@ from grafana.panels import (
     Column,
     graph,
     invalid_values,
-    latest,
+    latest_by,
     log_scale,
     number,
     rows,
@@ -26,6 +26,16 @@ from grafana.roofline import roofline
 _JOB = "job_id=`${job:raw}`"
 # At the series cap, a job may lack any one of these.
 _SIGNS_OF_A_JOB = ("job_info", "incident_info", "kernel_records_total", "training_step")
+_LABELS = {
+    "training_step": "job_id",
+    "skipped_steps_total": "job_id",
+    "tensor_invalid_values_total": "node, phase, kind",
+    "invalid_values_total": "node, metric, kind, cause",
+    "kernel_records_total": "node",
+    "dropped_records_total": "node",
+    "kernel_seconds_total": "kernel",
+    "kernel_launches_total": "kernel",
+}
 _LOW_HEADROOM = 4  # as in FinitewatchLowHeadroom
 _NOT_WATCHED = "Not watched"
 
@@ -128,7 +138,7 @@ def dashboard() -> Dashboard:
 
 
 def _latest(name: str) -> str:
-    return latest(f"finitewatch_{name}{{{_JOB}}}")
+    return latest_by(f"finitewatch_{name}{{{_JOB}}}", _LABELS[name])
 
 
 def _origin() -> table.Panel:
@@ -174,7 +184,7 @@ def _loss_scale() -> timeseries.Panel:
             "A scale that keeps falling while the skips add up is a run that no longer learns.",
             {
                 "loss scale": f"max(finitewatch_loss_scale{{{_JOB}}})",
-                "skipped steps": f"sum(finitewatch_skipped_steps_total{{{_JOB}}})",
+                "skipped steps": f"max(finitewatch_skipped_steps_total{{{_JOB}}})",
             },
             unit="short",
             empty="This job's training is not watched",

@@ -55,6 +55,11 @@ def latest(selector: str) -> str:
     return f"last_over_time({selector}[$__range])"
 
 
+def latest_by(selector: str, labels: str) -> str:
+    """One value for each set of `labels`, though each worker that had the job left a series."""
+    return f"max by ({labels}) ({selector} or on ({labels}) {latest(selector)})"
+
+
 def described(panel: _Panel, title: str, description: str, empty: str) -> _Panel:
     return panel.title(title).description(description).no_value(empty).datasource(PROMETHEUS)
 

@@ -14,7 +14,7 @@ from grafana_foundation_sdk.models.xychart import SeriesMapping, XYShowMode
 
 from grafana.panels import (
     described,
-    latest,
+    latest_by,
     legend,
     log_scale,
     setting,
@@ -83,7 +83,7 @@ def roofline(scope: str) -> xychart.Panel:
 
 def _points(scope: str) -> list[_Points]:
     def gauge(name: str, labels: str) -> str:
-        return f"max by ({labels}) ({latest(f'finitewatch_{name}{{{scope}}}')})"
+        return latest_by(f"finitewatch_{name}{{{scope}}}", labels)
 
     intensity = gauge("roofline_flops_per_byte", "kernel, level")
     rate = gauge("roofline_flops_per_second", "kernel")

@@ -221,6 +221,30 @@ tests:
       - {eval_time: 28m, alertname: FinitewatchDaemonBehind, exp_alerts: *behind}
       - {eval_time: 31m, alertname: FinitewatchDaemonBehind}
 
+  - name: a partition moves, counts once, and then has no worker
+    interval: 1m
+    input_series:
+      - {series: 'finitewatch_build_info{job="f", instance="collector"}', values: 1x50}
+      - {series: 'finitewatch_ready{job="f", instance="collector"}', values: 1x50}
+      - {series: 'finitewatch_ready{job="f", instance="a", partition="0"}', values: 1x20 stale}
+      - {series: 'finitewatch_ready{job="f", instance="b", partition="0"}', values: _x20 1x10 stale}
+      - {series: 'finitewatch_dropped_records_total{instance="a", job_id="7", node="n"}', values: 5x20 stale}
+      - {series: 'finitewatch_dropped_records_total{instance="b", job_id="7", node="n"}', values: _x20 5x10}
+      - {series: 'finitewatch_invalid_values_total{instance="a", job_id="7", metric="m"}', values: 5x20 stale}
+      - {series: 'finitewatch_invalid_values_total{instance="b", job_id="7", metric="m"}', values: _x20 5x10}
+    promql_expr_test:
+      - {eval_time: 20m30s, expr: "job_id_node_kind_cause:finitewatch_invalid_values:increase1m > 0"}
+    alert_rule_test:
+      - {eval_time: 20m30s, alertname: FinitewatchRecordsDropped}
+      - {eval_time: 35m, alertname: FinitewatchPartitionsUnheld}
+      - eval_time: 37m
+        alertname: FinitewatchPartitionsUnheld
+        exp_alerts:
+          - exp_labels: {job: f, severity: critical}
+            exp_annotations:
+              summary: No worker of f serves 1 of its partitions, so their jobs' NaNs do not page.
+              runbook: docs/alerts.md#finitewatchpartitionsunheld
+
   - name: a disk fills up, is full and is cleared
     interval: 1m
     input_series:

@@ -116,8 +116,9 @@ groups:
             {{- end }}.
           runbook: docs/alerts.md#finitewatchranksilent
 
+      # Not a sum: when a partition moves, two workers can have its series until the next scrape.
       - record: job_id_node:finitewatch_dropped_records:sum
-        expr: sum by (job_id, node) (finitewatch_dropped_records_total > 0)
+        expr: max by (job_id, node) (finitewatch_dropped_records_total > 0)
 
       - alert: FinitewatchRecordsDropped
         # The second half is for a counter that is born above 0.
@@ -152,6 +153,22 @@ groups:
         annotations:
           summary: finitewatch at {{ or $labels.instance $labels.job }} does not answer, so no NaN pages.
           runbook: docs/alerts.md#finitewatchdaemondown
+
+      - alert: FinitewatchPartitionsUnheld
+        # A cluster's workers can all be gone from the targets while its collectors answer.
+        expr: |
+          count by (job) (
+            max by (job, partition) (last_over_time(finitewatch_ready{partition!=""}[1d]))
+            unless on (job, partition) finitewatch_ready
+          )
+          and on (job) finitewatch_build_info
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            No worker of {{ $labels.job }} serves {{ $value }} of its partitions, so their jobs' NaNs do not page.
+          runbook: docs/alerts.md#finitewatchpartitionsunheld
 
       - alert: FinitewatchDaemonBehind
         expr: |
@@ -210,10 +227,13 @@ groups:
   - name: finitewatch-dashboards
     interval: 15s
     # What was added in the last minute. Unlike increase(), it counts a series that is born above
-    # 0, as nearly every one of these is.
+    # 0, as nearly every one of these is. `max` counts a series once that two workers have.
     rules:
       - record: job_id_node_kind_cause:finitewatch_invalid_values:sum
-        expr: sum by (job_id, node, kind, cause) (finitewatch_invalid_values_total)
+        expr: |
+          sum without (metric) (
+            max by (job_id, node, metric, kind, cause) (finitewatch_invalid_values_total)
+          )
 
       - record: job_id_node_kind_cause:finitewatch_invalid_values:increase1m
         expr: |
@@ -225,7 +245,7 @@ groups:
           or job_id_node_kind_cause:finitewatch_invalid_values:sum
 
       - record: job_id_node_kind_phase:finitewatch_tensor_invalid_values:sum
-        expr: sum by (job_id, node, kind, phase) (finitewatch_tensor_invalid_values_total)
+        expr: max by (job_id, node, kind, phase) (finitewatch_tensor_invalid_values_total)
 
       - record: job_id_node_kind_phase:finitewatch_tensor_invalid_values:increase1m
         expr: |
