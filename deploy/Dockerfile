@@ -6,7 +6,7 @@ FROM ${BASE} AS build
 COPY pyproject.toml README.md LICENSE /src/
 COPY finitewatch /src/finitewatch
 RUN python -m venv /opt/finitewatch \
-    && /opt/finitewatch/bin/pip install --no-cache-dir --only-binary :all: /src
+    && /opt/finitewatch/bin/pip install --no-cache-dir --only-binary :all: '/src[nats]'
 
 FROM ${BASE}
 RUN groupadd --gid 10001 finitewatch \

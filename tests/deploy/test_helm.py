@@ -21,6 +21,13 @@ EVERYTHING = IMAGE | {
     "packs": {"mine": 'metrics:\n  hit_share: {expr: "hits / (hits + misses)"}\n'},
     "tolerations": [{"key": "monitoring", "operator": "Exists"}],
 }
+NATS = {"servers": ["tls://nats.example.org:4222"], "secretName": "nats", "user": "finitewatch"}
+
+
+def in_cluster(**nats):
+    config = {"jetstream": {"partitions": 16}, "journal": {"max_bytes": 8 << 30}}
+    cluster = {"enabled": True, "workers": 3, "nats": NATS | nats}
+    return EVERYTHING | {"cluster": cluster, "config": config}
 
 
 @pytest.fixture(scope="module")
@@ -46,23 +53,39 @@ def objects(helm):
     return render(helm, EVERYTHING)
 
 
-def pod(objects):
-    return objects["StatefulSet"]["spec"]["template"]
+@pytest.fixture(scope="module")
+def secret(program, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("secret")
+    for arguments in (["daemon"], ["clients"], ["--token", "http"]):
+        assert finitewatch("keygen", *arguments, cwd=folder).returncode == 0
+    request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -keyout tls.key -out tls.crt"
+    subprocess.run([program("openssl"), *request.split()], cwd=folder, check=True)
+    shutil.copy(folder / "tls.crt", folder / "ca.crt")
+    shutil.copy(folder / "http.token", folder / "password")
+    return folder
 
 
-def check_as_mounted(objects, root, secret=None):
+def pod(objects, owner="StatefulSet"):
+    return objects[owner]["spec"]["template"]
+
+
+def check_as_mounted(objects, root, secret=None, owner="StatefulSet"):
     """Lays the pod's volumes out under `root`, and checks the config that its arguments name."""
-    (container,) = pod(objects)["spec"]["containers"]
+    (container,) = pod(objects, owner)["spec"]["containers"]
     mounts = {each["name"]: root / each["mountPath"][1:] for each in container["volumeMounts"]}
     mounts["config"].mkdir(parents=True)
     for name, text in objects["ConfigMap"]["data"].items():
         (mounts["config"] / name).write_text(text)
-    if secret:
-        shutil.copytree(secret, mounts["secret"])
+    for name in mounts.keys() & {"secret", "nats"}:
+        shutil.copytree(secret, mounts[name])
     return finitewatch("check", "--config", root / container["args"][-1][1:])
 
 
-@pytest.mark.parametrize("values", [EVERYTHING, IMAGE | {"insecure": True}], ids=["all", "least"])
+@pytest.mark.parametrize(
+    "values",
+    [EVERYTHING, IMAGE | {"insecure": True}, in_cluster()],
+    ids=["all", "least", "cluster"],
+)
 def test_helm_lint_passes(helm, values):
     done = helm("lint", "--strict", CHART, values=values)
 
@@ -76,6 +99,11 @@ def test_helm_lint_passes(helm, values):
         (IMAGE | {"insecure": "false"}, "insecure"),
         ({"insecure": True}, "set image.repository"),
         (EVERYTHING | {"config": {"insecure": True}}, "config.insecure is the chart's"),
+        (EVERYTHING | {"config": {"journal": {"backend": "jetstream"}}}, "see cluster"),
+        (in_cluster(servers=[]), "set cluster.nats.servers"),
+        (in_cluster(secretName=""), "set cluster.nats.secretName"),
+        (in_cluster(user=""), "NATS needs TLS"),
+        (in_cluster(servers=["nats://n:4222"], caKey=""), "NATS needs TLS"),
     ],
 )
 def test_it_refuses_to_render_and_says_why(helm, values, cause):
@@ -85,13 +113,7 @@ def test_it_refuses_to_render_and_says_why(helm, values, cause):
     assert cause in done.stderr
 
 
-def test_the_daemon_accepts_the_rendered_config_with_a_secret(objects, program, tmp_path):
-    (secret := tmp_path / "secret").mkdir()
-    for arguments in (["daemon"], ["clients"], ["--token", "http"]):
-        assert finitewatch("keygen", *arguments, cwd=secret).returncode == 0
-    request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -keyout tls.key -out tls.crt"
-    subprocess.run([program("openssl"), *request.split()], cwd=secret, check=True)
-
+def test_the_daemon_accepts_the_rendered_config_with_a_secret(objects, secret, tmp_path):
     done = check_as_mounted(objects, tmp_path / "pod", secret)
 
     assert done.returncode == 0, done.stderr
@@ -130,6 +152,60 @@ def test_the_monitor_finds_the_pod_as_job_finitewatch_with_the_secrets_token(obj
     assert service["metadata"]["labels"][monitor["jobLabel"]] == "finitewatch"
     assert endpoint["authorization"]["credentials"] == {"name": "keys", "key": "http.token"}
     assert endpoint["tlsConfig"]["serverName"] == "prod-finitewatch.ml.svc"
+
+
+@pytest.mark.parametrize(
+    ("role", "login"), [("collector", {}), ("worker", {"user": "", "clientCertificate": True})]
+)
+def test_a_clusters_pods_accept_their_config(helm, secret, tmp_path, role, login):
+    objects = render(helm, in_cluster(**login))
+
+    done = check_as_mounted(objects, tmp_path, secret, f"Deployment-{role}")
+
+    assert done.returncode == 0, done.stderr
+    config = yaml.safe_load(objects["ConfigMap"]["data"]["config.yaml"])
+    assert config["journal"] == {"backend": "jetstream", "max_bytes": 8 << 30}
+    assert (config["jetstream"]["partitions"], config["insecure"]) == (16, False)
+
+
+def test_records_go_to_collectors_and_requests_to_workers_and_every_pod_is_scraped(helm):
+    objects = render(helm, in_cluster())
+    monitored = objects["ServiceMonitor"]["spec"]["selector"]["matchLabels"]
+    pods = {role: pod(objects, f"Deployment-{role}") for role in ("collector", "worker")}
+
+    assert "StatefulSet" not in objects
+    assert objects["Deployment-worker"]["spec"]["replicas"] == 3
+    for name, role, ports in (
+        ("Service", "collector", ["records", "http"]),
+        ("Service-worker", "worker", ["http"]),
+    ):
+        service, (container,) = objects[name]["spec"], pods[role]["spec"]["containers"]
+        chosen = service["selector"].items()
+        assert [r for r in pods if chosen <= pods[r]["metadata"]["labels"].items()] == [role]
+        assert [port["targetPort"] for port in service["ports"]] == ports
+        assert [port["name"] for port in container["ports"]] == ports
+        assert container["args"][1:3] == ["--role", role]
+        assert container["readinessProbe"]["httpGet"]["path"] == "/-/healthy"
+        assert monitored.items() <= objects[name]["metadata"]["labels"].items()
+        volumes = {each["name"] for each in pods[role]["spec"]["volumes"]}
+        assert volumes == {each["name"] for each in container["volumeMounts"]}
+        assert ("data" in volumes) == (role == "worker")
+
+
+def test_workers_share_a_volume_that_outlives_the_release_or_one_of_yours(helm):
+    def claimed(objects):
+        volumes = pod(objects, "Deployment-worker")["spec"]["volumes"]
+        return volumes[0]["persistentVolumeClaim"]["claimName"]
+
+    objects = render(helm, values := in_cluster())
+    claim = objects["PersistentVolumeClaim"]
+    values["cluster"]["existingClaim"] = "mine"
+    with_mine = render(helm, values)
+
+    assert claimed(objects) == claim["metadata"]["name"]
+    assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
+    assert claim["metadata"]["annotations"] == {"helm.sh/resource-policy": "keep"}
+    assert (claimed(with_mine), "PersistentVolumeClaim" in with_mine) == ("mine", False)
 
 
 def test_a_changed_config_replaces_the_pod(helm, objects):

@@ -13,10 +13,35 @@ secretName: ""
 insecure: false
 
 # Settings as in services/finitewatch/config.yaml, such as {history: {records: invalid}}.
-# The chart sets listen, http, insecure, data_dir, access and packs.
+# The chart sets listen, http, insecure, data_dir, access, packs, role and journal.backend.
 config: {}
 # Metric packs by name, each as its text: --set-file packs.mine=mine.yaml
 packs: {}
+
+# Collectors and workers on a NATS that you run, in place of one daemon; see docs/cluster.md.
+# The name, partitions, replicas and lease_seconds go under config.jetstream.
+cluster:
+  enabled: false
+  collectors: 2
+  workers: 2
+  # A ReadWriteMany claim for the workers. If empty, the chart makes one from `storage`.
+  existingClaim: ""
+  # A worker gets `resources`.
+  collectorResources:
+    requests:
+      cpu: 500m
+      memory: 512Mi
+  nats:
+    # Required, such as [tls://nats-0.nats.example.org:4222, ...].
+    servers: []
+    # A Secret of yours, with the entries that the values below name.
+    secretName: ""
+    # Its entry with the authority of the servers' certificates. If empty, the system's.
+    caKey: ca.crt
+    # A login: a user with the entry `password`, or the entry user.creds, or tls.crt and tls.key.
+    user: ""
+    credentials: false
+    clientCertificate: false
 
 storage:
   # By default history takes up to 20 GiB, the journal 4 and rooflines 1.
