@@ -1,7 +1,9 @@
 """Two collectors and two workers on three NATS servers, and what can happen to each."""
 
 import json
+import re
 import signal
+from pathlib import Path
 from urllib.parse import quote
 
 from finitewatch.client.client import OwnClient
@@ -82,6 +84,11 @@ def test_a_worker_that_stops_hands_its_partitions_over(cluster):
     alone = finitewatch("query", "--data-dir", cluster.folder / "shared", "--format", "csv", sql)
     total = sum(load.acknowledged) + 1
     assert alone.stdout.splitlines()[1] == f"{total},{total}"
+    page = (Path(__file__).parents[2] / "docs/history.md").read_text()
+    example, _, listing = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    listing, names = listing.replace("/shared/finitewatch", str(cluster.folder / "shared")), {}
+    exec(re.sub(r"folder = .*\nlisted = .*\n", listing, example), names)  # noqa: S102
+    assert names["records"].collect().height == total
 
 
 def test_one_nats_server_may_die_and_without_a_quorum_nothing_is_acknowledged(cluster, nats):
