@@ -101,6 +101,8 @@ class Link:
         self._thread.join()
 
     async def _note_error(self, error: Exception) -> None:
+        if self._last_error and isinstance(error, BrokenPipeError | ConnectionResetError):
+            return  # it follows a refusal, which says more
         before, self._last_error = self._last_error, cause_of(error) or type(error).__name__
         if before != self._last_error:
             _log.warning("NATS: %s", self._last_error)
