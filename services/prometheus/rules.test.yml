@@ -227,7 +227,7 @@ tests:
       - {series: 'finitewatch_build_info{job="f", instance="collector"}', values: 1x50}
       - {series: 'finitewatch_ready{job="f", instance="collector"}', values: 1x50}
       - {series: 'finitewatch_ready{job="f", instance="a", partition="0"}', values: 1x20 stale}
-      - {series: 'finitewatch_ready{job="f", instance="b", partition="0"}', values: _x20 1x10 stale}
+      - {series: 'finitewatch_ready{job="f", instance="b", partition="0"}', values: _x20 1x10 stale _x7 1x10}
       - {series: 'finitewatch_dropped_records_total{instance="a", job_id="7", node="n"}', values: 5x20 stale}
       - {series: 'finitewatch_dropped_records_total{instance="b", job_id="7", node="n"}', values: _x20 5x10}
       - {series: 'finitewatch_invalid_values_total{instance="a", job_id="7", metric="m"}', values: 5x20 stale}
@@ -244,6 +244,7 @@ tests:
             exp_annotations:
               summary: No worker of f serves 1 of its partitions, so their jobs' NaNs do not page.
               runbook: docs/alerts.md#finitewatchpartitionsunheld
+      - {eval_time: 41m, alertname: FinitewatchPartitionsUnheld}
 
   - name: a disk fills up, is full and is cleared
     interval: 1m

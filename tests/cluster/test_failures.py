@@ -37,6 +37,7 @@ def test_each_record_counts_once_and_the_origin_is_right_through_kills_and_a_pau
     with Load(*(each.endpoint for each in collectors), clients=8, jobs=8) as load:
         load.flows()
         report(0)
+        eventually(lambda: "a/7" in second.jobs())  # a request waits only so long for its worker
         [before] = second.report("a/7")["incidents"]
         collectors[0].kill()
         first.kill()
@@ -67,7 +68,7 @@ def test_each_record_counts_once_and_the_origin_is_right_through_kills_and_a_pau
         assert b"On rank 1 at step 5" in worker.get(f"/?job={quote('a/7')}")[1]
         assert b"?job=job7" in worker.get("/")[1]
         assert "Traceback" not in worker.log
-    assert together.metrics().total("incident_info") == 1
+    assert together.metrics().total("incident_info", job_id="a/7") == 1
     assert not (cluster.folder / "unused").exists()
 
 

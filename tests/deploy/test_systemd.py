@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from finitewatch import Client
-from finitewatch.daemon.daemon import _SHUTDOWN_SECONDS
+from finitewatch.daemon.service import _SHUTDOWN_SECONDS
 from tests.rig import confined
 from tests.rig.confined import settings
 from tests.rig.daemon_process import finitewatch

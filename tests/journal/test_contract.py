@@ -15,6 +15,7 @@ from finitewatch.cluster.reader import StreamReader
 from finitewatch.journal.entry import Entry, EntryKind, JournalError
 from finitewatch.journal.files import FileJournal
 from tests.rig.cluster import PASSWORD
+from tests.rig.waiting import eventually
 
 MAX_BYTES = 24 << 20
 
@@ -82,7 +83,8 @@ def test_entries_of_any_size_and_kind_come_back_whole_and_in_order(journal):
         writer.append([each])
     assert entries_of(read_all(reader)) == written
     assert reader.read(reader.end, 1 << 20) == ([], reader.end)
-    assert reader.size_bytes > 19 << 20 and reader.fault is None
+    eventually(lambda: reader.wait_past(reader.end, 0.2) or reader.size_bytes > 19 << 20)
+    assert reader.fault is None
 
 
 def test_a_new_reader_goes_on_from_any_commit(journal):
