@@ -108,7 +108,7 @@ def test_the_demo_catches_a_real_overflow(tmp_path):
     environ = os.environ | {"TMPDIR": str(tmp_path)}
     result = finitewatch("demo", "--duration", "2", *FREE_PORTS, env=environ)
     assert result.returncode == 0, result.stderr
-    assert "/roofline?format=svg" in result.stderr
+    assert "Watch it at\n\n  http://127.0.0.1:" in result.stderr
     assert "'result_abs_max' is +Inf (input), first in kernel 'power_iteration'" in result.stderr
     (latest,) = tmp_path.glob("*/rooflines/*/latest.json")
     report = json.loads(latest.read_text())

@@ -30,6 +30,7 @@ def test_the_commands_run_as_they_are_written(daemon, captures, program, tmp_pat
     (tmp_path / "workloads" / "app").mkdir(parents=True)
     for name, target in {
         "examples": ROOT / "examples",
+        "train.py": ROOT / "examples" / "overflow.py",
         "tests": ROOT / "tests",
         "workloads/app/MI200": captures / "amd" / "vcopy_mi200",
         "analysis_configs": captures / "amd" / "panels",

@@ -127,7 +127,7 @@ def test_the_map_follows_a_fault_as_it_happens_and_outlives_its_job(serve, brows
     assert (texts(browser, ".sentence"), cells()) == (["No incident."], ["clean"] * 4)
     report(2, 6)
     expected = [
-        c for own in ("received", "origin") for c in [*["clean"] * 3, own, *["invalid"] * 2]
+        c for own in ("received", "origin") for c in [*["clean"] * 3, own, *["damaged"] * 2]
     ]
     eventually(lambda: cells() == expected)
     assert texts(browser, ".sentence")[0].startswith("On rank 1 at step 3")

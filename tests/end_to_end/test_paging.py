@@ -51,7 +51,9 @@ def test_one_bad_rank_pages_once_and_healthy_jobs_page_nobody(
         'finitewatch_tensor_invalid_values_total{job_id=~"healthy.*"}', "job_id"
     )
     assert len(masks) == 2
-    assert monitoring.query("count_over_time(ALERTS[1h])", "job_id").keys() == {("4711",)}
+    assert monitoring.query('count_over_time(ALERTS{job_id!=""}[1h])', "job_id").keys() == {
+        ("4711",)
+    }
     groups = monitoring.api("rules")["groups"]
     assert not [rule for group in groups for rule in group["rules"] if rule.get("lastError")]
 

@@ -16,8 +16,8 @@ def test_ranks_that_fared_alike_share_a_row_and_the_steps_are_those_around_the_o
     found = map_of(run)
     assert found.steps == range(86, 126)
     assert [(row.title, row.nodes, row.cells[13:16]) for row in found.rows] == [
-        ("ranks 0\N{EN DASH}16, 18\N{EN DASH}38", "38 nodes", ("clean", "received", "invalid")),
-        ("rank 17", "n17", ("clean", "origin", "invalid")),
+        ("ranks 0\N{EN DASH}16, 18\N{EN DASH}38", "38 nodes", ("clean", "received", "damaged")),
+        ("rank 17", "n17", ("clean", "origin", "damaged")),
         ("rank 39", "n39", ("unheard",) * 3),
     ]
 
