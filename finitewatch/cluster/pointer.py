@@ -60,11 +60,11 @@ class ClaimPointer:
             _log.warning(
                 "%s goes on with a new stream; what it had not committed is lost", self._folder
             )
-            manifest = replace(manifest, position=0)
-        elif manifest.position > stream.end:
+            manifest = replace(manifest, position=0, at_ns=0)
+        elif stream.has_lost(manifest.position, manifest.at_ns):
             # New messages get sequences that were committed. Senders' marks keep the old ones out.
             _log.warning("the stream of %s has lost its end, and is read again", self._folder)
-            manifest = replace(manifest, position=stream.first - 1)
+            manifest = replace(manifest, position=stream.first - 1, at_ns=0)
         self.swap(manifest)
         return manifest
 

@@ -26,6 +26,7 @@ _FETCH_BYTES, _FETCH_MESSAGES = 32 << 20, 256
 _FETCH_SECONDS = 0.2
 _LOOK_SECONDS = 1.0
 _STALL_SECONDS = 5.0
+_ROUNDING_SECONDS = 0.001
 _IDLE_CONSUMER_SECONDS = 60
 
 
@@ -59,6 +60,13 @@ class StreamReader:
             return self._link.call(self._link.jetstream.stream_info(self._stream)).state.last_seq
         except LinkError:
             return None
+
+    def has_lost(self, position: int, at_ns: int) -> bool:
+        """Whether it is shorter than it was, or has grown again and has a later message there."""
+        if not (at_ns and self.first <= position <= self.end):
+            return position > self.end
+        stored = self._link.call(self._link.jetstream.get_msg(self._stream, position)).time
+        return stored is not None and stored.timestamp() - at_ns / 1e9 > _ROUNDING_SECONDS
 
     def bytes_between(self, start: int, end: int) -> int:
         """An estimate, from the mean size of a message."""

@@ -44,7 +44,7 @@ class Worker:
         self.alive_at = self._tried_at = time.monotonic()
         self._journal, self._store, self._suspect = journal, store, suspect
         self._archive = Archive(store, self._wait_for_disk) if keeps else None
-        self._position = store.manifest.position
+        self._position, self._at_ns = store.manifest.position, store.manifest.at_ns
         self._stop, self._deadline = threading.Event(), math.inf
         self._pipeline = self._new_pipeline(committed_state(store.folder, store.manifest))
         self.board = Board(journal, self._pipeline.snapshot(), self._position)
@@ -101,7 +101,7 @@ class Worker:
                 _log.error(
                     "the journal is damaged after %d; %d records are lost", start, entry.rows
                 )
-        self._position = behind
+        self._position, self._at_ns = behind, entries[-1].at_ns
         self.board.publish(self._pipeline.snapshot(), behind)
         _tell(notices)
         if is_convicted or self._suspect.wants_commit(behind):
@@ -117,7 +117,9 @@ class Worker:
                     archive.write_all()
                 encoded = encode_state(state)
             files = archive.written if archive else []
-            self._store.commit(self._position, state.ledger.next_record, encoded, files)
+            self._store.commit(
+                self._position, state.ledger.next_record, encoded, files, self._at_ns
+            )
         except OSError as error:
             self._failed(error)
             return

@@ -36,6 +36,7 @@ class Manifest:
     state: str | None = None
     files: tuple[DataFile, ...] = ()
     expired_rows: dict[str, int] = field(default_factory=dict)  # by table, since the beginning
+    at_ns: int = 0  # of the entry before `position`, if that is known
 
     def encode(self) -> bytes:
         fields = {"format_version": FORMAT_VERSION} | asdict(self)

@@ -78,7 +78,12 @@ class Store:
         self._remove([path for path in stored if self._within(path) not in named])
 
     def commit(
-        self, position: int, next_record: int, state: bytes, files: Sequence[DataFile]
+        self,
+        position: int,
+        next_record: int,
+        state: bytes,
+        files: Sequence[DataFile],
+        at_ns: int = 0,
     ) -> None:
         """Raises OSError, and may then be called again with the same files and more."""
         path = self.folder / "state" / new_name(".zip")
@@ -86,7 +91,8 @@ class Store:
         write_atomically(path, state)
         with self._lock:
             old, name = self.manifest, self._within(path)
-            new = Manifest(position, next_record, name, (*old.files, *files), old.expired_rows)
+            kept = (*old.files, *files)
+            new = Manifest(position, next_record, name, kept, old.expired_rows, at_ns)
             self._swap(new, [path])
         self._remove([self.folder / old.state] if old.state else [])
 

@@ -120,6 +120,14 @@ def test_a_commit_holds_though_a_power_cut_takes_jetstream_back_to_before_it(sit
     assert site.pointer(site.take()).read() == Manifest(position=0, next_record=5)
 
 
+def test_a_stream_that_lost_its_end_and_has_grown_past_the_commit_is_read_again(site):
+    site.append(3)
+    entries, position = site.reader().read(0, 1 << 20, until=2)
+    for earlier_ns, resumed in ((0, position), (10**9, 0)):
+        site.pointer(site.take()).swap(Manifest(position, at_ns=entries[-1].at_ns - earlier_ns))
+        assert site.pointer(site.take()).read().position == resumed
+
+
 def test_a_stream_is_emptied_with_no_further_commit_if_the_first_try_came_to_nothing(site):
     site.append(5)
     reader = site.reader()
