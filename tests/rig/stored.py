@@ -7,7 +7,7 @@ CONFIG = "history: {records_days: 1e5, rooflines_days: 1e5, evidence_days: 1e5}"
 _ORDERS = {
     "records": "record_id",
     "quarantine": "record_id, metric",
-    "tensors": "job_id, received_at, step, phase, module",
+    "tensors": 'job_id, received_at, step, record, role, phase, "order", nan, posinf, neginf',
     "rooflines": "job_id, kernel",
     "incidents": "job_id, incident_id",
     "jobs": "job_id",
