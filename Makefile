@@ -1,6 +1,6 @@
 PYTHON ?= python3
 .DEFAULT_GOAL := help
-.PHONY: help demo test gpu bench-watching bench-analyze bench-soak test-install dashboards lint format clean
+.PHONY: help demo test gpu bench bench-watching bench-analyze bench-soak test-install dashboards lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -13,6 +13,9 @@ test: .venv/installed ## Run the tests (ARGS="tests/formula -x")
 
 gpu: ## Run every GPU check and benchmark in PYTHON, which needs finitewatch and PyTorch for the GPU
 	PYTHON=$(PYTHON) bash benchmarks/gpu/all.sh
+
+bench: .venv/installed ## Measure one daemon against its targets (ARGS="stages client")
+	.venv/bin/python -m benchmarks.scale $(ARGS)
 
 bench-watching: .venv/installed ## Measure the cost of a watched step, census and nan_to_num
 	.venv/bin/python benchmarks/tensors.py

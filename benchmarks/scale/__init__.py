@@ -1,0 +1,1 @@
+"""One daemon's speed, delay and memory, beside other ways of doing its work."""
