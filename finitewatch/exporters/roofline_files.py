@@ -109,11 +109,11 @@ class RooflineFiles:
 
     def _paint(self, job_id: str) -> None:
         try:
-            report = json.loads((job_folder(self._root, job_id) / "latest.json").read_bytes())
+            report = (job_folder(self._root, job_id) / "latest.json").read_bytes()
             self._write(job_id, {"latest.svg": self._painter.paint(report, "svg")})
         except FileNotFoundError:
             pass  # its folder has made room for others
-        except (OSError, ValueError, PaintError) as error:
+        except (OSError, PaintError) as error:
             self._failed(job_id, error)
 
     def _write(self, job_id: str, files: dict[str, bytes]) -> bool:

@@ -27,8 +27,10 @@ class Painter:
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
 
-    def paint(self, report: Mapping[str, Any], image_format: str) -> bytes:
-        request = json.dumps([image_format, report]).encode() + b"\n"
+    def paint(self, report: Mapping[str, Any] | bytes, image_format: str) -> bytes:
+        """`report` may be encoded already, as JSON."""
+        encoded = report if isinstance(report, bytes) else json.dumps(report).encode()
+        request = b'["%b",%b]\n' % (image_format.encode(), encoded.replace(b"\n", b" "))
         with self._busy:
             try:
                 return self._ask(request)

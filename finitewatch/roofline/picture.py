@@ -130,8 +130,9 @@ def _roofs(axes: Axes, ceilings: Json) -> None:
         )
 
 
-def _points(axes: Axes, drawn: Sequence[Json], bandwidth: Json) -> list[str]:
-    tips: list[str] = []
+def _points(axes: Axes, drawn: Sequence[Json], bandwidth: Json) -> list[list[str]]:
+    """Returns the tips of each set of markers. A line's markers draw far faster than a scatter."""
+    tips: list[list[str]] = []
     handles = []
     any_above = False
     for level, (colour, marker) in _STYLES.items():
@@ -144,27 +145,29 @@ def _points(axes: Axes, drawn: Sequence[Json], bandwidth: Json) -> list[str]:
             rate = f"  {captions.scaled(bandwidth[level], 'B/s')}" if level in bandwidth else ""
             label, line = LEVEL_NAMES[level] + rate, "-" if rate else "none"
             handles.append(Line2D([], [], color=colour, marker=marker, ls=line, label=label))
-        if not points:
-            continue
-        xs = np.array([_clip(point["intensity"]) for _, point in points])
-        ys = np.array([_clip(kernel["flop_rate"]) for kernel, _ in points])
-        size = _AREAS[level] * (110 if len(drawn) <= 30 else 64)
-        above = [bool(point["above_roof"]) for _, point in points]
-        any_above = any_above or any(above)
-        edges = [_ALARM if is_above else colour for is_above in above]
-        dots = axes.scatter(xs, ys, size, colour, marker=marker, edgecolors=edges, lw=0.9, zorder=3)
-        dots.set_urls([f"#point-{len(tips) + index}" for index in range(len(points))])
-        tips += [
-            f"{captions.shorten(kernel['kernel'], 300)}\n{LEVEL_NAMES[level]}: "
-            f"{point['intensity']:.3g} FLOP/byte, {captions.scaled(kernel['flop_rate'], 'FLOP/s')}"
-            for kernel, point in points
-        ]
+        size = math.sqrt(_AREAS[level] * (110 if len(drawn) <= 30 else 64))
+        for is_above, edge in ((False, colour), (True, _ALARM)):
+            if not (some := [pair for pair in points if bool(pair[1]["above_roof"]) == is_above]):
+                continue
+            any_above = any_above or is_above
+            xs = np.array([_clip(point["intensity"]) for _, point in some])
+            ys = np.array([_clip(kernel["flop_rate"]) for kernel, _ in some])
+            look: dict[str, Any] = {"ms": size, "mfc": colour, "mec": edge, "mew": 0.9, "zorder": 3}
+            axes.plot(xs, ys, marker, gid=f"points-{len(tips)}", **look)
+            tips.append([_tip(kernel, level, point) for kernel, point in some])
     if any_above:
         ring: dict[str, Any] = {"marker": "o", "mfc": "none", "mec": _ALARM, "ms": 7, "ls": "none"}
         handles.append(Line2D([], [], label="above its roof", **ring))
     if handles:
         axes.legend(handles=handles, loc="lower right", fontsize=9)
     return tips
+
+
+def _tip(kernel: Json, level: str, point: Json) -> str:
+    return (
+        f"{captions.shorten(kernel['kernel'], 300)}\n{LEVEL_NAMES[level]}: "
+        f"{point['intensity']:.3g} FLOP/byte, {captions.scaled(kernel['flop_rate'], 'FLOP/s')}"
+    )
 
 
 def _numbers(axes: Axes, numbered: Sequence[Json]) -> None:
@@ -229,10 +232,11 @@ def _excluded(kernels: Sequence[Json]) -> list[_Line]:
     return lines
 
 
-def _with_tooltips(svg: bytes, tips: Sequence[str]) -> bytes:
-    """Matplotlib can wrap a marker in a link but not give it a title, so links become titles."""
+def _with_tooltips(svg: bytes, tips: Sequence[Sequence[str]]) -> bytes:
+    """Matplotlib cannot give a marker a title. It writes each set's markers in their order."""
 
-    def titled(match: re.Match[str]) -> str:
-        return f"<a><title>{escape(tips[int(match[1])])}</title>"
+    def titled(markers: re.Match[str]) -> str:
+        titles = (f"<a><title>{escape(tip)}</title>" for tip in tips[int(markers[1])])
+        return re.sub("<use [^>]*/>", lambda use: f"{next(titles)}{use[0]}</a>", markers[0])
 
-    return re.sub(r'<a xlink:href="#point-(\d+)"[^>]*>', titled, svg.decode()).encode()
+    return re.sub(r'<g id="points-(\d+)">.*?</g>', titled, svg.decode(), flags=re.S).encode()

@@ -24,7 +24,7 @@ _ZERO = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Quantity:
     name: str
     finite: int
@@ -58,7 +58,7 @@ def kernel_entry(sums: Mapping[str, Any], levels: Sequence[str], roof: Ceilings 
     by_precision = {
         precision: quantity
         for precision, name in columns.FLOPS_BY_PRECISION.items()
-        if (quantity := _Quantity.of(sums, name)).collected
+        if f"n:{name}" in sums and (quantity := _Quantity.of(sums, name)).collected
     }
     flops = _Quantity.of(sums, columns.FLOPS)
     traffic = {level: _Quantity.of(sums, columns.BYTES[level]) for level in levels}

@@ -14,7 +14,7 @@ class Rig(Offline):
     def __init__(self, root, max_bytes=1 << 30):
         super().__init__()
         self.board = board_of(self.snapshot())
-        painter = SimpleNamespace(paint=lambda report, _: report["job_id"].encode())
+        painter = SimpleNamespace(paint=lambda report, _: json.loads(report)["job_id"].encode())
         self.files = RooflineFiles(
             root,
             self.board,

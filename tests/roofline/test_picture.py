@@ -39,6 +39,15 @@ def test_the_picture_has_roofs_names_and_excluded_points_with_markup_as_text():
     assert tips[-1] == "broken\nL2: 10 FLOP/byte, 1 TFLOP/s"
 
 
+def test_each_marker_has_the_tip_of_its_own_kernel():
+    flops = {"b": 2e6, "above": 9e9, "a": 1e6, "c": 3e6}
+    records = {"kernel": list(flops), "flops": list(flops.values())}
+    report = report_of(records | {"duration_ns": 1000, "dram_bytes": 1e4}, ceilings=ROOF)
+    links = ElementTree.fromstring(draw(report, "svg")).iter(f"{SVG}a")
+    places = {title.text.split("\n")[0]: float(marker.get("x")) for title, marker in links}
+    assert sorted(places, key=places.get) == ["a", "b", "c", "above"]
+
+
 @pytest.mark.parametrize(
     "ceilings", [None, ROOF, {"compute": {"fp32": 1}}, {"bandwidth": {"x": 9}}]
 )
