@@ -3,7 +3,10 @@
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import repeat, starmap
+from operator import itemgetter
 from types import TracebackType
 from typing import Any
 
@@ -18,7 +21,8 @@ from finitewatch.wire.limits import MAX_KERNEL_BYTES
 MAX_WAITING = 4096
 
 _Launch = tuple[str, int, str, Mapping[str, Any]]  # kernel, nanoseconds, time source, the rest
-_NEVER_INVALID = (int, str, type(None))
+_NEVER_INVALID = frozenset((int, str, type(None)))
+_REST = itemgetter(3)
 
 
 class Launches:
@@ -33,11 +37,11 @@ class Launches:
 
     def add(self, kernel: str, duration_ns: int, time_source: str, rest: dict[str, Any]) -> None:
         suspect = False
-        for name, value in rest.items():
-            if type(value) not in _NEVER_INVALID:
-                if type(value) is not float:  # an array's element may change before it is sent
-                    value = rest[name] = _snapshot(value)
-                suspect = suspect or (type(value) is float and not math.isfinite(value))
+        for value in rest.values():
+            kind = type(value)
+            if kind not in _NEVER_INVALID and not (kind is float and math.isfinite(value)):
+                suspect = _settle(rest)
+                break
         self._waiting.append((kernel, duration_ns, time_source, rest))
         if len(self._waiting) >= MAX_WAITING:
             self._on_full()
@@ -47,14 +51,10 @@ class Launches:
 
     def take_tables(self) -> Iterator[pa.Table]:
         """A table per set of columns, so that no launch gains absent values from its neighbours."""
-        groups: dict[tuple[str, ...], list[_Launch]] = defaultdict(list)
-        for _ in range(len(self._waiting)):
-            try:
-                launch = self._waiting.popleft()
-            except IndexError:
-                break
-            groups[tuple(launch[3])].append(launch)
-        for group in groups.values():
+        launches: list[_Launch] = []
+        with suppress(IndexError):
+            launches.extend(starmap(self._waiting.popleft, repeat((), len(self._waiting))))
+        for group in _by_columns(launches):
             table = _table(group)
             if _is_sound(table):
                 yield table
@@ -90,6 +90,26 @@ class HostTimer:
             self._launches.add(self._kernel, duration_ns, "host", self._rest)
 
 
+def _settle(rest: dict[str, Any]) -> bool:
+    """Makes each value a plain one. Returns whether any is NaN or infinite."""
+    suspect = False
+    for name, value in rest.items():
+        if type(value) not in _NEVER_INVALID:
+            if type(value) is not float:  # an array's element may change before it is sent
+                value = rest[name] = _snapshot(value)
+            suspect = suspect or (type(value) is float and not math.isfinite(value))
+    return suspect
+
+
+def _by_columns(launches: list[_Launch]) -> Iterable[list[_Launch]]:
+    if len(set(map(tuple, map(_REST, launches)))) == 1:
+        return [launches]
+    groups: dict[tuple[str, ...], list[_Launch]] = defaultdict(list)
+    for launch in launches:
+        groups[tuple(launch[3])].append(launch)
+    return groups.values()
+
+
 def _snapshot(value: Any) -> int | float | str:
     if isinstance(value, type):  # precision=np.float32
         return value.__name__
@@ -101,15 +121,23 @@ def _snapshot(value: Any) -> int | float | str:
 
 
 def _table(launches: Sequence[_Launch]) -> pa.Table:
-    kernels, durations, sources, rests = zip(*launches, strict=True)
+    rests = list(map(_REST, launches))
     return to_table(
         {
-            columns.KERNEL: list(map(str, kernels)),
-            columns.DURATION: list(durations),
-            columns.TIME_SOURCE: list(sources),
+            columns.KERNEL: _text(list(map(str, map(itemgetter(0), launches)))),
+            columns.DURATION: list(map(itemgetter(1), launches)),
+            columns.TIME_SOURCE: _text(list(map(itemgetter(2), launches))),
         }
-        | {name: [rest[name] for rest in rests] for name in rests[0]}
+        | {name: list(map(itemgetter(name), rests)) for name in rests[0]}
     )
+
+
+def _text(values: list[str]) -> pa.Array | list[str]:
+    """Spares Arrow the search for their type."""
+    try:
+        return pa.array(values, pa.string())
+    except UnicodeEncodeError:
+        return values
 
 
 def _is_sound(table: pa.Table) -> bool:

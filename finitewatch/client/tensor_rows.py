@@ -11,7 +11,7 @@ from finitewatch.client.launches import MAX_WAITING
 from finitewatch.client.outbox import URGENT_EVERY_SECONDS
 from finitewatch.wire.tensor_records import Row, is_evidence, to_tensor_table
 
-LINGER_SECONDS = 2.0  # of clean rows; each batch costs the daemon milliseconds
+LINGER_SECONDS = 2.0  # of clean rows; the daemon pays by the batch
 
 
 class TensorRows:
