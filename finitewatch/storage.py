@@ -1,9 +1,13 @@
 """Files that are either whole or absent after a crash."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+_LARGE_BYTES = 4 << 20  # such files are history, which is seldom read
 
 
 def sync_folder(folder: Path) -> None:
@@ -15,14 +19,29 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def uncache(descriptor: int, length: int = 0) -> None:
+    """Lets the page cache reuse a file's first `length` bytes, or all, which are synced."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, 0, length, os.POSIX_FADV_DONTNEED)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Replace `path`, so that a reader sees the old content or the new, and nothing between."""
     partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
+            if file.tell() >= _LARGE_BYTES:
+                uncache(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Generic, TypeVar
+from typing import BinaryIO, Generic, TypeVar
 
 import polars as pl
 import pyarrow as pa
@@ -13,7 +13,7 @@ from finitewatch.history.manifest import DataFile
 from finitewatch.history.store import Store, new_name
 from finitewatch.history.tables import FORMAT_VERSION, TIME, Table
 from finitewatch.stages.recent import size_of
-from finitewatch.storage import write_atomically
+from finitewatch.storage import replacing
 from finitewatch.wire.limits import MAX_COLUMNS
 
 _Item = TypeVar("_Item")
@@ -30,13 +30,14 @@ def write_file(store: Store, table: Table, frame: pl.DataFrame) -> DataFile:
     first_ns, last_ns = int(earliest.to_numpy().min()), int(times.to_numpy().max())
     day = datetime.fromtimestamp(last_ns // 10**9, UTC).date()
     name = f"history/{table}/date={day}/{new_name('.parquet')}"
-    content = _encoded(frame.to_arrow(compat_level=pl.CompatLevel.oldest()))
     store.make_folder((store.folder / name).parent)
-    write_atomically(store.folder / name, content)
-    return DataFile(name, table, frame.height, len(content), size_of(frame), first_ns, last_ns)
+    with replacing(store.folder / name) as file:
+        _write(frame.to_arrow(compat_level=pl.CompatLevel.oldest()), file)
+        size = file.tell()
+    return DataFile(name, table, frame.height, size, size_of(frame), first_ns, last_ns)
 
 
-def _encoded(table: pa.Table) -> bytes:
+def _write(table: pa.Table, file: BinaryIO) -> None:
     """Half the bytes of Arrow's defaults, in a third of the time."""
     types = dict(zip(table.column_names, table.schema.types, strict=True))
     text = [name for name, kind in types.items() if pa.types.is_large_string(kind)]
@@ -45,10 +46,9 @@ def _encoded(table: pa.Table) -> bytes:
         for name, kind in types.items()
         if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_timestamp(kind)
     }
-    sink = pa.BufferOutputStream()
     parquet.write_table(
         table.replace_schema_metadata({"finitewatch.format_version": str(FORMAT_VERSION)}),
-        sink,
+        file,
         _ROWS_PER_GROUP,
         compression="zstd",
         compression_level=1,
@@ -57,7 +57,6 @@ def _encoded(table: pa.Table) -> bytes:
         write_statistics=[name for name in ("job_id", TIME, "record_id") if name in types],
         write_page_checksum=True,
     )
-    return bytes(sink.getvalue())
 
 
 @dataclass(slots=True)

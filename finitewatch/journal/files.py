@@ -8,14 +8,18 @@ import bisect
 import contextlib
 import os
 import threading
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 
 from finitewatch.journal import codec
 from finitewatch.journal.entry import Entry, EntryKind, JournalError
-from finitewatch.storage import sync_folder
+from finitewatch.storage import sync_folder, uncache
 
 _SUFFIX = ".journal"
 _SEGMENT_BYTES = 64 << 20
+_UNCACHED_BYTES = 2 << 20  # at a time, so that the page being appended to stays
+_JOINED_BYTES = 16 << 10
 _RESERVE_BYTES = 512 << 20
 
 
@@ -49,7 +53,7 @@ class FileJournal:
         return self._room()[0]
 
     def append(self, entries: list[Entry]) -> None:
-        content = b"".join([part for entry in entries for part in codec.encode(entry)])
+        parts = [part for entry in entries for part in codec.encode(entry)]
         try:
             if self.end - self._committed >= self.max_bytes:
                 raise JournalError("the journal has reached journal.max_bytes")
@@ -58,14 +62,14 @@ class FileJournal:
                 raise JournalError(
                     f"the disk is full: {free} bytes are free, and {reserve} must be"
                 )
-            self._write(content)
+            self._write(parts)
         except (OSError, JournalError) as error:
             self.fault = f"cannot append to {self._folder}: {error}"
             self._give_back()
             raise JournalError(self.fault) from error
         with self._changed:
             self.fault = None
-            self.end += len(content)
+            self.end += sum(map(len, parts))
             self._changed.notify_all()
 
     def wait_past(self, position: int, timeout_seconds: float) -> None:
@@ -97,6 +101,7 @@ class FileJournal:
                 cut_short = [Entry(EntryKind.DAMAGED, 0)], limit - start
                 found, offset = codec.read_entry(file, offset, limit - start) or cut_short
                 entries += found
+            uncache(file.fileno(), offset - offset % _UNCACHED_BYTES or 1)  # it is read once
         return entries, start + offset
 
     def release(self, committed: int) -> None:
@@ -147,16 +152,18 @@ class FileJournal:
                         f"reads version {codec.VERSION}. Upgrade it, or choose another --data-dir."
                     )
 
-    def _write(self, content: bytes) -> None:
+    def _write(self, parts: list[bytes]) -> None:
         with self._changed:
             start = self._starts[-1] if self._starts else 0
         if self._descriptor is None or self.end - start >= min(_SEGMENT_BYTES, self.max_bytes // 8):
             self._descriptor, start = self._new_segment(), self.end
         try:
-            written = 0
-            while written < len(content):
-                rest = memoryview(content)[written:]
-                written += os.pwrite(self._descriptor, rest, self.end - start + written)
+            offset = self.end - start
+            for part in _joined(parts):
+                rest = memoryview(part)
+                while rest:
+                    written = os.pwrite(self._descriptor, rest, offset)
+                    rest, offset = rest[written:], offset + written
             os.fdatasync(self._descriptor)
         except OSError:
             # After a failed sync the file's pages cannot be trusted, so go on in a new one.
@@ -192,3 +199,10 @@ class FileJournal:
             file.truncate(offset)
             os.fsync(file.fileno())
         return start + offset
+
+
+def _joined(parts: list[bytes]) -> Iterator[bytes]:
+    """Small parts share a write, and large ones are not copied."""
+    for is_small, run in groupby(parts, lambda part: len(part) < _JOINED_BYTES):
+        alike = list(run)
+        yield from [b"".join(alike)] if is_small else alike
