@@ -5,10 +5,10 @@ import polars as pl
 from finitewatch.analysis.choice import chosen
 from finitewatch.analysis.report import Json, Values, report_of
 from finitewatch.analysis.selection import By, Selection, SelectionError, matches
+from finitewatch.stages.merging import merge_rows
 from finitewatch.stages.names import FIRST, JOB, SLICE
 from finitewatch.stages.pooling import pooled
 from finitewatch.stages.state import Snapshot
-from finitewatch.stages.totals import merge_rows
 from finitewatch.wire.columns import KERNEL
 
 _MAX_VALUES = 200_000

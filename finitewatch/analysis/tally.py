@@ -20,10 +20,10 @@ from finitewatch.stages import names
 from finitewatch.stages.aggregate import aggregate
 from finitewatch.stages.evaluate import evaluate, to_records
 from finitewatch.stages.filter import filter_invalid
+from finitewatch.stages.merging import merge_rows
 from finitewatch.stages.plan import Plan
 from finitewatch.stages.pooling import pooled
 from finitewatch.stages.quantities import completed
-from finitewatch.stages.totals import merge_rows
 from finitewatch.stages.window import Window
 from finitewatch.wire.columns import DURATION, KERNEL
 from finitewatch.wire.source import Variable

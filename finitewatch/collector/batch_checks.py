@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from finitewatch.collector.ipc_headers import check_headers
 from finitewatch.collector.tensor_checks import check_tensor_records
 from finitewatch.wire import columns, limits
-from finitewatch.wire.batches import decode_batch, is_text
+from finitewatch.wire.batches import is_text, open_batch, schema_digest
 from finitewatch.wire.messages import MessageType, Reason, RefusedError
 
 _VALUE_BYTES = 8
@@ -18,7 +18,7 @@ _REMEMBERED_SCHEMAS = 256
 
 class BatchChecker:
     def __init__(self) -> None:
-        self._good_schemas: dict[bytes, list[str]] = {}
+        self._good_schemas: dict[tuple[MessageType, bytes], list[str]] = {}
 
     def count_rows(self, stream: bytes, kind: MessageType = MessageType.KERNELS) -> int:
         """The number of records in a good batch. Raises RefusedError for any other."""
@@ -26,11 +26,10 @@ class BatchChecker:
         try:
             if stream.startswith(b"ARROW1"):
                 raise ValueError("this is the IPC file format")
-            schema = pa.ipc.open_stream(stream).schema
-            is_of_tensors = kind is MessageType.TENSORS
-            text_columns = _check_flat(schema) if is_of_tensors else self._check_schema(schema)
+            reader = open_batch(stream)
+            text_columns = self._check_schema(reader, kind, schema_digest(stream))
             check_headers(stream)
-            table = decode_batch(stream)
+            table = reader.read_all()
             at_most(table.num_rows, limits.MAX_ROWS, "rows")
             # Columns can share a buffer, and nulls have none, so the frame's size says little.
             size = table.num_rows * table.num_columns * _VALUE_BYTES
@@ -38,7 +37,7 @@ class BatchChecker:
             table.validate(full=True)
             for name in text_columns:
                 size += _check_text(name, table[name], limits.MAX_DECODED_BYTES - size)
-            if is_of_tensors:
+            if kind is MessageType.TENSORS:
                 check_tensor_records(table)
         except (pa.ArrowException, OSError, ValueError, struct.error) as error:
             raise RefusedError(
@@ -46,13 +45,16 @@ class BatchChecker:
             ) from None
         return int(table.num_rows)
 
-    def _check_schema(self, schema: pa.Schema) -> list[str]:
-        key = schema.serialize().to_pybytes()
-        if key not in self._good_schemas:
-            _check_fields(schema)
+    def _check_schema(
+        self, reader: pa.RecordBatchReader, kind: MessageType, digest: bytes
+    ) -> list[str]:
+        """Returns the text columns."""
+        if (key := (kind, digest)) not in self._good_schemas:
+            check = _check_flat if kind is MessageType.TENSORS else _check_fields
+            text_columns = check(reader.schema)
             if len(self._good_schemas) >= _REMEMBERED_SCHEMAS:
                 self._good_schemas.clear()
-            self._good_schemas[key] = [n for n in columns.TEXT_COLUMNS if n in schema.names]
+            self._good_schemas[key] = text_columns
         return self._good_schemas[key]
 
 
@@ -78,7 +80,8 @@ def _check_flat(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if is_text(field.type)]
 
 
-def _check_fields(schema: pa.Schema) -> None:
+def _check_fields(schema: pa.Schema) -> list[str]:
+    """Returns the text columns."""
     at_most(len(schema), limits.MAX_COLUMNS, "columns")
     names = Counter(schema.names)
     if columns.KERNEL not in names:
@@ -99,6 +102,7 @@ def _check_fields(schema: pa.Schema) -> None:
             fault = _type_fault(name, field.type)
         if fault:
             raise RefusedError(Reason.BAD_COLUMN, f"column {name!r:.80} {fault}")
+    return [name for name in columns.TEXT_COLUMNS if name in names]
 
 
 def _type_fault(name: str, dtype: pa.DataType) -> str:

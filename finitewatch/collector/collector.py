@@ -28,6 +28,7 @@ _log = logging.getLogger(__name__)
 _TICK_NS = 1_000_000_000
 _POLL_MS, _BUSY_POLL_MS = 100, 10
 _RETRY_SECONDS = 0.5
+_GATHER_SECONDS = 0.005  # from one group to the next, or each message of a trickle costs a sync
 # One sync serves all the messages that were waiting, up to these limits.
 _GROUP_MESSAGES = 1024
 _GROUP_BYTES = 16 << 20
@@ -77,6 +78,8 @@ class Collector:
             for peer, admission in group:
                 self._gate.reply(peer, admission.reply.encode())
                 self._log_refusal(admission)
+            if not self._backlog.waiting_bytes:
+                time.sleep(max(0.0, self.alive_at + _GATHER_SECONDS - time.monotonic()))
 
     def _receive(self, milliseconds: int) -> None:
         self.alive_at, size = time.monotonic(), 0

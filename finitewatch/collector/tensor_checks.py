@@ -1,5 +1,7 @@
 """Whether a valid Arrow table holds tensor records. Unknown columns are for later versions."""
 
+import math
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -9,6 +11,39 @@ from finitewatch.wire.messages import Reason, RefusedError
 
 
 def check_tensor_records(table: pa.Table) -> None:
+    if table.num_rows > records.FEW_ROWS or not _is_plainly_good(table):
+        check_by_column(table)
+
+
+def _is_plainly_good(table: pa.Table) -> bool:
+    """A quick look at a few rows. It passes nothing that `check_by_column` refuses."""
+    columns = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name not in records.TYPES:
+            continue
+        if column.type != records.TYPES[name]:
+            return False
+        columns[name] = column.to_pylist()
+        values = [value for value in columns[name] if value is not None]
+        if name in records.ALLOWED_TEXT:
+            is_good = set(values).issubset(records.ALLOWED_TEXT[name])
+        elif name in records.TEXT:
+            is_good = max(map(len, values), default=0) <= records.MAX_TEXT_CHARS
+        else:
+            end = records.MAX_COUNT + 1 if name in records.COUNTS else math.inf
+            is_good = all(0 <= value < end for value in values)
+        if not is_good:
+            return False
+    return "record" in columns and all(
+        record is not None
+        and all(
+            n in columns and columns[n][row] is not None for n in records.REQUIRED.get(record, ())
+        )
+        for row, record in enumerate(columns["record"])
+    )
+
+
+def check_by_column(table: pa.Table) -> None:
     names = table.column_names
     if "record" not in names or table["record"].null_count:
         raise RefusedError(Reason.BAD_COLUMN, "every tensor record needs a value in `record`")

@@ -20,11 +20,15 @@ def optional_label(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else label(str(value))
 
 
+def _is_shortened(name: str) -> bool:
+    return "~" in name and bool(_SHORTENED.search(name))
+
+
 def label(name: str | None, max_chars: int = _NAME_CHARS) -> str:
     """None stands for all that found no room."""
     if name is None:
         return OTHER
-    is_plain = name.isprintable() and name not in ("", OTHER) and not _SHORTENED.search(name)
+    is_plain = name.isprintable() and name not in ("", OTHER) and not _is_shortened(name)
     if is_plain and len(name) <= max_chars:
         return name
     prefix = "".join(char if char.isprintable() else " " for char in name[: max_chars - 13])

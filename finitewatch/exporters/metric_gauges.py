@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import polars as pl
 
 from finitewatch.packs.rules import Rules
-from finitewatch.stages.names import FIRST, JOB, SLICE
+from finitewatch.stages.merging import merge_rows
+from finitewatch.stages.names import FIRST, JOB, KINDS, SLICE
 from finitewatch.stages.pooling import pooled
 from finitewatch.stages.state import Snapshot
-from finitewatch.stages.totals import merge_rows
 from finitewatch.stages.window import Window, verdict
 from finitewatch.wire.columns import KERNEL, QUANTITIES
 
@@ -40,11 +40,19 @@ def metric_gauges(snapshot: Snapshot) -> Gauges:
 
 def _gauges(snapshot: Snapshot, share: int) -> Iterator[Gauge]:
     named = snapshot.tables["kernels"].select(JOB, KERNEL, _order=FIRST)
-    for variables, job_ids in snapshot.alike(snapshot.jobs):
+    by_job = snapshot.tables["window"]
+    for variables, job_ids in snapshot.alike(
+        key for key, job in snapshot.jobs.items() if job.slices
+    ):
         rules = snapshot.catalog.rules_for(variables)
         candidates = _in_order_of_claim(rules)
-        rows = snapshot.tables["window"].filter(pl.col(JOB).is_in(job_ids)) if candidates else None
-        if rows is None or rows.is_empty():
+        if not candidates:
+            continue
+        # Only the roofline's quantities need the counts of what was left out.
+        quantities, parts = rules.behind(QUANTITIES), (n.partition(":") for n in by_job.columns)
+        needed = ["".join(p) for p in parts if p[0] not in KINDS or p[2] in quantities]
+        rows = by_job[needed].filter(by_job[JOB].is_in(job_ids))
+        if rows.is_empty():
             continue
         # The table has the columns of every job.
         rows = rows[[each.name for each in rows if each.name == KERNEL or each.count()]]

@@ -20,7 +20,7 @@ from finitewatch.stages.recent import size_of
 from finitewatch.stages.state import Snapshot
 
 _MAX_HELD_BYTES = 32 << 20
-_MAX_UNMERGED_SUMS = 100_000
+_MAX_UNMERGED_SUMS = 64_000
 _BATCH_OVERHEAD_BYTES = 8192
 
 

@@ -18,9 +18,9 @@ from finitewatch.history.tables import KEYS, RECENCY, Table
 from finitewatch.packs.catalog import Catalog
 from finitewatch.roofline.report import report_of, timestamp
 from finitewatch.stages.incidents.report import Findings, Json
+from finitewatch.stages.merging import merge_rows
 from finitewatch.stages.names import FIRST
 from finitewatch.stages.quantities import completed
-from finitewatch.stages.totals import merge_rows
 from finitewatch.wire.columns import KERNEL
 from finitewatch.wire.source import decode_source
 

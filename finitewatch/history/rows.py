@@ -11,8 +11,8 @@ from finitewatch.history.tables import SCHEMAS, TIME, Table, schema_of
 from finitewatch.stages import names
 from finitewatch.stages.batch import Arrival, Outcome
 from finitewatch.stages.incidents.watch import Heard
+from finitewatch.stages.merging import merge_rows
 from finitewatch.stages.text import detached
-from finitewatch.stages.totals import merge_rows
 from finitewatch.wire import tensor_records
 from finitewatch.wire.columns import KERNEL, QUANTITIES
 from finitewatch.wire.source import Source
@@ -143,7 +143,8 @@ def tensors(batches: Sequence[tuple[Heard, pa.Table]], *, only_invalid: bool) ->
     ).drop(tensor_records.TYPES)
     known = pa.schema(tensor_records.TYPES).empty_table()
     tables = [known, *(table for _, table in batches)]
-    joined = pl.DataFrame(pa.concat_tables(tables, promote_options="permissive"))
+    whole = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+    joined = pl.DataFrame(pa.table(whole.columns, whole.column_names))  # without their metadata
     sizes = [table.num_rows for _, table in batches]
     frame = origins[np.repeat(np.arange(len(batches)), sizes)].hstack(joined)
     if not only_invalid:
@@ -154,7 +155,7 @@ def tensors(batches: Sequence[tuple[Heard, pa.Table]], *, only_invalid: bool) ->
 
 def known_tensor_columns(table: pa.Table) -> pa.Table:
     kept = [name for name in table.column_names if name in tensor_records.TYPES]
-    return pa.table([table[name] for name in kept], kept)
+    return table if len(kept) == table.num_columns else table.select(kept)
 
 
 def framed(table: Table, rows: Sequence[dict[str, Any]]) -> pl.DataFrame:

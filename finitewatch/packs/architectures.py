@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from finitewatch.wire.source import Variable
 
@@ -30,14 +31,18 @@ def fits(architecture: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
 
+@lru_cache(maxsize=128)
+def _fitting(names: str) -> list[str]:
+    return [name for name, marks in _MARKS.items() if marks.search(names)]
+
+
 def with_assumed(
     variables: Mapping[str, Variable], columns: Iterable[str], before: Mapping[str, Variable]
 ) -> dict[str, Variable]:
     """Counter sets rotate, so what the job's earlier records showed, in `before`, still holds."""
     if STATED in variables:
         return dict(variables)
-    names, earlier = "\n".join(columns), before.get(ASSUMED)
-    fitting = [name for name, marks in _MARKS.items() if marks.search(names)]
+    fitting, earlier = _fitting("\n".join(columns)), before.get(ASSUMED)
     if earlier in _MARKS and (not fitting or str(earlier)[:2] == fitting[0][:2]):
         fitting = [name for name in _MARKS if name in (*fitting, earlier)]
     return {**variables, ASSUMED: fitting[0]} if fitting else dict(variables)

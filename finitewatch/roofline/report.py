@@ -9,9 +9,9 @@ import polars as pl
 from finitewatch.packs import architectures
 from finitewatch.packs.catalog import Catalog
 from finitewatch.roofline.points import Json, kernel_entry
+from finitewatch.stages.merging import merge_rows
 from finitewatch.stages.names import FIRST, JOB, KINDS, SLICE
 from finitewatch.stages.quantities import completed
-from finitewatch.stages.totals import merge_rows
 from finitewatch.wire.columns import BYTES, DURATION, KERNEL, QUANTITIES
 from finitewatch.wire.source import Ceilings, Source
 

@@ -7,9 +7,11 @@ Of each quantity `q` there is `n:q` and `sum:q` over its finite values, and `nan
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from finitewatch.stages.filter import COLUMN, Filtered
+from finitewatch.stages.merging import grouped, places_in
 from finitewatch.stages.names import FIRST, JOB, NODE, RECORD, SLICE, TRAITS
 from finitewatch.stages.plan import Plan
 from finitewatch.wire.columns import KERNEL
@@ -26,27 +28,28 @@ class Sums:
 
 
 def aggregate(filtered: Filtered, plan: Plan, keys: Sequence[str] = WINDOW_KEYS) -> Sums:
-    kernels = filtered.clean.group_by(keys).agg(
-        _FIRST,
-        _COUNT.alias("launches"),
-        pl.col(TRAITS).bitwise_or(),
-        *plan.statistics,
-    )
+    own = _FIRST, _COUNT.alias("launches"), pl.col(TRAITS).bitwise_or()
+    kernels = grouped(filtered.clean, keys, *own, *plan.statistics)
     quarantine = filtered.quarantine
-    left_out = quarantine.filter(pl.col(COLUMN).is_in(plan.aggregated))
+    left_out = quarantine.filter(quarantine[COLUMN].is_in(plan.aggregated))
     if left_out.height:
-        counts = (
-            left_out.group_by(*keys, pl.concat_str("kind", COLUMN, separator=":"))
-            .agg(_COUNT)
-            .pivot("kind", index=list(keys), values="len")
-        )
-        kernels = kernels.join(counts, on=list(keys), how="left")
+        kernels = kernels.hstack(_count_left_out(left_out, kernels, keys))
     return Sums(kernels, count_invalid(quarantine, NODE))
 
 
+def _count_left_out(
+    cells: pl.DataFrame, kernels: pl.DataFrame, keys: Sequence[str]
+) -> list[pl.Series]:
+    places = places_in(kernels, cells, keys)
+    by_name = grouped(cells["kind", COLUMN].with_columns(at=places), ["kind", COLUMN], pl.col("at"))
+    return [
+        pl.Series(f"{kind}:{column}", np.bincount(at.to_numpy(), minlength=kernels.height))
+        for kind, column, at in zip(*by_name.sort("kind", COLUMN), strict=True)
+    ]
+
+
 def count_invalid(quarantine: pl.DataFrame, by: str) -> pl.DataFrame:
-    groups = quarantine.group_by(JOB, by, "metric", "kind", "cause")
-    return groups.agg(_FIRST, _COUNT.alias("count"))
+    return grouped(quarantine, [JOB, by, "metric", "kind", "cause"], _FIRST, _COUNT.alias("count"))
 
 
 def count_absent(evaluated: pl.DataFrame, plan: Plan) -> pl.DataFrame:

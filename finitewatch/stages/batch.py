@@ -12,6 +12,7 @@ from finitewatch.stages import names
 from finitewatch.stages.aggregate import Sums, aggregate, count_absent
 from finitewatch.stages.evaluate import evaluate, to_records
 from finitewatch.stages.filter import Filtered, filter_invalid
+from finitewatch.stages.layouts import Layout
 from finitewatch.stages.plan import Plan
 from finitewatch.wire.source import Source
 
@@ -28,7 +29,7 @@ class Arrival:
     slice: int
     first_record: int
     entry: int
-    group: str  # stands for its set of columns
+    layout: Layout
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +46,7 @@ class BatchRunner:
         self._plans: dict[Shape, Plan] = {}
 
     def shape(self, arrival: Arrival) -> Shape:
-        schema = arrival.table.schema.serialize().to_pybytes()
-        return schema, self._catalog.relevant(arrival.source.variables)
+        return arrival.layout.digest, self._catalog.relevant(arrival.source.variables)
 
     def run(self, shape: Shape, arrivals: Sequence[Arrival]) -> Outcome:
         records = to_records(pa.concat_tables([arrival.table for arrival in arrivals]))

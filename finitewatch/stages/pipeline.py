@@ -4,7 +4,6 @@ The state is a function of the entries alone. Whatever frees room in a table, su
 first settles the batches before it, so it does not matter how many entries each call is given.
 """
 
-import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -15,11 +14,12 @@ from finitewatch.packs.architectures import with_assumed
 from finitewatch.packs.catalog import Catalog
 from finitewatch.stages.batch import Arrival
 from finitewatch.stages.incidents.detector import Detector
+from finitewatch.stages.incidents.digest import digest
 from finitewatch.stages.incidents.expected import patterns_for
-from finitewatch.stages.incidents.tensor_batch import digest
 from finitewatch.stages.incidents.watch import Heard
 from finitewatch.stages.jobs import Sender
 from finitewatch.stages.keeper import Keeper, SetAside
+from finitewatch.stages.layouts import Layouts
 from finitewatch.stages.names import JOB, SLICE
 from finitewatch.stages.notices import Notice
 from finitewatch.stages.policy import SECOND_NS, Policy
@@ -48,6 +48,7 @@ class Pipeline:
         self._catalog, self._policy, self._keeper = catalog, policy, keeper
         self._detector = Detector(self._ledger.watches, policy.thresholds)
         self._tally = Tally(self.state, catalog, policy, self._detector.kernel_batches, keeper)
+        self._layouts = Layouts()
         self._notices: list[Notice] = []
         if self._ledger.packs != catalog.fingerprint:
             self._ledger.packs = catalog.fingerprint
@@ -197,8 +198,9 @@ class Pipeline:
 
     def _take_kernels(self, entry: Entry, heard: Heard) -> None:
         table, source = decode_batch(entry.body), heard.source
+        layout = self._layouts.of(entry.body, table)
         before = self._roster.jobs[source.job_id].source.variables
-        variables = with_assumed(source.variables, table.column_names, before)
+        variables = with_assumed(source.variables, layout.names, before)
         source = source if variables == source.variables else replace(source, variables=variables)
         index, pushed_out = self._roster.place(source, entry.at_ns, self._policy)
         if pushed_out:
@@ -208,9 +210,9 @@ class Pipeline:
             )
         first = self._ledger.next_record
         self._ledger.next_record += entry.rows
-        group = f"{zlib.crc32(repr(sorted(table.column_names)).encode()):x}"
-        self._tally.add_batch(Arrival(table, source, entry.at_ns, index, first, heard.entry, group))
-        self._detector.hear_kernels(heard, group, entry.rows)
+        arrival = Arrival(table, source, entry.at_ns, index, first, heard.entry, layout)
+        self._tally.add_batch(arrival)
+        self._detector.hear_kernels(heard, layout.group, entry.rows)
 
     def _take_tensors(self, entry: Entry, heard: Heard) -> None:
         job_id = heard.source.job_id

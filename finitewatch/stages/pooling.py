@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 import polars as pl
 
 from finitewatch.packs.rules import Rules
+from finitewatch.stages.merging import merge_rows
 from finitewatch.stages.names import FIRST
 from finitewatch.stages.quantities import completed
-from finitewatch.stages.totals import merge_rows
 from finitewatch.wire.source import Variable
 
 

@@ -1,11 +1,10 @@
 """Holds accepted batches until there are enough to be worth a pass, then adds them to the state."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import polars as pl
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from finitewatch.packs.catalog import Catalog
@@ -19,15 +18,14 @@ from finitewatch.stages.notices import Notice
 from finitewatch.stages.policy import Policy
 from finitewatch.stages.recent import SCHEMAS
 from finitewatch.stages.state import State
-from finitewatch.stages.text import detached
-from finitewatch.stages.totals import add_rows
+from finitewatch.stages.totals import add_rows, within
 from finitewatch.wire.batches import encode_batch
 from finitewatch.wire.columns import BYTES, DURATION, FLOPS, KERNEL
 from finitewatch.wire.messages import MessageType
 from finitewatch.wire.source import Source
 
 _MAX_PENDING_ROWS = 65_536
-_MAX_PENDING_CELLS = 1 << 20  # each may become a row of the quarantine
+_MAX_PENDING_CELLS = 1 << 21  # each may become a row of the quarantine
 _MAX_NOTICES_PER_JOB = 500
 _LIFETIME = [JOB, KERNEL, FIRST, "launches"] + [
     f"{statistic}:{name}"
@@ -51,6 +49,8 @@ class Tally:
         self._tensor_rows: list[tuple[str, str, int, str, str, float]] = []
         self._state = state
         self._bounds = policy.bounds()
+        for name, bound in self._bounds.items():  # which may have been lowered
+            state.tables[name] = within(state.tables[name], bound)
         self._recent_bytes = policy.recent_bytes // len(SCHEMAS)
         self._runner = BatchRunner(catalog)
         self._pending: dict[Shape, list[Arrival]] = defaultdict(list)
@@ -60,14 +60,16 @@ class Tally:
 
     def add_batch(self, arrival: Arrival) -> None:
         shape, table = self._runner.shape(arrival), arrival.table
-        cells = table.num_columns + _longest_entry(table) // 64
+        cells = table.num_columns + _longest_entry(arrival) // 64
         step = max(1, _MAX_PENDING_CELLS // cells)
         for start in range(0, table.num_rows, step):
-            part = table if table.num_rows <= step else table.slice(start, step)
-            first = arrival.first_record + start
-            self._pending[shape].append(replace(arrival, table=part, first_record=first))
-            self._pending_rows += part.num_rows
-            self._pending_cells += part.num_rows * cells
+            part = arrival
+            if table.num_rows > step:
+                first = arrival.first_record + start
+                part = replace(arrival, table=table.slice(start, step), first_record=first)
+            self._pending[shape].append(part)
+            self._pending_rows += part.table.num_rows
+            self._pending_cells += part.table.num_rows * cells
             if self._pending_rows >= _MAX_PENDING_ROWS or self._pending_cells >= _MAX_PENDING_CELLS:
                 self.settle()
 
@@ -110,7 +112,7 @@ class Tally:
                 found += self._find_notices(arrivals, outcome)
                 kernels = outcome.sums.kernels
                 additions["window"].append(kernels)
-                additions["kernels"].append(kernels.select(c for c in _LIFETIME if c in kernels))
+                additions["kernels"].append(kernels[[c for c in _LIFETIME if c in kernels]])
                 additions["invalid"].append(outcome.sums.invalid)
                 if outcome.sums.invalid.height:
                     additions["causes"].append(count_invalid(outcome.filtered.quarantine, KERNEL))
@@ -125,7 +127,7 @@ class Tally:
             self._tensor_rows = []
         tables = self._state.tables
         for name, frames in additions.items():
-            tables[name] = detached(add_rows(tables[name], frames, self._bounds[name]))
+            tables[name] = add_rows(tables[name], frames, self._bounds[name])
         for _, notice in sorted(found, key=lambda pair: (pair[0], pair[1].metric)):
             self._notice(notice)
 
@@ -149,16 +151,19 @@ class Tally:
 
     def _account(self, arrivals: Sequence[Arrival], outcome: Outcome) -> None:
         ledger = self._state.ledger
+        by_job = Counter[str]()
         for arrival in arrivals:
-            rows, job_id = arrival.table.num_rows, arrival.source.job_id
+            rows = arrival.table.num_rows
+            by_job[arrival.source.job_id] += rows
+            self.add_node(arrival.source, ledger.next_entry, records=rows)
+        for job_id, rows in by_job.items():
             job = ledger.roster.jobs[job_id]
             ledger.roster.jobs[job_id] = replace(job, records=job.records + rows)
             ledger.count("records:processed", rows)
-            self.add_node(arrival.source, ledger.next_entry, records=rows)
         filtered = outcome.filtered
         for which, frame in (
-            ("clean", filtered.clean.select(JOB, *PROVENANCE, *outcome.plan.public)),
-            ("quarantine", filtered.quarantine.select(JOB, *SCHEMAS["quarantine"])),
+            ("clean", filtered.clean[[JOB, *PROVENANCE, *outcome.plan.public]]),
+            ("quarantine", filtered.quarantine[[JOB, *SCHEMAS["quarantine"]]]),
         ):
             ledger.count(
                 f"evicted:{which}", self._state.recent[which].add(frame, self._recent_bytes)
@@ -194,10 +199,8 @@ def failure(error: BaseException) -> str:
     return f"a stage could not handle them: {error!r:.500}"
 
 
-def _longest_entry(table: pa.Table) -> int:
+def _longest_entry(arrival: Arrival) -> int:
     """A dictionary's entry is sent once, and takes its bytes again in every row once decoded."""
-    coded = (
-        table.column(i) for i, kind in enumerate(table.schema.types) if pa.types.is_dictionary(kind)
-    )
+    coded = map(arrival.table.column, arrival.layout.dictionaries)
     entries = (chunk.dictionary for column in coded for chunk in column.chunks)
     return max((pc.max(pc.binary_length(each)).as_py() or 0 for each in entries), default=0)

@@ -5,4 +5,4 @@ import polars as pl
 
 def detached(frame: pl.DataFrame) -> pl.DataFrame:
     """With copies of its text, for rows that outlive the frame that they were taken from."""
-    return frame.with_columns(column + "" for column in frame if column.dtype == pl.String)
+    return frame.with_columns(pl.col(pl.String) + "")

@@ -1,6 +1,7 @@
 """Where a record's numbers came from and its precision, as bits that merge by OR."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 import polars as pl
 
@@ -36,8 +37,9 @@ _SPELLINGS = {name: name for name in PRECISIONS} | {
 }
 
 
-def unpack(traits: int, group: str) -> list[str]:
-    return [name for name in _GROUPS[group] if traits & _BITS[group, name]]
+@lru_cache(maxsize=1024)
+def unpack(traits: int, group: str) -> tuple[str, ...]:
+    return tuple(name for name in _GROUPS[group] if traits & _BITS[group, name])
 
 
 def pack(group: str, names: Iterable[str]) -> int:

@@ -26,6 +26,9 @@ class MessageType(StrEnum):
         return self in (MessageType.KERNELS, MessageType.TENSORS)
 
 
+_TYPES = tuple(MessageType)
+
+
 class Reason(StrEnum):
     """Why a message was refused. These are label values, so the set stays small."""
 
@@ -65,7 +68,7 @@ class Envelope:
                 Reason.UNSUPPORTED_VERSION,
                 f"this daemon speaks protocol version {VERSION}, not {fields['v']}",
             )
-        if fields.get("type") not in list(MessageType):
+        if fields.get("type") not in _TYPES:
             raise FieldError(
                 f"type must be one of {', '.join(MessageType)}, not {fields.get('type')!r:.60}"
             )
@@ -93,6 +96,8 @@ class Reply:
     detail: str | None = None
 
     def encode(self) -> bytes:
+        if self.seq is not None and self.reason is self.detail is None:
+            return b'{"v":%d,"type":"ack","seq":%d}' % (VERSION, self.seq)
         kind = "ack" if self.reason is None else "refusal"
         fields = {key: getattr(self, key) for key in self.__slots__}
         return encode_object({"v": VERSION, "type": kind} | fields)

@@ -18,6 +18,8 @@ from finitewatch.wire.limits import MAX_ID_CHARS, MAX_NAME_CHARS
 
 Variable = int | float | str
 
+_USUAL_BYTES = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class Ceilings:
@@ -80,9 +82,16 @@ class Source:
         return encode_object(asdict(self))
 
 
-@lru_cache(maxsize=1024)
 def decode_source(frame: bytes) -> Source:
+    """Every sender has its own, so many are remembered, but few of the large ones."""
+    return (_decode_usual if len(frame) <= _USUAL_BYTES else _decode_large)(frame)
+
+
+def _decode(frame: bytes) -> Source:
     return Source.from_fields(decode_object(frame, "source frame"))
+
+
+_decode_usual, _decode_large = lru_cache(16_384)(_decode), lru_cache(1024)(_decode)
 
 
 def _optional_text(fields: Mapping[str, Any], name: str) -> str | None:

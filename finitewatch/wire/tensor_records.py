@@ -13,6 +13,7 @@ PHASES = ("input", "forward", "loss", "backward", "optimizer")
 KINDS = ("nan", "posinf", "neginf")
 MAX_TEXT_CHARS = 1024
 MAX_COUNT = 2**48 - 1
+FEW_ROWS = 128  # up to which a loop over a batch is cheaper than calling Arrow or Polars on it
 
 
 class Record(StrEnum):

@@ -6,9 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finitewatch.cli.explanation import explanation
+from finitewatch.collector.tensor_checks import check_by_column, check_tensor_records
 from finitewatch.exporters.job_list import list_incidents
 from finitewatch.journal.entry import EntryKind
+from finitewatch.stages.incidents.digest import digest
+from finitewatch.stages.incidents.many_tensors import digest_many
 from finitewatch.wire import tensor_records as wire
+from finitewatch.wire.messages import RefusedError
 from tests.rig.offline import Offline
 
 STEP = {"record": ["step"], "turn": [0], "step": [0]}
@@ -80,3 +84,39 @@ def test_no_accepted_records_can_break_the_stages_or_a_report(batches):
     )
     run.incidents()
     assert "\x1b" not in explanation(list_incidents(run.snapshot(), "job"))
+
+
+ODD = {
+    "record": [None, "later", "observed", "blind_spot"],
+    "phase": [None, "sideways"],
+    "step_source": ["job", "guessed"],
+    "module": [None, "é" * wire.MAX_TEXT_CHARS, "m" * (wire.MAX_TEXT_CHARS + 1)],
+    "note": [None],
+    "turn": [None, -1, wire.MAX_COUNT + 1],
+    "headroom": [math.nan, math.inf, -0.0, -1.0],
+}
+
+
+def refusal(check, table):
+    try:
+        return check(table)
+    except RefusedError as error:
+        return str(error)
+
+
+@given(
+    st.lists(ROWS, min_size=1, max_size=3),
+    st.sampled_from([(name, value) for name in ODD for value in ODD[name]]),
+    st.sets(st.sampled_from(list(wire.TYPES)), max_size=2),
+)
+def test_a_few_rows_are_judged_as_many_are(rows, odd, lacking):
+    rows[-1] |= dict([odd])
+    table = pa.Table.from_pylist(rows, pa.schema(wire.TYPES)).drop_columns(list(lacking))
+    assert refusal(check_tensor_records, table) == refusal(check_by_column, table)
+
+
+@given(st.lists(ROWS.filter(lambda row: row["record"] != "observed"), min_size=1, max_size=12))
+def test_a_few_rows_are_digested_as_many_are(rows):
+    table = wire.to_tensor_table(rows)
+    few, many = digest(table), digest_many(table)
+    assert few == many

@@ -9,6 +9,7 @@ A series' window runs from its oldest invalid value of the last minute. All befo
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from operator import itemgetter
 
 from finitewatch.stages.incidents.ranks import Site
 from finitewatch.stages.incidents.thresholds import Thresholds
@@ -19,6 +20,7 @@ _BUCKETS = 12
 # Healthy jobs make 0/0 and -Inf, so for those a short clean past proves little. It counts as if
 # this many more records had been invalid.
 _DOUBT = 3
+_INVALID = itemgetter(1)  # of a window's bucket
 
 
 class Kind(StrEnum):
@@ -28,7 +30,7 @@ class Kind(StrEnum):
     MASK = "mask"  # -Inf alone
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Sighting:
     """The invalid records of one series in one batch."""
 
@@ -38,10 +40,10 @@ class Sighting:
     records: int
     clean_before: int  # of its group, in the batch
     first: Site
+    key: str = field(init=False)
 
-    @property
-    def key(self) -> str:
-        return f"{self.kind}:{self.name}"
+    def __post_init__(self) -> None:
+        self.key = self.kind + ":" + self.name
 
 
 @dataclass(slots=True)
@@ -52,7 +54,7 @@ class _Series:
     window: list[tuple[float, int, int]] = field(default_factory=list)  # when, invalid, seen before
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Level:
     records: int
     share: float
@@ -80,11 +82,11 @@ class Meter:
             del self.series[next(iter(self.series))]
         series = self.series.pop(sighting.key, None) or _Series(sighting.kind)
         self.series[sighting.key] = series  # the one that has been clean longest comes first
-        if sighting.group in self.seen and sighting.group not in series.groups:
-            earlier = self.seen[sighting.group]
-            series.window = [(when, n, seen + earlier) for when, n, seen in series.window]
-        if sighting.group not in series.groups and len(series.groups) < _MAX_GROUPS:
-            series.groups.append(sighting.group)
+        if sighting.group not in series.groups:
+            if earlier := self.seen.get(sighting.group):
+                series.window = [(when, n, seen + earlier) for when, n, seen in series.window]
+            if len(series.groups) < _MAX_GROUPS:
+                series.groups.append(sighting.group)
         series.past_invalid += _expire(series.window, now, thresholds)
         before = self._seen(series) + sighting.clean_before
         _append(series.window, now, sighting.records, before, thresholds)
@@ -99,7 +101,7 @@ class Meter:
             series.past_invalid += _expire(series.window, now, thresholds)
         if series is None or not series.window:
             return Level(0, 0.0, 0.0)
-        records, past = sum(n for _, n, _ in series.window), series.window[0][2]
+        records, past = sum(map(_INVALID, series.window)), series.window[0][2]
         share = records / max(records, self._seen(series) - past)
         if series.kind in (Kind.COUNTER, Kind.TENSOR):
             usual = series.past_invalid / past if past else 0.0
@@ -113,7 +115,10 @@ class Meter:
         return sum(records for _, records, _ in self.records)
 
     def _seen(self, series: _Series) -> int:
-        return sum(self.seen.get(group, 0) for group in series.groups)
+        seen = 0
+        for group in series.groups:
+            seen += self.seen.get(group, 0)
+        return seen
 
 
 def _expire(window: list[tuple[float, int, int]], now: float, thresholds: Thresholds) -> int:

@@ -15,7 +15,14 @@ class Stretch(NamedTuple):
 
 class Course(NamedTuple):
     place: Place
-    stretches: tuple[Stretch, ...]  # where they overlap, the later one holds
+    spans: list[tuple[int, int, int, int]]  # a rank replaces its list, and never changes it
+    forgotten_step: int
+    faults: list[Stretch]
+
+    @property
+    def stretches(self) -> tuple[Stretch, ...]:
+        """Where they overlap, the later one holds."""
+        return *_reported(self.spans, self.forgotten_step), *self.faults
 
 
 def courses_of(watch: Watch) -> tuple[Course, ...]:
@@ -23,7 +30,7 @@ def courses_of(watch: Watch) -> tuple[Course, ...]:
     for episode in watch.episodes.values():
         faults[episode.sender] += _stretches(episode)
     return tuple(
-        Course(rank.place, (*_reported(rank.spans, rank.forgotten_step), *faults[sender]))
+        Course(rank.place, rank.spans, rank.forgotten_step, faults[sender])
         for sender, rank in watch.ranks.items()
     )
 

@@ -1,7 +1,7 @@
 """Finds, in the quarantine of a pass, what the burst rules need of each batch in it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import polars as pl
 
@@ -9,6 +9,7 @@ from finitewatch.stages.batch import Arrival, Outcome
 from finitewatch.stages.filter import COLUMN
 from finitewatch.stages.incidents.bursts import Kind, Sighting
 from finitewatch.stages.incidents.expected import Expected, is_expected, patterns_for
+from finitewatch.stages.merging import collected, grouped
 from finitewatch.stages.names import JOB, RECORD
 from finitewatch.wire.columns import KERNEL
 from finitewatch.wire.tensor_records import KINDS
@@ -41,20 +42,24 @@ def add_sightings(
     cells = cells.with_columns(
         is_derived.alias("derived"), part=starts.search_sorted(cells[RECORD], side="right") - 1
     )
-    inputs = cells.filter(~pl.col("derived")).group_by("part").agg(pl.col(RECORD).n_unique())
+    for arrival in arrivals:
+        batches.setdefault(arrival.entry, KernelBatch())
+    inputs = grouped(cells.filter(~cells["derived"]), ["part"], pl.col(RECORD).n_unique())
     for part, records in inputs.rows():
-        batches.setdefault(arrivals[part].entry, KernelBatch()).invalid_records += records
-    series = cells.group_by("part", "derived", "metric", maintain_order=True).agg(
-        pl.len(), pl.col(KERNEL).first().str.head(_KERNEL_CHARS), pl.col("cause").first()
+        batches[arrivals[part].entry].invalid_records += records
+    series = collected(
+        cells.lazy()
+        .group_by("part", "derived", "metric", maintain_order=True)
+        .agg(pl.len(), pl.col(KERNEL, "cause").first())
+        .with_columns(pl.col(KERNEL).str.head(_KERNEL_CHARS))
     )
     for part, derived, metric, records, kernel, cause in series.rows():
         arrival, kind = arrivals[part], Kind.METRIC if derived else Kind.COUNTER
         first = {"metric": metric, "kernel": kernel, "cause": cause}
-        new = Sighting(kind, metric, arrival.group, records, 0, first)
-        found = batches.setdefault(arrival.entry, KernelBatch()).sightings
-        if old := found.get(new.key):
-            new = replace(old, records=old.records + records)
-        found[new.key] = new
+        new = Sighting(kind, metric, arrival.layout.group, records, 0, first)
+        found = batches[arrival.entry].sightings
+        if (known := found.setdefault(new.key, new)) is not new:
+            known.records += records
 
 
 def _unexpected(cells: pl.DataFrame, expected: Sequence[Expected]) -> pl.DataFrame:

@@ -60,13 +60,14 @@ def _training(watch: Watch) -> Json | None:
 
 
 def _headroom(watch: Watch, thresholds: Thresholds) -> Json | None:
-    sites: list[Json] = [
-        rank.headroom | {"rank": rank.place.rank} for rank in watch.ranks.values() if rank.headroom
+    sites: list[tuple[Json, int | None]] = [
+        (rank.headroom, rank.place.rank) for rank in watch.ranks.values() if rank.headroom
     ]
-    sites += [site | {"rank": None} for site in watch.observed_headroom.values()]
+    sites += [(site, None) for site in watch.observed_headroom.values()]
     if not sites:
         return None
-    least = dict(min(sites, key=lambda site: site["headroom"]))
+    site, number = min(sites, key=lambda pair: pair[0]["headroom"])
+    least: Json = site | {"rank": number}
     ratio = least.pop("headroom")
     return {"ratio": ratio, "is_low": ratio < thresholds.low_headroom} | least
 
@@ -109,11 +110,11 @@ def _divergence(
     if first.first_step > step:  # all that is known of the first step was received
         members.sort(key=lambda member: member.first_step)
         first = members[0]
+    earliest = _order(first)[:3]
     tied = [
         member
         for member in members
-        if _order(member)[:3] == _order(first)[:3]
-        or (member.first is None and member.first_step == step)
+        if _order(member)[:3] == earliest or (member.first is None and member.first_step == step)
     ]
     unheard = watch.unheard_ranks(step) if incident.run == watch.run else incident.unheard
     doubts = {
@@ -123,7 +124,7 @@ def _divergence(
         "received": first.is_received,
         "blind_spot": bool(first.first and first.first["note"]),
     }
-    damages: list[Json] = [dict(m.first_damage) for m in members if m.first_damage]
+    damages: list[Json] = [m.first_damage for m in members if m.first_damage]
     losses = [m.first_bad_loss_step for m in members if m.first_bad_loss_step is not None]
     evidence = _unique(name for member in members for name in member.evidence(thresholds))
     others = {m.place: m for m in reversed(members) if m.place != first.place}
@@ -136,7 +137,7 @@ def _divergence(
         "last_step": incident.last_step,
         "first_invalid_loss_step": min(losses, default=None),
         "weights_damaged": any(member.damaged for member in members),
-        "first_damage": min(map(_site, damages), key=lambda s: s["step"], default=None),
+        "first_damage": _site(min(damages, key=lambda s: s["step"])) if damages else None,
         "spread": [_site(site) for site in first.trail],
         "affected_ranks": len(others) + 1,
         "other_ranks": [

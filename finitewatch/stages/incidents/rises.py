@@ -81,17 +81,18 @@ def _note(burst: Burst, heard: Heard, sighting: Sighting, level: Level) -> None:
             del burst.usual[derived[-1]], burst.records[derived[-1]]
         burst.usual[sighting.key] = level.usual
         burst.records[sighting.key] = level.records - sighting.records
-    source = heard.source
-    site = sighting.first | {"rank": source.rank, "node": source.node, "gpu_uuid": source.gpu_uuid}
-    site["kind"] = sighting.kind.value
-    known = burst.firsts.get(heard.sender)
+    known, source = burst.firsts.get(heard.sender), heard.source
     if known is None and len(burst.firsts) >= MAX_RANKS:
         return
-    if known is None or precedence(site) < precedence(known):
-        burst.firsts[heard.sender] = site
+    if known is None or _precedence(sighting.kind, sighting.first.get("step")) < precedence(known):
+        place = {"rank": source.rank, "node": source.node, "gpu_uuid": source.gpu_uuid}
+        burst.firsts[heard.sender] = sighting.first | place | {"kind": sighting.kind.value}
 
 
 def precedence(site: Mapping[str, object]) -> tuple[bool, bool, int]:
     """What arrived invalid comes before what was derived, and then the lower step."""
-    step = site.get("step")
-    return site["kind"] == Kind.METRIC, step is None, step if isinstance(step, int) else 0
+    return _precedence(site["kind"], site.get("step"))
+
+
+def _precedence(kind: object, step: object) -> tuple[bool, bool, int]:
+    return kind == Kind.METRIC, step is None, step if isinstance(step, int) else 0
