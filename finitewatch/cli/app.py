@@ -13,7 +13,7 @@ from finitewatch.cli.check import check
 from finitewatch.cli.demo import demo
 from finitewatch.cli.explain import explain
 from finitewatch.cli.keygen import keygen
-from finitewatch.cli.lean import make_lean
+from finitewatch.cli.lean import make_lean, make_lean_daemon
 from finitewatch.cli.query import query
 from finitewatch.cli.roofline import roofline
 from finitewatch.cli.run import run
@@ -45,6 +45,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a kernel's name, in an ASCII locale
     if sys.argv[1:2] in (["analyze"], ["roofline"], ["send"]):
         make_lean()
+    elif sys.argv[1:2] == ["serve"]:
+        make_lean_daemon()
     make_app()(prog_name="finitewatch")
 
 

@@ -1,9 +1,14 @@
-"""Spares a command that reads files the costs that its libraries would add for nothing."""
+"""Spares a command the costs that its libraries would add for nothing."""
 
 import atexit
+import ctypes
 import gc
 import os
+import platform
 import sys
+
+# M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD: the next pass reuses the pages of the last.
+_MALLOC_OPTIONS = {-8: 1, -3: 4 << 20, -1: 32 << 20}
 
 
 class _NoPandas:
@@ -11,7 +16,7 @@ class _NoPandas:
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "pandas":
-            raise ModuleNotFoundError("finitewatch's readers do not use pandas", name=name)
+            raise ModuleNotFoundError("finitewatch does not use pandas", name=name)
 
 
 def make_lean() -> None:
@@ -20,3 +25,18 @@ def make_lean() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, one on each core
     gc.set_threshold(100_000)  # formulas are trees of many small objects, and hold no cycles
     atexit.register(gc.freeze)  # or the interpreter searches them all once more as it exits
+
+
+def make_lean_daemon() -> None:
+    """Also before Polars and Arrow are imported."""
+    make_lean()
+    # A pass over the stages is too short to gain from being shared out among threads.
+    os.environ.setdefault("POLARS_MAX_THREADS", "1")
+    # Each allocator keeps freed memory for each thread, so have few of them, with one heap each.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1,muzzy_decay_ms:0")
+    # A thread that has called into a library waits this long to get the GIL back from a scrape.
+    sys.setswitchinterval(0.0002)
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
