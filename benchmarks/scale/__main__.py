@@ -20,8 +20,6 @@ from benchmarks.scale.python_loop import loop_rate
 from benchmarks.scale.senders import allow_many_connections
 from benchmarks.scale.transport import transport_rate
 
-_DELAY_SECONDS = 20
-
 
 def show(what: str, figure: str, target: str = "", is_met: bool | None = None) -> None:
     verdict = {None: "", True: "met", False: "MISSED"}[is_met]
@@ -107,13 +105,13 @@ class Run:
 
     def delay(self) -> None:
         half = self._standard.per_second / 2
-        found = delays.invalid_value_delays(self._batches, half, _DELAY_SECONDS)
+        found = delays.invalid_value_delays(self._batches, half)
         under("from send to /metrics, p99", float(np.quantile(found.seconds, 0.99)), 1, "s")
         show("  median", f"{statistics.median(found.seconds):.3g} s")
         rate("  records per second meanwhile", found.records_per_second)
 
     def scrape(self) -> None:
-        found = delays.scrape_times(self._batches, _DELAY_SECONDS)
+        found = delays.scrape_times(self._batches)
         what = f"a scrape of {found.series:,} series at full load, median"
         under(what, statistics.median(found.seconds) * 1e3, 250, "ms")
         under(f"  slowest of {len(found.seconds)}", max(found.seconds) * 1e3, 250, "ms")
@@ -136,7 +134,6 @@ class Run:
         show("  CPU per heartbeat", f"{found.heartbeat_seconds * 1e6:.0f} us")
         show("  CPU per batch of steps", f"{found.step_batch_seconds * 1e6:.0f} us")
         show("  memory per sender", f"{found.sender_bytes / 1e3:.0f} kB")
-        show("  history per step of a rank", f"{found.step_history_bytes:.0f} bytes")
 
 
 def main() -> None:

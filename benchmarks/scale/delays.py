@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-import re
+import random
 import sys
 import threading
 import time
@@ -16,10 +16,9 @@ from benchmarks.scale.load import JOBS, Batch, Totals, check
 from benchmarks.scale.senders import connected, feed, standard_sources
 
 _WARM_SECONDS = 3
-_PROBE_SECONDS = 0.07  # between two NaNs
-_SCRAPE_SECONDS = 0.5  # between two timed scrapes
-_SERIES_PER_JOB = 2900  # with which the standard load has just over 10,000
-_PROBES = re.compile(rb'invalid_values_total\{[^}]*job_id="probe"[^}]*\} (\S+)')
+_PAUSE_SECONDS = 0.5  # between two scrapes
+_SCRAPES, _PROBES = 30, 100
+_SERIES_PER_JOB = 3400  # with which the standard load has just over 10,000
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,42 +55,40 @@ def _delays(daemon: Daemon, seconds: list[float], since: tuple[float, int]) -> D
     return Delays(seconds, len(daemon.scrape()), (records - since[1]) / (now - since[0]))
 
 
-def scrape_times(batches: list[Batch], seconds: float) -> Delays:
+def scrape_times(batches: list[Batch]) -> Delays:
     """At full load."""
     config = {"series": {"max_per_job": _SERIES_PER_JOB}}
     with serving(config) as daemon, _loaded(daemon, batches, math.inf):
         since, times = _records(daemon), []
-        while (started := time.monotonic()) < since[0] + seconds:
+        for _ in range(_SCRAPES):
+            started = time.monotonic()
             text = daemon.get("/metrics")
             times.append(time.monotonic() - started)
             check("10,000 series or more", len(parse_series(text)) >= 10_000, True)
-            time.sleep(_SCRAPE_SECONDS)
+            time.sleep(_PAUSE_SECONDS)
         return _delays(daemon, times, since)
 
 
-def invalid_value_delays(batches: list[Batch], rate: float, seconds: float) -> Delays:
+def invalid_value_delays(batches: list[Batch], rate: float) -> Delays:
     """From `send` in a real client to the end of the first scrape that counts the value.
 
-    Scrapes follow each other without a pause.
+    Scrapes without a pause would be a load of their own. So each waits for the acknowledgement, and
+    for the stages to pass all that was acknowledged by then.
     """
-    count, sent_at, seen_at = int(seconds / _PROBE_SECONDS), list[float](), list[float]()
-
-    def probe(client: finitewatch.Client) -> None:
-        for _ in range(count):
-            sent_at.append(time.monotonic())
-            client.send({"kernel": "probe", "probed": math.nan})
-            time.sleep(_PROBE_SECONDS)
-
+    times, chance = [], random.Random(0)
     with (
         serving() as daemon,
         _loaded(daemon, batches, rate),
         finitewatch.Client(daemon.endpoint, job_id="probe") as client,
-        ThreadPoolExecutor(1) as pool,
     ):
-        since, probing = _records(daemon), pool.submit(probe, client)
-        while len(seen_at) < count and time.monotonic() < since[0] + seconds + 60:
-            text, now = daemon.get("/metrics"), time.monotonic()
-            seen_at += [now] * (int(sum(map(float, _PROBES.findall(text)))) - len(seen_at))
-        probing.result()
-        check("NaNs seen", len(seen_at), count)
-        return _delays(daemon, [b - a for a, b in zip(sent_at, seen_at, strict=True)], since)
+        since = _records(daemon)
+        for count in range(1, _PROBES + 1):
+            time.sleep(chance.uniform(0, 2 * _PAUSE_SECONDS))
+            started = time.monotonic()
+            client.send({"kernel": "probe", "probed": math.nan})
+            check("acknowledged", client.flush(60), True)
+            daemon.catch_up()
+            text = daemon.get("/metrics")
+            times.append(time.monotonic() - started)
+            check("NaNs seen", total(parse_series(text), "invalid_values_total", '"probe"'), count)
+        return _delays(daemon, times, since)

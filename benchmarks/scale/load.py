@@ -132,7 +132,11 @@ def _batch(random: np.random.Generator, names: pa.Array, rows: int) -> Batch:
     with np.errstate(all="ignore"):
         results = [each.compute(*(columns[name] for name in each.counters)) for each in FORMULAS]
     values = np.array([*results, *(columns[name] for name in _REALS)])
-    kinds = {"nan": np.isnan, "posinf": np.isposinf, "neginf": np.isneginf}
+    kinds: dict[str, Callable[..., Any]] = {
+        "nan": np.isnan,
+        "posinf": np.isposinf,
+        "neginf": np.isneginf,
+    }
     table = pa.table({"kernel": names.take(random.integers(0, KERNELS, rows))} | columns)
     return Batch(
         encode_batch(table).to_pybytes(),

@@ -18,7 +18,7 @@ from finitewatch.wire.source import Source
 _WINDOW = 8  # the client's
 _MOST_IN_FLIGHT = 1000  # of all senders
 _RESEND_SECONDS = 10.0
-_PATIENCE_SECONDS = 120.0
+_PATIENCE_SECONDS = 30.0
 
 
 class Sender:

@@ -22,7 +22,6 @@ class Sizing:
     heartbeat_seconds: float  # of CPU, beyond what an idle daemon takes
     step_batch_seconds: float
     sender_bytes: float
-    step_history_bytes: float
 
 
 def size_up() -> Sizing:
@@ -45,8 +44,7 @@ def size_up() -> Sizing:
         check("steps", total(daemon.scrape(), 'records_total{outcome="processed"'), records)
         daemon.stop()
         check("steps in history", daemon.history("rows")["tensors"], records)
-        history = daemon.history("bytes")["tensors"] / records
-    return Sizing(idle, heartbeat, batch, sender_mb * MB, history)
+    return Sizing(idle, heartbeat, batch, sender_mb * MB)
 
 
 def _cost(

@@ -1,7 +1,8 @@
 """VictoriaMetrics' import of each record's 20 results, as CSV with a line for each record.
 
-That is different work: it is handed results (and drops the invalid ones, as NaN), indexes and stores them, and syncs nothing
-before it answers. Every series exists before the clock starts, and only the server's CPU counts.
+That is different work: it is handed the results, with NaN for an invalid one. It indexes and stores
+them, and syncs nothing before it answers. Every series exists before the clock starts, and only the
+server's CPU counts.
 """
 
 import contextlib
@@ -31,7 +32,6 @@ _FLUSH_SECONDS = 2  # until it has taken up the rows that it has answered for
 def victoria_rate(batches: list[Batch]) -> float:
     results = [_results(index, batch) for index, batch in enumerate(batches)]
     records = sum(frame.height for frame in results)
-    values = sum(frame[each.name].count() for frame in results for each in FORMULAS)
     first_ms, seconds = int(time.time() * 1000) - 2 * records, 0.0
     with _serving() as (pid, url):
         for _ in ("make the series", "measure"):
@@ -47,7 +47,7 @@ def victoria_rate(batches: list[Batch]) -> float:
             seconds = cpu_seconds(pid) - before
         with DIRECT.open(f"{url}/metrics") as response:
             stored = total(parse_series(response.read()), "vm_rows_added_to_storage_total")
-    check("VictoriaMetrics' samples", stored, 2 * values)
+    check("VictoriaMetrics' samples", stored, 2 * records * len(FORMULAS))
     return records / seconds
 
 
