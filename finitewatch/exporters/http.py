@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from finitewatch.exporters.exposition import exposition
 from finitewatch.exporters.job_list import Listing
 from finitewatch.exporters.page.routes import list_routes
 from finitewatch.exporters.requests import choice
@@ -60,7 +61,7 @@ def status_routes(status: Status, registry: CollectorRegistry) -> Sequence[BaseR
         if status.is_replaying:
             # Counters are behind their last scraped values, which Prometheus would take for resets.
             return PlainTextResponse("replaying the journal\n", 503)
-        return Response(generate_latest(registry), media_type=_TEXT_FORMAT)
+        return Response(exposition(registry.collect()), media_type=_TEXT_FORMAT)
 
     async def healthy(_: Request) -> Response:
         return PlainTextResponse("healthy\n")

@@ -12,6 +12,7 @@ from finitewatch.collector.backlog import Backlog
 from finitewatch.collector.batch_checks import BatchChecker
 from finitewatch.daemon.state_file import encode_state, read_state
 from finitewatch.exporters.board import Board
+from finitewatch.exporters.exposition import exposition
 from finitewatch.exporters.health import Health
 from finitewatch.exporters.job_list import list_incidents
 from finitewatch.exporters.prometheus import Exporter
@@ -120,4 +121,6 @@ def scrape(snapshot):
     health.backlog = Backlog(1)
     registry.register(health)
     registry.register(Exporter(board_of(snapshot), SimpleNamespace(manifest=Manifest())))
-    return Samples(generate_latest(registry).decode())
+    text = exposition(registry.collect())
+    assert text == generate_latest(registry)
+    return Samples(text.decode())
