@@ -196,14 +196,14 @@ def _place(layer: Layer | None) -> Row:
 
 
 def _totals(turn: Turn, told: list[Row]) -> list[Row]:
-    """What is left when the records in `told` have been counted."""
+    """What is left when `told` has been counted. Damage is not, since it may be the origin too."""
     totals: dict[str, Counts] = {}
     for each in turn.passes:
         for phase, counts in each.totals.items():
             totals[phase] = counts.plus(totals.get(phase, Counts()))
     rows = []
     for phase, counts in totals.items():
-        counted = [row for row in told if row["phase"] == phase]
+        counted = [row for row in told if row["phase"] == phase and row["role"] != Role.DAMAGE]
         rest = {kind: getattr(counts, kind) - sum(row[kind] for row in counted) for kind in KINDS}
         rest = {kind: min(count, MAX_COUNT) for kind, count in rest.items() if count > 0}
         if rest:

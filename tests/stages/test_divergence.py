@@ -209,3 +209,10 @@ def test_bad_batches_on_rank_after_rank_neither_pile_up_nor_hide_a_later_origin(
     send(run, 3, steps(104, 102)[102:])
     assert run.incidents()[0]["origin"]["step"] == (0 if one_is_damaged else 102)
     assert len(run.pipeline.state.ledger.watches["job"].episodes) < 50
+
+
+@pytest.mark.parametrize("count", [2, 300])
+def test_a_buffer_that_is_both_the_origin_and_the_damage_counts_once(count):
+    run, rows = Offline(), [row for batch in steps(count, 1) for row in batch]
+    send(run, 0, [[*rows, rows[1] | {"role": "damage"}]])
+    assert run.metrics().total("tensor_invalid_values_total") == rows[1]["nan"]

@@ -20,7 +20,7 @@ from finitewatch.stages.incidents.tensor_batch import (
     TensorBatch,
     pick,
 )
-from finitewatch.wire.tensor_records import FEW_ROWS, KINDS, TYPES, Record, Row
+from finitewatch.wire.tensor_records import FEW_ROWS, KINDS, TYPES, Record, Role, Row
 
 _OF_A_FAULT = ("fault_turn", "fault_step", "turn", "step")
 
@@ -42,7 +42,7 @@ def digest(table: pa.Table, expected: Sequence[str] = ()) -> TensorBatch:
     return TensorBatch(
         steps=_steps(by_record[Record.STEP]) if by_record[Record.STEP] else None,
         faults=[_fault(turn, by_fault[turn]) for turn in sorted(by_fault)],
-        totals=_totals(by_record[Record.TENSOR]),
+        totals=_totals([row for row in by_record[Record.TENSOR] if row.get("role") != Role.DAMAGE]),
         blind_spots=[row["note"] for row in by_record[Record.BLIND_SPOT]],
     )
 

@@ -20,7 +20,7 @@ from finitewatch.stages.incidents.tensor_batch import (
     pick,
 )
 from finitewatch.wire import tensor_records as wire
-from finitewatch.wire.tensor_records import KINDS, Record
+from finitewatch.wire.tensor_records import KINDS, Record, Role
 
 _MAX_ITEMS = 4096  # of each list below; a real batch has a handful
 _DTYPES = (
@@ -50,6 +50,7 @@ def digest_many(table: pa.Table, expected: Sequence[str] = ()) -> TensorBatch:
         batch.blind_spots = notes["note"].head(_MAX_ITEMS).to_list()
     if observed is not None or (Record.TENSOR.value,) in parts:
         counted = frame.filter(pl.col("record").is_in([Record.TENSOR.value, Record.OBSERVED.value]))
+        counted = counted.filter(pl.col("role").ne_missing(Role.DAMAGE.value))
         sums = counted.group_by("phase").agg(pl.col(KINDS).cast(pl.Float64).sum()).sort("phase")
         batch.totals = [
             (row["phase"], kind, row[kind])
