@@ -9,7 +9,7 @@ demo: .venv-demo/installed ## Run the daemon and a job that overflows (ARGS="--d
 	.venv-demo/bin/finitewatch demo $(ARGS)
 
 test: .venv/installed ## Run the tests (ARGS="tests/formula -x")
-	.venv/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	.venv/bin/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 gpu: ## Run every GPU check and benchmark in PYTHON, which needs finitewatch and PyTorch for the GPU
 	PYTHON=$(PYTHON) bash benchmarks/gpu/all.sh

@@ -16,6 +16,7 @@ settings.register_profile(
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 ROOT = Path(__file__).parent.parent
+_SLOW_FOLDERS = ("cluster", "deploy", "end_to_end", "watching")  # first, so that none ends alone
 
 
 def pytest_addoption(parser):
@@ -26,6 +27,7 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--gpu"):
         config.hook.pytest_deselected(items=[item for item in items if "gpu" in _marks(item)])
         items[:] = [item for item in items if "gpu" not in _marks(item)]
+    items.sort(key=lambda item: item.path.parent.name not in _SLOW_FOLDERS)
 
 
 def _marks(item):

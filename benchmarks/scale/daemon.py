@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.scale.load import PACK, Totals, check
 from benchmarks.scale.processes import cpu_seconds
-from finitewatch.history.manifest import read_manifest
+from finitewatch.history.manifest import NAME, read_manifest
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -51,7 +51,7 @@ class Daemon:
 
     def history(self, what: str) -> Counter[str]:
         """The committed `rows` or `bytes` of each table."""
-        manifest, totals = read_manifest(self.folder), Counter[str]()
+        manifest, totals = read_manifest(self.folder / NAME), Counter[str]()
         for file in manifest.files if manifest else ():
             totals[file.table] += getattr(file, what)
         return totals
