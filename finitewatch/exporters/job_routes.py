@@ -24,7 +24,7 @@ from finitewatch.stages.recent import SCHEMAS, records_of
 from finitewatch.stages.state import Snapshot
 
 _COMMIT_SECONDS = 10.0
-_CATCH_UP_SECONDS = 2.0
+_CATCH_UP_SECONDS = 10.0  # the first batch under AMD's panels takes seconds
 _NO_SCRIPTS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
 
 
