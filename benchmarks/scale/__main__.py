@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from benchmarks.scale import client, delays, divergence, sizing, stages, victoria
+from benchmarks.scale import client, cluster, delays, divergence, sizing, stages, victoria
 from benchmarks.scale.ingest import Ingest, ingest
 from benchmarks.scale.load import Batch, make_batches
 from benchmarks.scale.python_loop import loop_rate
@@ -134,6 +134,15 @@ class Run:
         show("  CPU per heartbeat", f"{found.heartbeat_seconds * 1e6:.0f} us")
         show("  CPU per batch of steps", f"{found.step_batch_seconds * 1e6:.0f} us")
         show("  memory per sender", f"{found.sender_bytes / 1e3:.0f} kB")
+
+    def cluster(self) -> None:
+        if not shutil.which(cluster.PROGRAM):
+            show("a cluster", f"skipped: {cluster.PROGRAM} is not on PATH")
+            return
+        found = cluster.cluster_costs(self._batches, self._records // 4)
+        for part, seconds in found.per_record.items():
+            rate(f"in a cluster: {part}", 1 / seconds)
+            show("  CPU per batch of steps", f"{found.per_step_batch[part] * 1e6:.0f} us")
 
 
 def main() -> None:

@@ -90,7 +90,7 @@ def serving(config: Mapping[str, Any] | None = None) -> Iterator[Daemon]:
         log = folder / "daemon.log"
         with log.open("w") as stderr, subprocess.Popen(command, stderr=stderr) as process:
             try:
-                pattern = r"taking records on (\S+), serving (\S+),"
+                pattern = r"(?:taking records on (\S+), )?serving (\S+),"
                 while not (found := re.search(pattern, log.read_text())):
                     if process.poll() is not None:
                         sys.exit(log.read_text())
