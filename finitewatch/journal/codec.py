@@ -9,8 +9,9 @@ also finds one wrong byte of the header, which then costs nothing. The magic end
 """
 
 import struct
-import zlib
 from typing import BinaryIO
+
+from zlib_ng.zlib_ng import crc32  # the same sums as zlib's, nine times as fast
 
 from finitewatch.journal.entry import Entry, EntryKind
 
@@ -27,7 +28,7 @@ def encode(entry: Entry) -> list[bytes]:
     fields = _FIELDS.pack(
         _MAGIC, entry.kind, entry.at_ns, entry.rows, *map(len, parts), _checksum(parts)
     )
-    return [fields + _CRC.pack(zlib.crc32(fields)), *parts]
+    return [fields + _CRC.pack(crc32(fields)), *parts]
 
 
 def read_entry(file: BinaryIO, offset: int, end: int) -> tuple[list[Entry], int] | None:
@@ -75,13 +76,13 @@ def _mended(header: bytes) -> bytes | None:
 def _checksum(parts: list[bytes]) -> int:
     checksum = 0
     for part in parts:
-        checksum = zlib.crc32(part, checksum)
+        checksum = crc32(part, checksum)
     return checksum
 
 
 def _is_header(header: bytes) -> bool:
     fields, checksum = header[: _FIELDS.size], header[_FIELDS.size :]
-    return fields.startswith(_MAGIC) and checksum == _CRC.pack(zlib.crc32(fields))
+    return fields.startswith(_MAGIC) and checksum == _CRC.pack(crc32(fields))
 
 
 def _next_header(file: BinaryIO, offset: int, end: int) -> int:
