@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from finitewatch.collector.ipc_headers import check_headers
 from finitewatch.collector.tensor_checks import check_tensor_records
 from finitewatch.wire import columns, limits
-from finitewatch.wire.batches import is_text, open_batch, schema_digest
+from finitewatch.wire.batches import decode_batch, is_text, open_batch, schema_digest
 from finitewatch.wire.messages import MessageType, Reason, RefusedError
 
 _VALUE_BYTES = 8
@@ -26,10 +26,9 @@ class BatchChecker:
         try:
             if stream.startswith(b"ARROW1"):
                 raise ValueError("this is the IPC file format")
-            reader = open_batch(stream)
-            text_columns = self._check_schema(reader, kind, schema_digest(stream))
+            text_columns = self._check_schema(stream, kind)
             check_headers(stream)
-            table = reader.read_all()
+            table = decode_batch(stream)
             at_most(table.num_rows, limits.MAX_ROWS, "rows")
             # Columns can share a buffer, and nulls have none, so the frame's size says little.
             size = table.num_rows * table.num_columns * _VALUE_BYTES
@@ -45,13 +44,11 @@ class BatchChecker:
             ) from None
         return int(table.num_rows)
 
-    def _check_schema(
-        self, reader: pa.RecordBatchReader, kind: MessageType, digest: bytes
-    ) -> list[str]:
+    def _check_schema(self, stream: bytes, kind: MessageType) -> list[str]:
         """Returns the text columns."""
-        if (key := (kind, digest)) not in self._good_schemas:
+        if (key := (kind, schema_digest(stream))) not in self._good_schemas:
             check = _check_flat if kind is MessageType.TENSORS else _check_fields
-            text_columns = check(reader.schema)
+            text_columns = check(open_batch(stream).schema)
             if len(self._good_schemas) >= _REMEMBERED_SCHEMAS:
                 self._good_schemas.clear()
             self._good_schemas[key] = text_columns
@@ -125,6 +122,10 @@ def _check_text(name: str, column: pa.ChunkedArray, room: int) -> int:
     """The bytes of text in the column, with a dictionary's entries counted at each use."""
     total = 0
     for chunk in column.chunks:
+        is_plain = is_text(chunk.type) and not chunk.null_count
+        if is_plain and (size := chunk.get_total_buffer_size()) <= limits.MAX_KERNEL_BYTES:
+            total += size  # too little to be worth a closer look
+            continue
         if pa.types.is_null(chunk.type):
             lengths = pa.nulls(len(chunk), pa.int32())
         elif pa.types.is_dictionary(chunk.type):

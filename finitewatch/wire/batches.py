@@ -1,11 +1,13 @@
 """A table as an Arrow IPC stream, and back."""
 
 import hashlib
+from functools import lru_cache
 
 import pyarrow as pa
 
 _ON_THIS_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 _CONTINUATION = b"\xff" * 4
+_REMEMBERED_BYTES = 128 << 10  # of one schema
 
 
 def encode_batch(table: pa.Table) -> pa.Buffer:
@@ -17,7 +19,13 @@ def encode_batch(table: pa.Table) -> pa.Buffer:
 
 def decode_batch(stream: bytes | pa.Buffer) -> pa.Table:
     """Copies nothing and checks little: what comes off a socket goes through the collector."""
-    return open_batch(stream).read_all()
+    head = _schema_message(stream)
+    schema = _plain_schema(head) if len(head) <= _REMEMBERED_BYTES else None
+    if schema is None:
+        return open_batch(stream).read_all()
+    messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(stream).slice(len(head)))
+    batches = [pa.ipc.read_record_batch(message, schema) for message in messages]
+    return pa.Table.from_batches(batches, schema)
 
 
 def open_batch(stream: bytes | pa.Buffer) -> pa.RecordBatchStreamReader:
@@ -26,10 +34,29 @@ def open_batch(stream: bytes | pa.Buffer) -> pa.RecordBatchStreamReader:
 
 
 def schema_digest(stream: bytes) -> bytes:
-    """Of the stream's first message. Arrow before 0.15 wrote no marker in front of its length."""
-    start = 8 if stream.startswith(_CONTINUATION) else 4
-    length = int.from_bytes(stream[start - 4 : start], "little")
-    return hashlib.sha256(stream[: start + length]).digest()
+    return hashlib.sha256(_schema_message(stream)).digest()
+
+
+def _schema_message(stream: bytes | pa.Buffer) -> bytes:
+    """Arrow before 0.15 wrote no marker in front of its length."""
+    view = memoryview(stream)
+    start = 8 if bytes(view[:4]) == _CONTINUATION else 4
+    return bytes(view[: start + int.from_bytes(view[start - 4 : start], "little")])
+
+
+@lru_cache(maxsize=64)
+def _plain_schema(message: bytes) -> pa.Schema | None:
+    """A schema takes longer to read than its batch, and senders repeat theirs.
+
+    None unless batches can be read without the stream's reader, which keeps the dictionaries and
+    swaps the bytes of a big-endian sender.
+    """
+    try:
+        schema = pa.ipc.read_schema(pa.py_buffer(message))
+    except (pa.ArrowException, OSError):
+        return None  # the stream's reader will say why
+    is_flat = all(is_text(dtype) or pa.types.is_primitive(dtype) for dtype in schema.types)
+    return schema if is_flat and schema.equals(pa.schema(list(schema))) else None
 
 
 def is_text(dtype: pa.DataType) -> bool:
