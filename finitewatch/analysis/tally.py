@@ -20,6 +20,7 @@ from finitewatch.stages import names
 from finitewatch.stages.aggregate import aggregate
 from finitewatch.stages.evaluate import evaluate, to_records
 from finitewatch.stages.filter import filter_invalid
+from finitewatch.stages.grouping import Grouping
 from finitewatch.stages.merging import merge_rows
 from finitewatch.stages.plan import Plan
 from finitewatch.stages.pooling import pooled
@@ -116,7 +117,7 @@ class _Round:
         origin = (pl.lit(None, pl.UInt8).alias(n) for n in _UNUSED)
         evaluated = evaluate(records.with_columns(origin), plan)
         filtered = filter_invalid(evaluated, plan)
-        sums = aggregate(filtered, plan, self._keys)
+        sums = aggregate(filtered, plan, Grouping.of(evaluated, self._keys))
         self._sums.append(sums.kernels)
         self.invalid.append(sums.invalid.select("metric", "kind", "cause", "count"))
         self._keep(filtered.clean, plan)

@@ -16,19 +16,21 @@ ONES = pl.col(_ONES)  # see Program.spread
 
 class Program:
     def __init__(self) -> None:
-        self._layers: list[list[pl.Expr]] = []
+        self._layers: list[dict[str, pl.Expr]] = []
+        self._inputs: dict[str, list[str]] = {}
         self._depth_of: dict[str, int] = {}
         self._constants: dict[str, pl.Expr] = {}
 
     def bind(self, expr: pl.Expr) -> pl.Expr:
         if expr.meta.is_column():
             return expr
-        depth = max((self._depth_of.get(name, 0) for name in expr.meta.root_names()), default=0)
+        inputs = expr.meta.root_names()
+        depth = max((self._depth_of.get(name, 0) for name in inputs), default=0)
         name = f"_{len(self._depth_of)}"
         if depth == len(self._layers):
-            self._layers.append([])
-        self._layers[depth].append(expr.alias(name))
-        self._depth_of[name] = depth + 1
+            self._layers.append({})
+        self._layers[depth][name] = expr.alias(name)
+        self._depth_of[name], self._inputs[name] = depth + 1, inputs
         return pl.col(name)
 
     def spread(self, scalar: pl.Expr) -> pl.Expr:
@@ -46,20 +48,24 @@ class Program:
         return self._constants[key]
 
     def run(self, frame: pl.DataFrame, outputs: Sequence[pl.Expr]) -> pl.DataFrame:
-        """One row per row of `frame`. Polars skips the columns that no output needs."""
-        rows = frame.height
-        frame = frame.with_columns(pl.Series(_ONES, np.ones(rows)))
+        """One row per row of `frame`. Only what the outputs need is computed."""
+        rows, needed = frame.height, self._behind(outputs)
+        given = [name for name in frame.columns if name in needed]
+        frame = pl.DataFrame([pl.Series(_ONES, np.ones(rows)), *map(frame.get_column, given)])
         # Polars would take the columns of a single row for scalars. Nulls change no aggregate.
         query = (frame.vstack(frame.clear(1)) if rows == 1 else frame).lazy()
         for layer in self._layers:
-            query = query.with_columns(layer)
-        return (
-            query.select(_ONES, *outputs)
-            .collect(
-                engine="in-memory",
-                # The layers already share what is worth sharing, and searching for more is slow.
-                optimizations=pl.QueryOptFlags(comm_subexpr_elim=False, cluster_with_columns=False),
-            )
-            .drop(_ONES)
-            .head(rows)
+            if exprs := [expr for name, expr in layer.items() if name in needed]:
+                query = query.with_columns(exprs)
+        # The layers already share what is worth sharing, and searching for more is slow.
+        results = query.select(_ONES, *outputs).collect(
+            engine="in-memory", optimizations=pl.QueryOptFlags.none()
         )
+        return results[:rows, 1:]
+
+    def _behind(self, outputs: Sequence[pl.Expr]) -> set[str]:
+        needed = {name for expr in outputs for name in expr.meta.root_names()}
+        for name, inputs in reversed(self._inputs.items()):
+            if name in needed:
+                needed.update(inputs)
+        return needed

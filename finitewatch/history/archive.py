@@ -18,6 +18,7 @@ from finitewatch.stages.incidents.watch import Heard
 from finitewatch.stages.keeper import SetAside
 from finitewatch.stages.recent import size_of
 from finitewatch.stages.state import Snapshot
+from finitewatch.stages.totals import Adder
 
 _MAX_HELD_BYTES = 32 << 20
 _MAX_UNMERGED_SUMS = 64_000
@@ -34,15 +35,16 @@ class Archive:
         self._frames: dict[Table, list[pl.DataFrame]] = defaultdict(list)
         self._tensors: list[tuple[Heard, pa.Table]] = []
         self._set_aside: list[dict[str, Any]] = []
-        self._sums: list[pl.DataFrame] = []
+        self._sums, self._adder = pl.DataFrame(), Adder(rows.SUMS_KEYS)
+        self._new_sums: list[pl.DataFrame] = []
         self._unwritten: list[tuple[Table, pl.DataFrame]] = []
         self._held_bytes = 0
 
     def keep_kernels(self, arrivals: Sequence[Arrival], outcome: Outcome) -> None:
-        self._sums.append(rows.kernel_sums(arrivals, outcome))
-        if sum(frame.height + 100 for frame in self._sums[1:]) > _MAX_UNMERGED_SUMS:
-            self._sums = [rows.by_minute(self._sums)]
-            if size_of(self._sums[0]) > _MAX_HELD_BYTES:
+        self._new_sums.append(rows.kernel_sums(arrivals, outcome))
+        if sum(frame.height + 100 for frame in self._new_sums) > _MAX_UNMERGED_SUMS:
+            self._merge_sums()
+            if size_of(self._sums) > _MAX_HELD_BYTES:
                 self._hold_sums()
         self._hold(Table.RECORDS, rows.records(arrivals, outcome, only_invalid=self.only_invalid))
         self._hold(Table.QUARANTINE, rows.quarantine(outcome))
@@ -76,10 +78,14 @@ class Archive:
             self._frames[table].append(frame)
             self._held_bytes += size_of(frame)
 
+    def _merge_sums(self) -> None:
+        self._sums, self._new_sums = self._adder.add(self._sums, self._new_sums), []
+
     def _hold_sums(self) -> None:
-        if self._sums:
-            self._hold(Table.ROOFLINES, rows.rooflines(rows.by_minute(self._sums)))
-            self._sums = []
+        self._merge_sums()
+        if self._sums.height:
+            self._hold(Table.ROOFLINES, rows.rooflines(self._sums))
+            self._sums = pl.DataFrame()
 
     def _make_room(self) -> None:
         while self._held_bytes >= _MAX_HELD_BYTES:

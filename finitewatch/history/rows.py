@@ -10,8 +10,8 @@ import pyarrow as pa
 from finitewatch.history.tables import SCHEMAS, TIME, Table, schema_of
 from finitewatch.stages import names
 from finitewatch.stages.batch import Arrival, Outcome
+from finitewatch.stages.filter import ROW
 from finitewatch.stages.incidents.watch import Heard
-from finitewatch.stages.merging import merge_rows
 from finitewatch.stages.text import detached
 from finitewatch.wire import tensor_records
 from finitewatch.wire.columns import KERNEL, QUANTITIES
@@ -20,6 +20,7 @@ from finitewatch.wire.source import Source
 MOMENT = pl.Datetime("us", "UTC")
 _STATISTICS = ("n", "sum", *names.KINDS)
 _FIRST, _LAST, _MINUTE = "min:at", "max:at", "_minute"
+SUMS_KEYS = (names.JOB, KERNEL, _MINUTE)
 _ORIGIN = (
     pl.col(names.JOB).alias("job_id"),
     pl.col(names.RECEIVED).cast(MOMENT).alias(TIME),
@@ -34,8 +35,7 @@ def records(arrivals: Sequence[Arrival], outcome: Outcome, *, only_invalid: bool
     attempts = np.repeat([arrival.source.attempt for arrival in arrivals], sizes)
     clean = outcome.filtered.clean.hstack([pl.Series("_attempt", attempts, pl.Int64)])
     if only_invalid:
-        dirty = outcome.filtered.quarantine[names.RECORD].unique()
-        clean = detached(clean.filter(pl.col(names.RECORD).is_in(dirty.implode())))
+        clean = detached(clean[outcome.filtered.quarantine[ROW].unique().sort()])
     own = [name for name in outcome.plan.public if name != KERNEL]
     first = clean.select(*_ORIGIN, pl.col("_attempt").alias("attempt"), _RECORD, KERNEL)
     stored = _apart(own, SCHEMAS[Table.RECORDS], outcome.plan.outputs)
@@ -76,24 +76,15 @@ def kernel_sums(arrivals: Sequence[Arrival], outcome: Outcome) -> pl.DataFrame:
     kept = [f"{what}:{name}" for what, _, name in parts if what in _STATISTICS and name in needed]
     first = {arrival.source.job_id: arrival.at_ns for arrival in reversed(arrivals)}
     last = {arrival.source.job_id: arrival.at_ns for arrival in arrivals}
-    return (
-        detached(sums)
-        .select(
-            names.JOB,
-            KERNEL,
-            names.FIRST,
-            names.TRAITS,
-            "launches",
-            *kept,
-            pl.col(names.JOB).replace_strict(first, return_dtype=pl.Int64).alias(_FIRST),
-            pl.col(names.JOB).replace_strict(last, return_dtype=pl.Int64).alias(_LAST),
-        )
-        .with_columns((pl.col(_LAST) // (60 * 10**9)).alias(_MINUTE))
-    )
-
-
-def by_minute(sums: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    return merge_rows(pl.concat(sums, how="diagonal_relaxed"), [names.JOB, KERNEL, _MINUTE])
+    jobs = sums[names.JOB].rle()  # a job's rows are together
+    job_ids, sizes = jobs.struct["value"], jobs.struct["len"].to_numpy()
+    times = {
+        name: np.repeat([at_ns[job_id] for job_id in job_ids], sizes)
+        for name, at_ns in ((_FIRST, first), (_LAST, last))
+    }
+    times[_MINUTE] = times[_LAST] // (60 * 10**9)
+    own = sums[[names.JOB, KERNEL, names.FIRST, names.TRAITS, "launches", *kept]]
+    return own.hstack([pl.Series(name, values) for name, values in times.items()])
 
 
 def rooflines(sums: pl.DataFrame) -> pl.DataFrame:

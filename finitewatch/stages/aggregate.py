@@ -4,19 +4,21 @@ Of each quantity `q` there is `n:q` and `sum:q` over its finite values, and `nan
 `neginf:q` and `out_of_range:q` for those left out. What remains of `launches` was absent.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import polars as pl
+import pyarrow as pa
 
-from finitewatch.stages.filter import COLUMN, Filtered
-from finitewatch.stages.merging import grouped, places_in
-from finitewatch.stages.names import FIRST, JOB, NODE, RECORD, SLICE, TRAITS
+from finitewatch.stages.filter import COLUMN, ROW, Filtered
+from finitewatch.stages.grouping import Grouping, Indices
+from finitewatch.stages.merging import grouped, or_at
+from finitewatch.stages.names import FIRST, JOB, NODE, RECORD, TRAITS
 from finitewatch.stages.plan import Plan
-from finitewatch.wire.columns import KERNEL
 
-WINDOW_KEYS = (JOB, SLICE, KERNEL)
 _FIRST = pl.col(RECORD).min().alias(FIRST)
 _COUNT = pl.len().cast(pl.Int64)
 
@@ -27,25 +29,69 @@ class Sums:
     invalid: pl.DataFrame
 
 
-def aggregate(filtered: Filtered, plan: Plan, keys: Sequence[str] = WINDOW_KEYS) -> Sums:
-    own = _FIRST, _COUNT.alias("launches"), pl.col(TRAITS).bitwise_or()
-    kernels = grouped(filtered.clean, keys, *own, *plan.statistics)
-    quarantine = filtered.quarantine
-    left_out = quarantine.filter(quarantine[COLUMN].is_in(plan.aggregated))
-    if left_out.height:
-        kernels = kernels.hstack(_count_left_out(left_out, kernels, keys))
-    return Sums(kernels, count_invalid(quarantine, NODE))
+def aggregate(filtered: Filtered, plan: Plan, groups: Grouping) -> Sums:
+    clean, launches, traits = filtered.clean, groups.sizes(), np.zeros(groups.count, np.int64)
+    or_at(traits, groups.numbers, clean[TRAITS].fill_null(0).to_numpy())
+    own = {FIRST: groups.least(clean[RECORD].to_numpy()), "launches": launches, TRAITS: traits}
+    columns = [*groups.keys(), *(pl.Series(name, values) for name, values in own.items())]
+    with np.errstate(all="ignore"):
+        for name, functions in plan.aggregated.items():
+            columns += _statistics(clean.get_column(name), functions, groups.numbers, launches)
+    columns += _count_left_out(filtered.quarantine, plan.aggregated, groups)
+    return Sums(pl.DataFrame(columns), count_invalid(filtered.quarantine, NODE))
+
+
+def _statistics(
+    column: pl.Series, functions: Collection[str], numbers: Indices, counts: Indices
+) -> Iterator[pl.Series]:
+    name, groups = column.name, len(counts)
+    if column.has_nulls():
+        # Those go to a group past the last, which is cheaper than copying all the others.
+        values, gaps = _beneath_nulls(column)
+        counts = counts - np.bincount(numbers[gaps], minlength=groups)
+        numbers = numbers.copy()
+        numbers[gaps] = groups
+    else:
+        values = column.to_numpy()
+    values = values.astype(np.float64, copy=False)
+    sums = np.bincount(numbers, values, groups + 1)
+    yield pl.Series(f"n:{name}", counts)
+    yield pl.Series(f"sum:{name}", sums[:groups])
+    found = {}
+    for function, extreme, start in (("MIN", np.minimum, np.inf), ("MAX", np.maximum, -np.inf)):
+        if function in functions:
+            found[function.lower()] = np.full(groups + 1, start)
+            extreme.at(found[function.lower()], numbers, values)
+    if "STD" in functions:
+        means = sums / np.append(counts, 1)
+        found["m2"] = np.bincount(numbers, (values - means[numbers]) ** 2, groups + 1)
+    for statistic, results in found.items():
+        known = results[:groups] if counts.all() else pa.array(results[:groups], mask=counts == 0)
+        yield pl.Series(f"{statistic}:{name}", known)
+
+
+def _beneath_nulls(column: pl.Series) -> tuple[npt.NDArray[Any], Indices]:
+    """The column's values, with any number for a null, and the places of those."""
+    array = column.rechunk().to_arrow()
+    validity, values = array.buffers()
+    bare = pa.Array.from_buffers(array.type, len(array), [None, values], 0, array.offset)
+    bits = np.unpackbits(
+        np.frombuffer(validity, np.uint8), None, array.offset + len(array), "little"
+    )
+    return bare.to_numpy(), np.flatnonzero(bits[array.offset :] == 0)
 
 
 def _count_left_out(
-    cells: pl.DataFrame, kernels: pl.DataFrame, keys: Sequence[str]
-) -> list[pl.Series]:
-    places = places_in(kernels, cells, keys)
-    by_name = grouped(cells["kind", COLUMN].with_columns(at=places), ["kind", COLUMN], pl.col("at"))
-    return [
-        pl.Series(f"{kind}:{column}", np.bincount(at.to_numpy(), minlength=kernels.height))
-        for kind, column, at in zip(*by_name.sort("kind", COLUMN), strict=True)
-    ]
+    quarantine: pl.DataFrame, aggregated: Collection[str], groups: Grouping
+) -> Iterator[pl.Series]:
+    if quarantine.is_empty():
+        return
+    names = Grouping.of(quarantine, ["kind", COLUMN])
+    numbers = groups.numbers[quarantine[ROW].to_numpy()][np.argsort(names.numbers, kind="stable")]
+    parts = np.split(numbers, names.sizes().cumsum()[:-1])
+    for (kind, column), part in sorted(zip(zip(*names.keys(), strict=True), parts, strict=True)):
+        if column in aggregated:
+            yield pl.Series(f"{kind}:{column}", np.bincount(part, minlength=groups.count))
 
 
 def count_invalid(quarantine: pl.DataFrame, by: str) -> pl.DataFrame:

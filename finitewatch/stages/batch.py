@@ -12,8 +12,10 @@ from finitewatch.stages import names
 from finitewatch.stages.aggregate import Sums, aggregate, count_absent
 from finitewatch.stages.evaluate import evaluate, to_records
 from finitewatch.stages.filter import Filtered, filter_invalid
+from finitewatch.stages.grouping import Grouping, Indices
 from finitewatch.stages.layouts import Layout
 from finitewatch.stages.plan import Plan
+from finitewatch.wire.columns import KERNEL
 from finitewatch.wire.source import Source
 
 _REMEMBERED_PLANS = 128
@@ -57,15 +59,20 @@ class BatchRunner:
         self._plans[shape] = plan
         if len(self._plans) > _REMEMBERED_PLANS:
             del self._plans[next(iter(self._plans))]
-        evaluated = evaluate(records.hstack(_origins(arrivals)), plan)
+        sizes = np.array([arrival.table.num_rows for arrival in arrivals])
+        origins = _origins(arrivals, sizes)
+        groups = Grouping.of(origins, [names.JOB, names.SLICE])
+        groups.repeat(sizes)
+        groups.split(records[KERNEL])
+        evaluated = evaluate(records.hstack(_for_each_record(origins, sizes)), plan)
         filtered = filter_invalid(evaluated, plan)
-        return Outcome(plan, filtered, aggregate(filtered, plan), count_absent(evaluated, plan))
+        sums = aggregate(filtered, plan, groups)
+        return Outcome(plan, filtered, sums, count_absent(evaluated, plan))
 
 
-def _origins(arrivals: Sequence[Arrival]) -> pl.DataFrame:
-    """For each record, where and when it came from."""
-    sizes = np.array([arrival.table.num_rows for arrival in arrivals])
-    origins = pl.DataFrame(
+def _origins(arrivals: Sequence[Arrival], sizes: Indices) -> pl.DataFrame:
+    """Where and when each batch came from, and what turns a row's number into its record's."""
+    return pl.DataFrame(
         [
             (
                 a.source.job_id,
@@ -81,7 +88,10 @@ def _origins(arrivals: Sequence[Arrival]) -> pl.DataFrame:
         | dict.fromkeys((names.RANK, names.SLICE, names.RECEIVED, names.RECORD), pl.Int64),
         orient="row",
     )
-    return origins[np.repeat(np.arange(len(arrivals)), sizes)].with_columns(
+
+
+def _for_each_record(origins: pl.DataFrame, sizes: Indices) -> pl.DataFrame:
+    return origins[np.repeat(np.arange(len(sizes), dtype=np.uint32), sizes)].with_columns(
         pl.col(names.RECEIVED).cast(pl.Datetime("ns", "UTC")),
         pl.col(names.RECORD) + pl.int_range(pl.len()),
     )

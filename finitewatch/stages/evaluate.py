@@ -25,9 +25,9 @@ def to_records(table: pa.Table) -> pl.DataFrame:
 
 
 def evaluate(records: pl.DataFrame, plan: Plan) -> pl.DataFrame:
-    """The records, with a column per metric and a flag beside each value that can be invalid."""
+    """The records, with a column per metric and one beside each that has limits."""
     records = records.rename(plan.renamed)
-    outputs = [expr.alias(name) for name, expr in plan.exprs.items()] + plan.checks
+    outputs = [expr.alias(name) for name, expr in (plan.exprs | plan.limited).items()]
     if outputs:
         records = records.hstack(plan.scope.program.run(records, outputs))
     return records.with_columns(plan.traits)

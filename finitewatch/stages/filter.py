@@ -7,13 +7,15 @@ import polars as pl
 
 from finitewatch.formula.values import Cause
 from finitewatch.stages import names
+from finitewatch.stages.grouping import Indices
 from finitewatch.stages.plan import Plan
 from finitewatch.stages.text import detached
 from finitewatch.wire.columns import KERNEL
 
-COLUMN = "_column"
+COLUMN, ROW = "_column", "_row"  # where in its batch a cell was
 _CARRIED = (names.JOB, names.SLICE, *names.PROVENANCE, KERNEL)
 _CAUSE_NAMES = pl.Series(["", *(cause.name.lower() for cause in Cause)])
+_KIND_NAMES = pl.Series(["out_of_range", "nan", "posinf", "neginf"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,47 +25,57 @@ class Filtered:
 
 
 def filter_invalid(evaluated: pl.DataFrame, plan: Plan) -> Filtered:
-    dirty = [name for name in plan.checked if evaluated[names.invalid(name)].any()]
-    clean = evaluated.with_columns(
-        pl.when(~pl.col(names.invalid(name))).then(pl.col(name)).alias(name) for name in dirty
-    ).drop(*map(names.invalid, plan.checked), *plan.renamed.values())
+    dirty, nulled = {}, []
+    for name, limited in plan.checked.items():
+        column = evaluated.get_column(limited)
+        if column.has_nulls():
+            is_sound = column.is_finite().fill_null(True).to_numpy()
+        else:
+            is_sound = np.isfinite(column.to_numpy())  # ten times as fast as Polars
+        if not is_sound.all():
+            dirty[name] = np.flatnonzero(~is_sound)
+            nulled.append(pl.when(pl.Series(is_sound)).then(pl.col(name)).alias(name))
+    spent = {*plan.limited, *plan.renamed.values()}
+    clean = evaluated[[name for name in evaluated.columns if name not in spent]]
     if not dirty:
         return Filtered(clean, _no_cells(evaluated))
+    return Filtered(clean.with_columns(nulled), _quarantine(evaluated, dirty, plan))
+
+
+def _quarantine(evaluated: pl.DataFrame, dirty: dict[str, Indices], plan: Plan) -> pl.DataFrame:
+    """In the order of the records, and within one, of the columns."""
+    rows = np.concatenate(list(dirty.values()))
+    ends = np.cumsum([len(each) for each in dirty.values()])
     # Finding causes costs several times as much as finding values, so only these rows pay for it.
-    suspects = evaluated.filter(pl.any_horizontal(pl.col(names.invalid(name)) for name in dirty))
-    return Filtered(clean, detached(_quarantine(suspects, dirty, plan)))
+    is_suspect = np.zeros(evaluated.height, bool)
+    is_suspect[rows] = True
+    suspects = evaluated[np.flatnonzero(is_suspect)]
+    places = is_suspect.cumsum()[rows] - 1
+    traced = plan.causes(suspects, dirty)
+    values, causes = np.empty(len(rows)), np.full(len(rows), Cause.INPUT)
+    for (name, found), end in zip(dirty.items(), ends, strict=True):
+        cells = slice(end - len(found), end)
+        values[cells] = suspects.get_column(name).to_numpy()[places[cells]]
+        if name in traced:
+            causes[cells] = traced[name].to_numpy()[places[cells]]
 
-
-def non_finite_kind(value: pl.Expr) -> pl.Expr:
-    infinite = pl.when(value > 0).then(pl.lit("posinf")).otherwise(pl.lit("neginf"))
-    return pl.when(value.is_nan()).then(pl.lit("nan")).otherwise(infinite)
-
-
-def _quarantine(suspects: pl.DataFrame, dirty: list[str], plan: Plan) -> pl.DataFrame:
-    traced = [pl.coalesce(plan.cause(name), 0).alias(name) for name in dirty]
-    causes = plan.tracing.program.run(suspects, traced)
-    flags = suspects.select(pl.col(names.invalid(name)) for name in dirty).to_numpy()
-    rows, cells = np.nonzero(flags)
-    values = suspects.select(pl.col(name).cast(pl.Float64) for name in dirty).to_numpy()
-    value, cause = pl.col("value"), pl.col("cause")
-    kind = (
-        pl.when(cause.is_in(["sentinel", "bounds"]))
-        .then(pl.lit("out_of_range"))
-        .otherwise(non_finite_kind(value))
-    )
-    return (
-        suspects.select(_CARRIED)[rows]
-        .with_columns(
-            pl.Series(COLUMN, dirty).gather(cells),
-            metric=pl.Series([plan.label(name) for name in dirty]).gather(cells),
-            cause=_CAUSE_NAMES.gather(causes.to_numpy()[rows, cells]),
-            value=pl.Series(values[rows, cells]),
-        )
-        .select(*_CARRIED, COLUMN, "metric", kind.alias("kind"), "cause", "value")
+    order = np.argsort(rows, kind="stable")
+    columns, values, causes = np.searchsorted(ends, order, "right"), values[order], causes[order]
+    is_out = (causes == Cause.SENTINEL) | (causes == Cause.BOUNDS)
+    kinds = np.select([is_out, np.isnan(values), values > 0], [0, 1, 2], 3)
+    return detached(suspects[_CARRIED][places[order]]).hstack(
+        [
+            pl.Series(ROW, rows[order]),
+            pl.Series(COLUMN, list(dirty)).gather(columns),
+            pl.Series("metric", [plan.label(name) for name in dirty]).gather(columns),
+            _KIND_NAMES.gather(kinds).alias("kind"),
+            _CAUSE_NAMES.gather(causes).alias("cause"),
+            pl.Series("value", values),
+        ]
     )
 
 
 def _no_cells(evaluated: pl.DataFrame) -> pl.DataFrame:
     text = dict.fromkeys((COLUMN, "metric", "kind", "cause"), pl.String())
     carried = {name: evaluated[name].dtype for name in _CARRIED}
-    return pl.DataFrame(schema=carried | text | {"value": pl.Float64()})
+    return pl.DataFrame(schema=carried | {ROW: pl.Int64()} | text | {"value": pl.Float64()})

@@ -4,17 +4,18 @@ A column's prefix says how: `min:`, `max:` and `m2:` (the sum of squared deviati
 ways, and all else by adding.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import polars as pl
 
-from finitewatch.stages.names import FIRST, TRAITS
+from finitewatch.stages.grouping import Indices
+from finitewatch.stages.names import FIRST, KINDS, TRAITS
 
 _PLACE = "_place"
-_UFUNCS: dict[str, np.ufunc] = {FIRST: np.minimum, TRAITS: np.bitwise_or}
+_EXTREMES: dict[str, np.ufunc] = {FIRST: np.fmin, "min": np.fmin, "max": np.fmax}
 
 
 def grouped(rows: pl.DataFrame, keys: Sequence[str], *sums: pl.Expr) -> pl.DataFrame:
@@ -30,43 +31,48 @@ def merge_rows(rows: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
     return grouped(rows, keys, *(_merged(name) for name in rows.columns if name not in keys))
 
 
-def places_in(table: pl.DataFrame, rows: pl.DataFrame, keys: Sequence[str]) -> pl.Series:
-    """For each of `rows`, the number of the table's row with the same keys, or null."""
-    numbered = table[list(keys)].with_row_index(_PLACE).lazy()
-    wanted = rows[list(keys)].lazy()
-    found = wanted.join(numbered, list(keys), "left", nulls_equal=True, maintain_order="left")
-    return collected(found)[_PLACE]
-
-
-def merge_at(table: pl.DataFrame, places: pl.Series, sums: pl.DataFrame) -> pl.DataFrame:
+def merge_at(table: pl.DataFrame, places: Indices, sums: Mapping[str, pl.Series]) -> pl.DataFrame:
     """The table, with each row of `sums` merged into the row at its place. `sums` has no keys.
 
     The result is that of `merge_rows`, but the table is not grouped, and its keys are not touched.
     """
-    sums = sums.hstack([places.alias(_PLACE)])
-    if np.bincount(places.to_numpy()).max() > 1:
-        sums = merge_rows(sums, [_PLACE])
-    # Each row of the table takes one of `sums`. Those that get none take the first, in vain.
-    at = sums[_PLACE].to_numpy()
-    sources, is_touched = np.zeros(table.height, np.intp), np.zeros(table.height, bool)
-    sources[at], is_touched[at] = np.arange(sums.height), True
-    untouched = np.flatnonzero(~is_touched)
-
-    columns = {column.name: column for column in table}
-    unusual = [name for name in sums.columns if name.startswith(("min:", "max:", "m2:"))]
-    for column in sums.drop(_PLACE, *unusual):
-        name, new = column.name, _numbers(column).take(sources)
-        old = _numbers(columns[name]) if name in columns else np.zeros_like(new)
-        new[untouched] = old[untouched] if name == FIRST else 0
-        with np.errstate(all="ignore"):
-            columns[name] = pl.Series(name, _UFUNCS.get(name, np.add)(old, new))
-    if unusual:
-        behind = [f"{s}:{name[3:]}" for name in unusual if name[:3] == "m2:" for s in ("n", "sum")]
-        used = [_PLACE, *unusual, *behind]
-        parts = [table.with_row_index(_PLACE), sums]
+    columns = table.to_dict()
+    deviations = [name for name in sums if name.startswith("m2:")]
+    with np.errstate(all="ignore"):
+        for name, new in sums.items():
+            if name not in deviations:
+                old = columns[name] if name in columns else new.clear(table.height)
+                columns[name] = _merged_at(old, places, new)
+    if deviations:
+        behind = [f"{statistic}:{name[3:]}" for name in deviations for statistic in ("n", "sum")]
+        used = [_PLACE, *deviations, *behind]
+        parts = [table.with_row_index(_PLACE), pl.DataFrame({**sums, _PLACE: places})]
         both = pl.concat([p[[n for n in used if n in p]] for p in parts], how="diagonal_relaxed")
-        columns |= merge_rows(both, [_PLACE]).sort(_PLACE)[unusual].to_dict()
+        columns |= merge_rows(both, [_PLACE]).sort(_PLACE)[deviations].to_dict()
     return pl.DataFrame(list(columns.values()))
+
+
+def or_at(bits: npt.NDArray[Any], places: Indices, new: npt.NDArray[Any]) -> None:
+    """NumPy has no quick `bitwise_or.at`, and mostly all rows have the same bits."""
+    if (new == new[:1]).all():
+        bits[places] |= new[:1]
+    else:
+        np.bitwise_or.at(bits, places, new)
+
+
+def _merged_at(old: pl.Series, places: Indices, new: pl.Series) -> pl.Series:
+    name = new.name
+    if extreme := _EXTREMES.get(name.partition(":")[0]):
+        values = old.to_numpy().copy()  # with NaN for null, which these skip
+        extreme.at(values, places, new.to_numpy())
+        return pl.Series(name, values, nan_to_null=True)
+    values, added = _numbers(old), _numbers(new)
+    values = values.astype(np.result_type(values, added))
+    if name.startswith(KINDS):  # few of these are not 0
+        some = np.flatnonzero(added != 0)
+        places, added = places[some], added[some]
+    (or_at if name == TRAITS else np.add.at)(values, places, added)
+    return pl.Series(name, values)
 
 
 def _numbers(column: pl.Series) -> npt.NDArray[Any]:

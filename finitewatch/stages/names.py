@@ -20,5 +20,6 @@ def own(name: str) -> str:
     return f"_own:{name}"
 
 
-def invalid(name: str) -> str:
-    return f"_invalid:{name}"
+def limited(name: str) -> str:
+    """A column as formulas see it: NaN where it is out of range."""
+    return f"_limited:{name}"

@@ -1,7 +1,7 @@
 """Everything about evaluating one shape of batch that can be worked out before its rows."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,7 +18,6 @@ from finitewatch.stages.traits import traits_expr
 from finitewatch.wire.columns import FLOPS_BY_PRECISION, QUANTITIES, TEXT_COLUMNS
 from finitewatch.wire.source import Variable
 
-_FALSE = pl.lit(False)
 _MAX_HINTS = 20
 _ALIKE = 0.8  # stricter than for syntax errors: most jobs lack most counters on purpose
 
@@ -58,34 +57,40 @@ class Plan:
         numbers = [n for n in self.outputs if self.scope.lookup(n).type is Type.NUMBER]
         self.texts = [n for n in self.outputs if self.scope.lookup(n).type is Type.TEXT]
         # An integer without limits cannot be invalid, and profilers send those by the thousand.
-        self.checked = [
+        checked = [
             *(name for name in counters if self._schema[name].is_float() or name in rules.limits),
             *numbers,
         ]
-        self.checks = [
-            self.scope.lookup(name).expr.is_finite().eq_missing(_FALSE).alias(names.invalid(name))
-            for name in self.checked
-        ]
+        self.limited = {
+            names.limited(name): self.scope.lookup(name).expr
+            for name in checked
+            if name in rules.limits
+        }
+        # For each column that can be invalid, the one that is then not finite.
+        self.checked = {n: names.limited(n) if n in rules.limits else n for n in checked}
         # Counter sets rotate, so a quantity may have to be worked out from its counters' means.
         averaged = {*averaged, *rules.behind(QUANTITIES), *rules.metrics, *self._functions}
-        self.aggregated = [*(name for name in counters if name in averaged), *numbers]
-        self.statistics = [expr for name in self.aggregated for expr in self._statistics(name)]
+        self.aggregated = {
+            name: self._functions.get(name, set())
+            for name in (*(name for name in counters if name in averaged), *numbers)
+        }
         self.public = [
             *(name for name in self._schema if name not in self.outputs),
             *(name for name, output in self.outputs.items() if not output.is_input),
         ]
         self.traits = self._traits()
-        self.tracing = Scope(self._schema, self.variables, rules.limits, trace=True)
+        self._tracing = Scope(self._schema, self.variables, rules.limits, trace=True)
         self._traced: set[str] = set()
 
-    def cause(self, name: str) -> pl.Expr | None:
-        """Why a column is invalid, in `tracing`. Few ever are, so each is compiled on demand."""
-        if name in self.outputs and name not in self._traced:
-            self._traced.add(name)
-            for used in tree.names(self.outputs[name].formula):
-                self.cause(used)
-            self.tracing.define(name, self._value(self.tracing, name, self.outputs[name]))
-        return self.tracing.lookup(name).cause
+    def causes(self, records: pl.DataFrame, columns: Iterable[str]) -> dict[str, pl.Series]:
+        """Each value's Cause, or 0. A counter without limits is left out: it came that way."""
+        traced = {
+            name: pl.coalesce(self._cause(name), 0)
+            for name in columns
+            if name in self.outputs or name in self.rules.limits
+        }
+        outputs = [expr.alias(name) for name, expr in traced.items()]
+        return self._tracing.program.run(records, outputs).to_dict() if outputs else {}
 
     @cached_property
     def hints(self) -> dict[str, str]:
@@ -108,6 +113,15 @@ class Plan:
     def label(self, column: str) -> str:
         """The name that a column's invalid and absent values are counted under."""
         return self.outputs[column].metric.label if column in self.outputs else column
+
+    def _cause(self, name: str) -> pl.Expr | None:
+        """Few columns are ever invalid, so each is compiled on demand."""
+        if name in self.outputs and name not in self._traced:
+            self._traced.add(name)
+            for used in tree.names(self.outputs[name].formula):
+                self._cause(used)
+            self._tracing.define(name, self._value(self._tracing, name, self.outputs[name]))
+        return self._tracing.lookup(name).cause
 
     def _compile(self) -> None:
         for name, output in self._wanted().items():
@@ -150,18 +164,6 @@ class Plan:
                 if part.column.startswith("_"):
                     wanted.setdefault(part.column, Output(metric, part.argument, is_input=True))
         return wanted
-
-    def _statistics(self, name: str) -> Iterator[pl.Expr]:
-        value = pl.col(name).cast(pl.Float64)
-        yield value.count().cast(pl.Int64).alias(f"n:{name}")
-        yield value.sum().alias(f"sum:{name}")
-        functions = self._functions.get(name, ())
-        if "MIN" in functions:
-            yield value.min().alias(f"min:{name}")
-        if "MAX" in functions:
-            yield value.max().alias(f"max:{name}")
-        if "STD" in functions:
-            yield (value.var(ddof=0) * value.count()).alias(f"m2:{name}")
 
     def _traits(self) -> pl.Expr:
         countable = [key for key, name in FLOPS_BY_PRECISION.items() if name in self.rules.metrics]

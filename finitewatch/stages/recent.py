@@ -12,6 +12,7 @@ from finitewatch.wire.columns import KERNEL
 
 _COLUMN_OVERHEAD_BYTES = 512
 _SMALL_BYTES = 256 << 10
+_MOST_HELD = 1.5  # times the limit, by a frame that has been cut to fit it
 _PROVENANCE = {
     RECORD: pl.Int64(),
     RECEIVED: pl.Datetime("ns", "UTC"),
@@ -30,10 +31,13 @@ class Recent:
 
     def add(self, frame: pl.DataFrame, max_bytes: int) -> int:
         """Returns the number of rows that had to go."""
-        evicted = 0
+        rows, size = frame.height, size_of(frame)
         while frame.height and size_of(frame) > max_bytes:
-            evicted += (gone := (frame.height + 1) // 2)
-            frame = detached(frame[np.arange(gone, frame.height)])  # a slice would hold it all
+            frame = frame.tail(frame.height // 2)
+        # A slice holds it all. But a copy costs a tenth of a pass, and the next one replaces it.
+        if size > _MOST_HELD * max_bytes:
+            frame = detached(frame[np.arange(frame.height)])
+        evicted = rows - frame.height
         if frame.height:
             frame = self._with_the_last(frame, min(_SMALL_BYTES, max_bytes // 16))
             self._frames.append((frame, size_of(frame)))

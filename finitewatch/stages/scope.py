@@ -71,13 +71,17 @@ class Scope:
                 return value.exact.expr, pl.lit(int(limit), pl.Int128)
             return value.expr, pl.lit(float(limit))
 
-        never = pl.lit(False)
+        def finite_and(tests: list[pl.Expr]) -> pl.Expr:
+            if not tests:
+                return pl.lit(False)
+            found = pl.any_horizontal(tests)
+            is_whole = value.exact is not None and value.exact.poison is None
+            return self.program.bind(found if is_whole else value.expr.is_finite() & found)
+
         hits = [pl.Expr.eq(*sides(sentinel, exactly=True)) for sentinel in limits.sentinels]
-        below = never if limits.min is None else pl.Expr.lt(*sides(limits.min, exactly=False))
-        above = never if limits.max is None else pl.Expr.gt(*sides(limits.max, exactly=False))
-        finite = value.expr.is_finite()
-        is_sentinel = self.program.bind(finite & pl.any_horizontal(never, *hits))
-        is_out = self.program.bind(is_sentinel | (finite & (below | above)))
+        bounds = ((pl.Expr.lt, limits.min), (pl.Expr.gt, limits.max))
+        beyond = [test(*sides(limit, exactly=False)) for test, limit in bounds if limit is not None]
+        is_sentinel, is_out = finite_and(hits), finite_and(hits + beyond)
         exact = value.exact
         if exact is not None:
             otherwise = 0.0 if exact.poison is None else exact.poison

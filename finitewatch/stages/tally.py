@@ -18,7 +18,7 @@ from finitewatch.stages.notices import Notice
 from finitewatch.stages.policy import Policy
 from finitewatch.stages.recent import SCHEMAS
 from finitewatch.stages.state import State
-from finitewatch.stages.totals import add_rows, within
+from finitewatch.stages.totals import Adder, within
 from finitewatch.wire.batches import encode_batch
 from finitewatch.wire.columns import BYTES, DURATION, FLOPS, KERNEL
 from finitewatch.wire.messages import MessageType
@@ -48,9 +48,10 @@ class Tally:
         self._expected = policy.expected
         self._tensor_rows: list[tuple[str, str, int, str, str, float]] = []
         self._state = state
-        self._bounds = policy.bounds()
-        for name, bound in self._bounds.items():  # which may have been lowered
+        self._adders: dict[str, Adder] = {}
+        for name, bound in policy.bounds().items():  # which may have been lowered
             state.tables[name] = within(state.tables[name], bound)
+            self._adders[name] = Adder(bound.keys, bound)
         self._recent_bytes = policy.recent_bytes // len(SCHEMAS)
         self._runner = BatchRunner(catalog)
         self._pending: dict[Shape, list[Arrival]] = defaultdict(list)
@@ -127,7 +128,7 @@ class Tally:
             self._tensor_rows = []
         tables = self._state.tables
         for name, frames in additions.items():
-            tables[name] = add_rows(tables[name], frames, self._bounds[name])
+            tables[name] = self._adders[name].add(tables[name], frames)
         for _, notice in sorted(found, key=lambda pair: (pair[0], pair[1].metric)):
             self._notice(notice)
 

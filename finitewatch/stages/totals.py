@@ -5,12 +5,15 @@ their job whose names are null, and when there is no room for even that, in a ro
 null too. The outcome depends on the order of the records alone, not on how they were batched.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import polars as pl
 
-from finitewatch.stages.merging import grouped, merge_at, merge_rows, places_in
+from finitewatch.stages.grouping import Grouping, Indices
+from finitewatch.stages.merging import merge_at, merge_rows
 from finitewatch.stages.names import FIRST, JOB
 from finitewatch.stages.text import detached
 
@@ -29,41 +32,74 @@ class Bound:
         return [*self.scope, *self.names, *self.kept]
 
 
-def add_rows(table: pl.DataFrame, additions: Iterable[pl.DataFrame], bound: Bound) -> pl.DataFrame:
-    """`table` is within its bound, and its records came before those of `additions`.
+class Adder:
+    """Adds rows to one table, and remembers where its keys are for as long as they stay."""
 
-    Most rows have a place in it already. Only a new name needs the whole table looked at.
-    """
-    frames = [frame for frame in additions if frame.height]
-    if not frames:
-        return table
-    rows, keys = pl.concat(frames, how="diagonal_relaxed"), bound.keys
-    if table.height:
-        places = _places(table, rows, bound)
-        is_placed = places.is_not_null()
-        if is_placed.all():
-            return merge_at(table, places, rows.drop(keys))
-        if is_placed.any():
-            table = merge_at(table, places.drop_nulls(), rows.drop(keys).filter(is_placed))
-            rows = rows.filter(~is_placed)
-    joined = pl.concat([table, merge_rows(rows, keys)], how="diagonal_relaxed", rechunk=True)
-    return detached(within(joined, bound))
+    def __init__(self, keys: Sequence[str], bound: Bound | None = None) -> None:
+        self._keys, self._bound = list(keys), bound
+        self._known: tuple[pl.DataFrame, _Places] | None = None
+
+    def add(self, table: pl.DataFrame, additions: Iterable[pl.DataFrame]) -> pl.DataFrame:
+        """`table` is within its bound, and its records came before those of `additions`.
+
+        Most rows have a place in it already. Only a new name needs the whole table looked at.
+        """
+        frames = [frame for frame in additions if frame.height]
+        if not frames:
+            return table
+        rows = pl.concat(frames, how="diagonal_relaxed")
+        known, self._known = self._known, None
+        if table.height:
+            places = known[1] if known and known[0] is table else self._places_in(table)
+            found = places.of(rows)
+            is_placed = found >= 0
+            if is_placed.all():
+                self._known = merge_at(table, found, self._sums(rows)), places
+                return self._known[0]
+            if is_placed.any():
+                table = merge_at(table, found[is_placed], self._sums(rows.filter(is_placed)))
+                rows = rows.filter(~is_placed)
+        new = merge_rows(rows, self._keys)
+        table = pl.concat([table, new], how="diagonal_relaxed", rechunk=True)
+        return detached(within(table, self._bound) if self._bound else table)
+
+    def _places_in(self, table: pl.DataFrame) -> "_Places":
+        return _Places(table[self._keys], self._bound)
+
+    def _sums(self, rows: pl.DataFrame) -> dict[str, pl.Series]:
+        return {name: each for name, each in rows.to_dict().items() if name not in self._keys}
 
 
-def _places(table: pl.DataFrame, rows: pl.DataFrame, bound: Bound) -> pl.Series:
-    """Each row's own place, or if its job can take no more names, that of the job's others."""
-    places = places_in(table, rows, bound.keys)
-    if not places.has_nulls() or table.height < min(bound.rows_per_job, bound.named_rows):
-        return places
-    name, keys = bound.names[0], [*bound.scope, *bound.kept]
-    others = table[bound.keys].with_row_index().filter(table[name].is_null())
-    if table.height - others.height < bound.named_rows:
-        full = grouped(table, bound.scope, pl.col(name).count())
-        full = full.filter(full[name] >= bound.rows_per_job)
-        others = others.filter(places_in(full, others, bound.scope).is_not_null())
-    if others.is_empty():
-        return places
-    return places.zip_with(places.is_not_null(), others["index"][places_in(others, rows, keys)])
+class _Places:
+    def __init__(self, keys: pl.DataFrame, bound: Bound | None) -> None:
+        self._keys, self._bound = keys, bound
+        self._own = _finder(keys, np.arange(keys.height))
+
+    def of(self, rows: pl.DataFrame) -> Indices:
+        """Each row's own place, or if its job can take no more names, that of the job's others."""
+        places = self._own(rows)
+        if places.min() >= 0 or self._others is None:
+            return places
+        return np.where(places >= 0, places, self._others(rows))
+
+    @cached_property
+    def _others(self) -> Callable[[pl.DataFrame], Indices] | None:
+        keys, bound = self._keys, self._bound
+        if bound is None or keys.height < min(bound.rows_per_job, bound.named_rows):
+            return None
+        is_other = keys[bound.names[0]].is_null().to_numpy()
+        if keys.height - is_other.sum() < bound.named_rows:
+            jobs = Grouping.of(keys, bound.scope).numbers
+            is_other = is_other & (np.bincount(jobs, ~is_other) >= bound.rows_per_job)[jobs]
+        places = np.flatnonzero(is_other)
+        return _finder(keys.drop(bound.names)[places], places) if len(places) else None
+
+
+def _finder(keys: pl.DataFrame, places: Indices) -> Callable[[pl.DataFrame], Indices]:
+    """For other rows, the place of the row with their keys, or -1."""
+    groups = Grouping(keys, keys.height)
+    by_group = np.append(groups.least(places), -1)
+    return lambda rows: by_group[groups.find(rows)]
 
 
 def within(rows: pl.DataFrame, bound: Bound) -> pl.DataFrame:

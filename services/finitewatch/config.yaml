@@ -131,4 +131,5 @@ roofline:
 
 records:
   # Memory for the latest records of all jobs: half for clean ones, half for quarantined values.
+  # Under heavy load the latest pass may hold half as much again.
   recent_bytes: 67108864

@@ -5,7 +5,7 @@ from polars.testing import assert_frame_equal
 
 from finitewatch.stages.merging import merge_rows
 from finitewatch.stages.names import FIRST, JOB, TRAITS
-from finitewatch.stages.totals import Bound, add_rows, within
+from finitewatch.stages.totals import Adder, Bound, within
 
 SMALL = st.integers(0, 4)
 ROWS = st.lists(
@@ -28,9 +28,9 @@ def sums_of(rows, first, with_v):
 def test_adding_rows_pass_by_pass_equals_grouping_them_all(passes, per_job, named, others):
     bound = Bound(("name",), per_job, 2 * named, others, kept=("kind",))
     frames = [sums_of(rows, 10 * index, with_v) for index, (rows, with_v) in enumerate(passes)]
-    table = frames[0].clear()
+    table, adder = frames[0].clear(), Adder(bound.keys, bound)
     for frame in frames:
-        table = add_rows(table, [frame], bound)
+        table = adder.add(table, [frame])
     whole = within(merge_rows(pl.concat(frames, how="diagonal"), bound.keys), bound)
     added = pl.col("^(n|sum|m2):v$").fill_null(0)
     assert_frame_equal(

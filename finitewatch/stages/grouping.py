@@ -1,0 +1,103 @@
+"""Gives each distinct set of keys a number, so that all further work is on integers.
+
+Polars' own groups and joins encode and hash the text of every key anew, for each use.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Indices = npt.NDArray[np.intp]
+
+_SPARSEST = 16  # entries of a lookup table for each row, beyond which hashing is cheaper
+_PLAIN = pl.CompatLevel.oldest()
+
+
+@dataclass(frozen=True, slots=True)
+class _Key:
+    """Splits the groups of the keys before it. A pair is one of those and one of `values`."""
+
+    name: str
+    values: pa.Array
+    pairs: Indices  # in order, so a pair's place is its group's number
+    lookup: Indices | None  # the same by pair, with -1 for those that do not occur
+
+    def find(self, before: Indices, column: pl.Series) -> Indices:
+        wanted = _to_arrow(column).cast(self.values.type)
+        codes = pc.index_in(wanted, self.values)
+        codes = (codes.fill_null(-1) if codes.null_count else codes).to_numpy()
+        pairs = before * len(self.values) + codes
+        pairs[(before | codes) < 0] = -1
+        if self.lookup is not None:
+            return np.take(self.lookup, pairs)
+        places = np.searchsorted(self.pairs, pairs) % len(self.pairs)
+        return np.where(self.pairs[places] == pairs, places, -1)
+
+
+class Grouping:
+    """Null is a key like any other."""
+
+    def __init__(self, columns: Iterable[pl.Series], rows: int) -> None:
+        self.numbers: Indices = np.zeros(rows, np.intp)  # of each row's group
+        self.count = min(rows, 1)
+        self._keys: list[_Key] = []
+        for column in columns:
+            self.split(column)
+
+    @classmethod
+    def of(cls, frame: pl.DataFrame, keys: Iterable[str]) -> "Grouping":
+        return cls(map(frame.get_column, keys), frame.height)
+
+    def split(self, column: pl.Series) -> None:
+        coded = pc.dictionary_encode(_to_arrow(column), null_encoding="encode")
+        values = coded.dictionary
+        pairs, possible = self.numbers * len(values) + coded.indices, self.count * len(values)
+        if possible <= _SPARSEST * len(pairs):
+            present = np.flatnonzero(np.bincount(pairs))
+            lookup = np.full(possible + 1, -1)  # the last is for -1
+            lookup[present] = np.arange(len(present))
+            self.numbers = lookup[pairs]
+        else:
+            (present, self.numbers), lookup = np.unique(pairs, return_inverse=True), None
+        self.count = len(present)
+        self._keys.append(_Key(column.name, values, present, lookup))
+
+    def repeat(self, times: npt.ArrayLike) -> None:
+        """Each row so far stands for so many."""
+        self.numbers = np.repeat(self.numbers, np.asarray(times))
+
+    def keys(self) -> list[pl.Series]:
+        """A row for each group. Their text is a copy, so it holds no batch."""
+        columns, numbers = [], np.arange(self.count)
+        for key in reversed(self._keys):
+            numbers, codes = np.divmod(key.pairs[numbers], len(key.values))
+            columns.append(pl.Series(key.name, key.values).gather(codes))
+        return columns[::-1]
+
+    def find(self, rows: pl.DataFrame) -> Indices:
+        """The group with the keys of each of other rows, or -1."""
+        if not self.count:
+            return np.full(rows.height, -1)
+        numbers = np.zeros(rows.height, np.intp)
+        for key in self._keys:
+            numbers = key.find(numbers, rows[key.name])
+        return numbers
+
+    def sizes(self) -> Indices:
+        return np.bincount(self.numbers, minlength=self.count)
+
+    def least(self, values: npt.NDArray[Any]) -> npt.NDArray[np.int64]:
+        """Of whole numbers, one for each row."""
+        least = np.full(self.count, np.iinfo(np.int64).max)
+        np.minimum.at(least, self.numbers, values)
+        return least
+
+
+def _to_arrow(column: pl.Series) -> pa.Array:
+    return column.rechunk().to_arrow(compat_level=_PLAIN)
