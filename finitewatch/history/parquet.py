@@ -38,7 +38,11 @@ def write_file(store: Store, table: Table, frame: pl.DataFrame) -> DataFile:
 
 
 def _write(table: pa.Table, file: BinaryIO) -> None:
-    """Half the bytes of Arrow's defaults, in a third of the time."""
+    """Half the bytes of Arrow's defaults, in a third of the time.
+
+    Below level 0, zstd does no entropy coding. On numbers that saves a fifth of the time, and cost
+    1 to 8% in size on real counters.
+    """
     types = dict(zip(table.column_names, table.schema.types, strict=True))
     text = [name for name, kind in types.items() if pa.types.is_large_string(kind)]
     encodings = {
@@ -51,7 +55,8 @@ def _write(table: pa.Table, file: BinaryIO) -> None:
         file,
         _ROWS_PER_GROUP,
         compression="zstd",
-        compression_level=1,
+        compression_level={name: 1 if name in text else -1 for name in types},
+        write_batch_size=1 << 14,
         use_dictionary=text,
         column_encoding=encodings,
         write_statistics=[name for name in ("job_id", TIME, "record_id") if name in types],

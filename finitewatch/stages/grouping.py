@@ -35,7 +35,7 @@ class _Key:
         pairs = before * len(self.values) + codes
         pairs[(before | codes) < 0] = -1
         if self.lookup is not None:
-            return np.take(self.lookup, pairs)
+            return np.asarray(self.lookup[pairs])
         places = np.searchsorted(self.pairs, pairs) % len(self.pairs)
         return np.where(self.pairs[places] == pairs, places, -1)
 
