@@ -7,15 +7,16 @@ When the folder passes its size, the jobs that were written longest ago go first
 """
 
 import contextlib
-import json
 import logging
 import math
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+from pydantic_core import to_json
 
 from finitewatch.exporters.board import Board
 from finitewatch.exporters.labels import digest
@@ -28,6 +29,7 @@ _log = logging.getLogger(__name__)
 
 _JOB_FOLDER = re.compile(r"[\w-]*~[0-9a-f]{12}", re.ASCII)
 _WRITING_SECONDS = _PAINTING_SECONDS = 4.0
+_REPAINTING_SHARE = 0.02  # of the time, for running jobs that have a picture already
 
 
 def job_folder(root: Path, job_id: str) -> Path:
@@ -69,6 +71,8 @@ class RooflineFiles:
         self._limits = limits
         self._written: dict[str, _Written] = {}
         self._unpainted: dict[str, None] = {}  # in order of waiting
+        self._painted: set[str] = set()
+        self._repaint_at = -math.inf
         self._is_failing = False
         folders = [p for p in root.iterdir() if _JOB_FOLDER.fullmatch(p.name) and p.is_dir()]
         folders.sort(key=lambda folder: folder.stat().st_mtime_ns)
@@ -79,6 +83,7 @@ class RooflineFiles:
         snapshot = self._board.snapshot
         self._written = {key: old for key, old in self._written.items() if key in snapshot.jobs}
         self._unpainted = {key: None for key in self._unpainted if key in snapshot.jobs}
+        self._painted &= snapshot.jobs.keys()
         deadline = self._clock() + _WRITING_SECONDS
         # Those that have waited longest first, in case time runs out. History has them all.
         waited = {job_id: written.at for job_id, written in self._written.items()}
@@ -87,17 +92,26 @@ class RooflineFiles:
             if job.records and self._is_due(job_id, job, final) and self._clock() < deadline:
                 running = job.state is Liveness.RUNNING
                 report = roofline_report(snapshot, job_id)
-                content = json.dumps(report, allow_nan=False).encode()
+                content = to_json(report, inf_nan_mode="null")
                 stamp = re.sub("[-:]", "", report["window"]["end"])
                 if self._write(job_id, {f"{stamp}.json": content, "latest.json": content}):
                     self._written[job_id] = _Written(_revision(job), self._clock(), running)
                     self._unpainted[job_id] = None
+        self._paint_due(snapshot.jobs, final)
+
+    def _paint_due(self, jobs: Mapping[str, Job], final: bool) -> None:
         deadline = self._clock() + _PAINTING_SECONDS
         for job_id in list(self._unpainted):
-            if self._clock() >= deadline:
+            if (started := self._clock()) >= deadline:
                 break
+            can_wait = job_id in self._painted and jobs[job_id].running_senders and not final
+            if can_wait and started < self._repaint_at:
+                continue
             del self._unpainted[job_id]
+            self._painted.add(job_id)
             self._paint(job_id)
+            if can_wait:
+                self._repaint_at = started + (self._clock() - started) / _REPAINTING_SHARE
 
     def _is_due(self, job_id: str, job: Job, final: bool) -> bool:
         last = self._written.get(job_id)

@@ -18,6 +18,8 @@ _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 
 def printable(text: str) -> str:
     """A job's text must not move a terminal's cursor or break an SVG."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -14,11 +14,13 @@ class Rig(Offline):
     def __init__(self, root, max_bytes=1 << 30):
         super().__init__()
         self.board = board_of(self.snapshot())
-        painter = SimpleNamespace(paint=lambda report, _: json.loads(report)["job_id"].encode())
+        self.painter = SimpleNamespace(
+            paint=lambda report, _: json.loads(report)["job_id"].encode()
+        )
         self.files = RooflineFiles(
             root,
             self.board,
-            painter,
+            self.painter,
             lambda: self.now_ns / 1e9,
             lambda: RooflineConfig.model_construct(keep_per_job=2, max_bytes=max_bytes),
         )
@@ -45,6 +47,26 @@ def test_snapshots_come_at_each_interval_and_at_the_end_and_old_ones_go(tmp_path
     assert [*seen, launches(folder / "latest.json")] == [1, 1, 3, 4, 5]
     assert [launches(path) for path in sorted(folder.glob("2*.json"))] == [4, 5]
     assert len(list(folder.iterdir())) == 4
+
+
+def test_running_jobs_share_a_little_time_for_pictures_and_an_ended_one_does_not_wait(tmp_path):
+    rig, painted = Rig(tmp_path), []
+
+    def slowly(report, _):
+        painted.append(json.loads(report)["job_id"])
+        rig.now_ns += 10**9
+        return report
+
+    rig.painter.paint = slowly
+    for _ in range(10):
+        for job_id in "abc":
+            rig.send(ROW, job_id)
+        rig.after(30)
+    assert "".join(painted) == "abc" + "abcab"
+    assert launches(job_folder(tmp_path, "c") / "latest.svg") < 10
+    rig.say("goodbye", job_id="c")
+    rig.after(1)
+    assert launches(job_folder(tmp_path, "c") / "latest.svg") == 10
 
 
 @pytest.mark.parametrize("job_id", ["../../etc", "/", "..", "-rf", "a" * 1000, "日本\0語"])
