@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
-from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -23,6 +22,7 @@ from finitewatch.daemon.intake import Intake
 from finitewatch.daemon.partitions import Partitions
 from finitewatch.daemon.service import Service
 from finitewatch.daemon.settings import Settings
+from finitewatch.exporters.families import Family
 from finitewatch.exporters.health import readiness
 from finitewatch.exporters.http import by_job, site_routes, status_routes
 from finitewatch.exporters.requests import app_of
@@ -56,12 +56,12 @@ class Member(Service, Collector):
         of_collector = self._publisher.fault if self._publisher else None
         return of_collector or (self._partitions.own_fault if self._partitions else None)
 
-    def collect(self) -> Iterator[Metric]:
-        families: dict[str, Metric] = {}
+    def collect(self) -> Iterator[Family]:
+        families: dict[str, Family] = {}
         of_partitions = self._partitions.collect() if self._partitions else ()
         for family in (readiness(self._fault), *of_partitions):
-            if (first := families.setdefault(family.name, family)) is not family:
-                first.samples += family.samples
+            first = families.get(family.name)
+            families[family.name] = first.joined(family) if first else family
         return iter(families.values())
 
     def _follow(self, settings: Settings) -> None:

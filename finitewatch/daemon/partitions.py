@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
-from prometheus_client.core import Metric
 from starlette.types import ASGIApp
 
 from finitewatch.cluster.layout import Layout
@@ -21,6 +20,7 @@ from finitewatch.cluster.site import partition_app
 from finitewatch.daemon.crew import Crew
 from finitewatch.daemon.processing import Processing
 from finitewatch.daemon.settings import Settings
+from finitewatch.exporters.families import Family
 from finitewatch.exporters.health import readiness
 from finitewatch.exporters.job_routes import JobRoutes
 from finitewatch.exporters.prometheus import Exporter
@@ -114,19 +114,14 @@ class Partitions:
         held = self._held.get(partition)
         return held.app if held and not (held.hold.loss or self._is_cut_off) else None
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[Family]:
         """Each sample with its partition, whose counts move with it from worker to worker."""
         for number, each in sorted(self._held.items()):
             if self.app_of(number):
                 # In a replay its counters are behind, which Prometheus would take for resets.
                 is_behind = each.board.is_replaying
                 for family in [readiness("replay")] if is_behind else each.exporter.collect():
-                    copy = Metric(family.name, family.documentation, family.type)
-                    copy.samples = [
-                        sample._replace(labels=sample.labels | {"partition": str(number)})
-                        for sample in family.samples
-                    ]
-                    yield copy
+                    yield family.with_label("partition", str(number))
 
     def apply(self, settings: Settings) -> None:
         with self._applying:

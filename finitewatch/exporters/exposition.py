@@ -1,13 +1,15 @@
 """Gauges and counters in Prometheus's text format.
 
 The same bytes as prometheus-client's `generate_latest`, which checks, sorts and escapes the labels
-of every sample anew. That takes over twice as long, with the GIL held against the stages.
+of every sample anew. That takes several times as long, with the GIL held against the stages.
 """
 
 from collections.abc import Iterable
 
 from prometheus_client.core import Metric
 from prometheus_client.utils import floatToGoString
+
+from finitewatch.exporters.families import Family, Part
 
 
 class _Quoted(dict[str, str]):
@@ -22,12 +24,22 @@ def exposition(families: Iterable[Metric]) -> bytes:
     for family in families:
         name = f"{family.name}_total" if family.type == "counter" else family.name
         lines += [f"# HELP {name} {_escaped(family.documentation)}", f"# TYPE {name} {family.type}"]
-        for sample in family.samples:
-            labels = sample.labels
-            pairs = ",".join([f"{key}={quoted[labels[key]]}" for key in sorted(labels)])
-            series = f"{name}{{{pairs}}}" if pairs else name
-            lines.append(f"{series} {floatToGoString(sample.value)}")  # type: ignore[no-untyped-call]
+        for labels, rows in _parts(family):
+            if not rows:
+                continue
+            *columns, values = zip(*rows, strict=True)
+            order = sorted(range(len(labels)), key=labels.__getitem__)
+            pairs = ",".join(f"{labels[index]}=%s" for index in order)
+            template = f"{name}{{{pairs}}} %s" if pairs else f"{name} %s"
+            texts = (map(quoted.__getitem__, columns[index]) for index in order)
+            lines += map(template.__mod__, zip(*texts, map(floatToGoString, values), strict=True))
     return "\n".join([*lines, ""]).encode()
+
+
+def _parts(family: Metric) -> Iterable[Part]:
+    if isinstance(family, Family):
+        return family.parts
+    return ((list(each.labels), [(*each.labels.values(), each.value)]) for each in family.samples)
 
 
 def _escaped(text: str) -> str:

@@ -4,21 +4,48 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric, Sample
 
 Rows = Iterable[Sequence[Any]]  # label values, then the sample
+Part = tuple[Sequence[str], Sequence[Sequence[Any]]]  # the labels' names, and rows
 
 
-def counter(name: str, text: str, labels: list[str], rows: Rows) -> Metric:
-    return _fill(CounterMetricFamily(f"finitewatch_{name}", text, labels=labels), rows)
+class Family(Metric):
+    """Keeps its rows as they are. A Sample and a dict for each would take a fifth of a scrape."""
+
+    def __init__(self, name: str, documentation: str, kind: str, parts: Sequence[Part]) -> None:
+        self.name, self.documentation, self.type, self.unit = name, documentation, kind, ""
+        self.parts = parts
+
+    @property
+    def size(self) -> int:
+        return sum(len(rows) for _, rows in self.parts)
+
+    @property
+    def samples(self) -> list[Sample]:  # type: ignore[override]
+        name = f"{self.name}_total" if self.type == "counter" else self.name
+        return [
+            Sample(name, dict(zip(labels, values, strict=True)), value)
+            for labels, rows in self.parts
+            for *values, value in rows
+        ]
+
+    def with_label(self, name: str, value: str) -> "Family":
+        parts = [([name, *names], [(value, *row) for row in rows]) for names, rows in self.parts]
+        return Family(self.name, self.documentation, self.type, parts)
+
+    def joined(self, other: "Family") -> "Family":
+        return Family(self.name, self.documentation, self.type, [*self.parts, *other.parts])
 
 
-def gauge(name: str, text: str, labels: list[str], rows: Rows) -> Metric:
-    return _fill(GaugeMetricFamily(f"finitewatch_{name}", text, labels=labels), rows)
+def counter(name: str, text: str, labels: list[str], rows: Rows) -> Family:
+    return Family(f"finitewatch_{name}", text, "counter", [(labels, _finite(rows))])
 
 
-def _fill(family: CounterMetricFamily | GaugeMetricFamily, rows: Rows) -> Metric:
-    for *labels, value in rows:
-        if value is not None and math.isfinite(value):  # finite values can add up to an infinity
-            family.add_metric(labels, value)
-    return family
+def gauge(name: str, text: str, labels: list[str], rows: Rows) -> Family:
+    return Family(f"finitewatch_{name}", text, "gauge", [(labels, _finite(rows))])
+
+
+def _finite(rows: Rows) -> list[Sequence[Any]]:
+    """Finite values can add up to an infinity."""
+    return [row for row in rows if row[-1] is not None and math.isfinite(row[-1])]

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from prometheus_client.core import Metric
-
-from finitewatch.exporters.families import counter, gauge
+from finitewatch.exporters.families import Family, counter, gauge
 from finitewatch.exporters.labels import label, optional_label
 from finitewatch.stages.state import Snapshot
 
@@ -14,7 +12,7 @@ _SERIES_PER_JOB = 4
 _SUMMARY_CHARS = 512
 
 
-def incident_series(snapshot: Snapshot) -> Iterator[Metric]:
+def incident_series(snapshot: Snapshot) -> Iterator[Family]:
     incidents = [
         (label(job_id), incident)
         for job_id, findings in snapshot.findings.items()
@@ -44,7 +42,7 @@ def incident_series(snapshot: Snapshot) -> Iterator[Metric]:
     )
 
 
-def training_series(snapshot: Snapshot) -> Iterator[Metric]:
+def training_series(snapshot: Snapshot) -> Iterator[Family]:
     room = snapshot.policy.series("training")[1] // _SERIES_PER_JOB
     jobs = ((label(k), v) for k, v in snapshot.findings.items() if v.training or v.headroom)
     shown = list(islice(jobs, room))

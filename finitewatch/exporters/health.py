@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
-from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from finitewatch.collector.backlog import Backlog
 from finitewatch.exporters.board import Board
-from finitewatch.exporters.families import counter, gauge
+from finitewatch.exporters.families import Family, counter, gauge
 from finitewatch.history.manifest import Manifest
 from finitewatch.history.tables import Table
 
@@ -25,7 +24,7 @@ class Health(Collector):
         self.suppressed_lines: Callable[[], int] = int
         self._version = version("finitewatch")
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[Family]:
         yield gauge("build_info", "The daemon's version.", ["version"], [[self._version, 1]])
         worked = [[int(self.last_reload_worked)]]
         yield gauge("config_last_reload_successful", "0 if the last reload failed.", [], worked)
@@ -42,11 +41,11 @@ class Health(Collector):
             yield counter("deferred_messages", "Messages that found no room.", [], deferred)
 
 
-def readiness(why_not: str | None) -> Metric:
+def readiness(why_not: str | None) -> Family:
     return gauge("ready", "1 while the daemon takes records.", [], [[int(why_not is None)]])
 
 
-def storage_series(board: Board, manifest: Manifest) -> Iterator[Metric]:
+def storage_series(board: Board, manifest: Manifest) -> Iterator[Family]:
     journal = board.journal
     lag = max(0, journal.bytes_between(board.position, journal.end))
     processed, committed = board.snapshot.at_ns / 1e9, board.committed_ns / 1e9

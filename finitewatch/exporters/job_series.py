@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator
 
-from prometheus_client.core import Metric
-
-from finitewatch.exporters.families import gauge
+from finitewatch.exporters.families import Family, gauge
 from finitewatch.exporters.labels import label, optional_label
 from finitewatch.stages.state import Snapshot
 
 _SEVERITIES = ("critical", "warning", "ok")
 
 
-def job_series(snapshot: Snapshot) -> Iterator[Metric]:
+def job_series(snapshot: Snapshot) -> Iterator[Family]:
     """Where not all fit, the healthy jobs go without."""
     room = snapshot.policy.series("jobs")[1]
     silent = [

@@ -62,7 +62,9 @@ def _gauges(snapshot: Snapshot, share: int) -> Iterator[Gauge]:
             continue
         place = pl.col("_order").rank("dense").over(JOB)
         is_named = (place < share // len(names)) | (pl.col(KERNEL).n_unique().over(JOB) == 1)
-        rows = merge_rows(rows.drop(SLICE), [JOB, KERNEL]).join(named, [JOB, KERNEL], "left")
+        rows = merge_rows(rows[[name for name in rows.columns if name != SLICE]], [JOB, KERNEL])
+        order = rows[JOB, KERNEL].join(named, [JOB, KERNEL], "left", maintain_order="left")
+        rows = rows.hstack([order["_order"]])
         keys = [pl.col(JOB), pl.when(is_named).then(KERNEL).alias(KERNEL)]
         rows = pooled(rows, keys, rules, variables).sort(FIRST)
         results, groups = Window(rows, rules, variables).results(names), rows[JOB, KERNEL].rows()

@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 import polars as pl
-from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from finitewatch.exporters.board import Board
-from finitewatch.exporters.families import Rows, counter, gauge
+from finitewatch.exporters.families import Family, Rows, counter, gauge
 from finitewatch.exporters.finding_series import incident_series, training_series
 from finitewatch.exporters.health import storage_series
 from finitewatch.exporters.job_series import job_series
@@ -30,7 +29,7 @@ class Exporter(Collector):
     def __init__(self, board: Board, store: Store) -> None:
         self._board, self._store = board, store
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[Family]:
         snapshot = self._board.snapshot
         gauges = metric_gauges(snapshot)
         of_jobs = [
@@ -62,7 +61,7 @@ class Exporter(Collector):
         ]
         yield from of_jobs
         yield from incident_series(snapshot)
-        series = sum(len(family.samples) for family in of_jobs)
+        series = sum(family.size for family in of_jobs)
         yield gauge("job_series", "Series of jobs that the caps apply to.", [], [[series]])
         yield gauge(
             "omitted_metric_series",
@@ -79,7 +78,7 @@ def _labelled(table: pl.DataFrame, *columns: str) -> Rows:
         yield (*map(label, names), value)
 
 
-def _record_counts(tables: Mapping[str, pl.DataFrame]) -> Iterator[Metric]:
+def _record_counts(tables: Mapping[str, pl.DataFrame]) -> Iterator[Family]:
     yield counter(
         "kernel_records",
         "Kernel records processed.",
@@ -112,7 +111,7 @@ def _record_counts(tables: Mapping[str, pl.DataFrame]) -> Iterator[Metric]:
     )
 
 
-def _kernel_counters(table: pl.DataFrame) -> Iterator[Metric]:
+def _kernel_counters(table: pl.DataFrame) -> Iterator[Family]:
     names = ["job_id", "kernel"]
     keys = [
         (label(job), label(k, KERNEL_CHARS)) for job, k in table.select(JOB, KERNEL).iter_rows()
@@ -136,7 +135,7 @@ def _kernel_counters(table: pl.DataFrame) -> Iterator[Metric]:
     )
 
 
-def _ledger(snapshot: Snapshot) -> Iterator[Metric]:
+def _ledger(snapshot: Snapshot) -> Iterator[Family]:
     def counts(what: str, values: Iterable[str]) -> Rows:
         return [(str(value), snapshot.counts.get(f"{what}:{value}", 0)) for value in values]
 

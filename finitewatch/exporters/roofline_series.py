@@ -8,9 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import polars as pl
-from prometheus_client.core import Metric
 
-from finitewatch.exporters.families import gauge
+from finitewatch.exporters.families import Family, gauge
 from finitewatch.exporters.labels import KERNEL_CHARS, label
 from finitewatch.roofline.points import Json, kernel_entry
 from finitewatch.roofline.report import kernel_sums
@@ -31,7 +30,7 @@ _FAMILIES = {
 _Sample = tuple[str, tuple[str, ...], float]  # family, labels besides the job, value
 
 
-def roofline_series(snapshot: Snapshot) -> Iterator[Metric]:
+def roofline_series(snapshot: Snapshot) -> Iterator[Family]:
     """Jobs share the series evenly. Where not all fit, those that run come first, newest first."""
     per_job, total = snapshot.policy.series("rooflines")
     job_ids = [job_id for job_id, job in reversed(list(snapshot.jobs.items())) if job.slices]

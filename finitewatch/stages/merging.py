@@ -11,10 +11,11 @@ import numpy as np
 import numpy.typing as npt
 import polars as pl
 
-from finitewatch.stages.grouping import Indices
+from finitewatch.stages.grouping import Grouping, Indices
 from finitewatch.stages.names import FIRST, KINDS, TRAITS
 
-_PLACE = "_place"
+_Columns = Mapping[str, pl.Series]
+_Numbers = npt.NDArray[Any]
 _EXTREMES: dict[str, np.ufunc] = {FIRST: np.fmin, "min": np.fmin, "max": np.fmax}
 
 
@@ -28,31 +29,29 @@ def collected(query: pl.LazyFrame) -> pl.DataFrame:
 
 
 def merge_rows(rows: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
-    return grouped(rows, keys, *(_merged(name) for name in rows.columns if name not in keys))
+    """One row for each set of keys."""
+    if rows.is_empty():
+        return rows[[*keys, *sums_of(rows, keys)]]
+    groups = Grouping.of(rows, keys)
+    return merge_at(pl.DataFrame(groups.keys()), groups.numbers, sums_of(rows, keys))
 
 
-def merge_at(table: pl.DataFrame, places: Indices, sums: Mapping[str, pl.Series]) -> pl.DataFrame:
-    """The table, with each row of `sums` merged into the row at its place. `sums` has no keys.
+def sums_of(rows: pl.DataFrame, keys: Sequence[str]) -> dict[str, pl.Series]:
+    return {name: column for name, column in rows.to_dict().items() if name not in keys}
 
-    The result is that of `merge_rows`, but the table is not grouped, and its keys are not touched.
-    """
-    columns = table.to_dict()
-    deviations = [name for name in sums if name.startswith("m2:")]
+
+def merge_at(table: pl.DataFrame, places: Indices, sums: _Columns) -> pl.DataFrame:
+    """The table, with each row of `sums` merged into the row at its place. Its keys stay."""
+    old, merged = table.to_dict(), {}
     with np.errstate(all="ignore"):
         for name, new in sums.items():
-            if name not in deviations:
-                old = columns[name] if name in columns else new.clear(table.height)
-                columns[name] = _merged_at(old, places, new)
-    if deviations:
-        behind = [f"{statistic}:{name[3:]}" for name in deviations for statistic in ("n", "sum")]
-        used = [_PLACE, *deviations, *behind]
-        parts = [table.with_row_index(_PLACE), pl.DataFrame({**sums, _PLACE: places})]
-        both = pl.concat([p[[n for n in used if n in p]] for p in parts], how="diagonal_relaxed")
-        columns |= merge_rows(both, [_PLACE]).sort(_PLACE)[deviations].to_dict()
-    return pl.DataFrame(list(columns.values()))
+            merged[name] = _merged(old.get(name), table.height, places, new)
+        for name in (name for name in sums if name.startswith("m2:")):
+            merged[name] = merged[name] + pl.Series(_between(name[3:], old, places, sums, merged))
+    return pl.DataFrame(list((old | merged).values()))
 
 
-def or_at(bits: npt.NDArray[Any], places: Indices, new: npt.NDArray[Any]) -> None:
+def or_at(bits: _Numbers, places: Indices, new: _Numbers) -> None:
     """NumPy has no quick `bitwise_or.at`, and mostly all rows have the same bits."""
     if (new == new[:1]).all():
         bits[places] |= new[:1]
@@ -60,14 +59,20 @@ def or_at(bits: npt.NDArray[Any], places: Indices, new: npt.NDArray[Any]) -> Non
         np.bitwise_or.at(bits, places, new)
 
 
-def _merged_at(old: pl.Series, places: Indices, new: pl.Series) -> pl.Series:
+def _merged(old: pl.Series | None, rows: int, places: Indices, new: pl.Series) -> pl.Series:
     name = new.name
     if extreme := _EXTREMES.get(name.partition(":")[0]):
-        values = old.to_numpy().copy()  # with NaN for null, which these skip
-        extreme.at(values, places, new.to_numpy())
+        added = new.to_numpy()  # with NaN for null, which these skip
+        if old is None:
+            values = np.full(rows, np.nan) if new.dtype.is_float() else np.zeros(rows, added.dtype)
+            values[places] = added
+        else:
+            values = old.to_numpy().copy()
+        extreme.at(values, places, added)
         return pl.Series(name, values, nan_to_null=True)
-    values, added = _numbers(old), _numbers(new)
-    values = values.astype(np.result_type(values, added))
+    added = _numbers(new)
+    values = np.zeros(rows, added.dtype) if old is None else _numbers(old)
+    values = values.astype(np.result_type(values, added), copy=old is not None)
     if name.startswith(KINDS):  # few of these are not 0
         some = np.flatnonzero(added != 0)
         places, added = places[some], added[some]
@@ -75,21 +80,18 @@ def _merged_at(old: pl.Series, places: Indices, new: pl.Series) -> pl.Series:
     return pl.Series(name, values)
 
 
-def _numbers(column: pl.Series) -> npt.NDArray[Any]:
+def _between(name: str, old: _Columns, places: Indices, new: _Columns, both: _Columns) -> _Numbers:
+    """What the distances between the parts' means add to their own squared deviations."""
+    count, total = f"n:{name}", f"sum:{name}"
+    means = _numbers(both[total]) / _numbers(both[count])
+
+    def distances(part: _Columns, whole: _Numbers) -> _Numbers:
+        counts = _numbers(part[count])
+        return np.where(counts > 0, counts * (_numbers(part[total]) / counts - whole) ** 2, 0.0)
+
+    between = np.bincount(places, distances(new, means[places]), len(means))
+    return between + distances(old, means) if count in old else between
+
+
+def _numbers(column: pl.Series) -> _Numbers:
     return (column.fill_null(0) if column.has_nulls() else column).to_numpy()
-
-
-def _merged(name: str) -> pl.Expr:
-    prefix, _, quantity = name.partition(":")
-    column = pl.col(name)
-    if name == FIRST or prefix == "min":
-        return column.min()
-    if prefix == "max":
-        return column.max()
-    if name == TRAITS:
-        return column.bitwise_or()
-    if prefix == "m2":
-        count, total = pl.col(f"n:{quantity}"), pl.col(f"sum:{quantity}")
-        between = (count * (total / count - total.sum() / count.sum()) ** 2).filter(count > 0)
-        return column.sum() + between.sum()
-    return column.sum()

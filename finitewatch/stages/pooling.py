@@ -10,7 +10,6 @@ import polars as pl
 
 from finitewatch.packs.rules import Rules
 from finitewatch.stages.merging import merge_rows
-from finitewatch.stages.names import FIRST
 from finitewatch.stages.quantities import completed
 from finitewatch.wire.source import Variable
 
@@ -19,7 +18,7 @@ def pooled(
     kernels: pl.DataFrame, keys: Sequence[pl.Expr], rules: Rules, variables: Mapping[str, Variable]
 ) -> pl.DataFrame:
     """`kernels` has one row for each kernel, and no other column of names than those of `keys`."""
-    kernels = completed(kernels.sort(FIRST), rules, variables)
+    kernels = completed(kernels, rules, variables)
     weighted = []
     for summary in rules.summaries.values():
         parts = [part for part in summary.parts if part.owner]

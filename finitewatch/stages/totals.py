@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from finitewatch.stages.grouping import Grouping, Indices
-from finitewatch.stages.merging import merge_at, merge_rows
+from finitewatch.stages.merging import merge_at, merge_rows, sums_of
 from finitewatch.stages.names import FIRST, JOB
 from finitewatch.stages.text import detached
 
@@ -54,10 +54,12 @@ class Adder:
             found = places.of(rows)
             is_placed = found >= 0
             if is_placed.all():
-                self._known = merge_at(table, found, self._sums(rows)), places
+                self._known = merge_at(table, found, sums_of(rows, self._keys)), places
                 return self._known[0]
             if is_placed.any():
-                table = merge_at(table, found[is_placed], self._sums(rows.filter(is_placed)))
+                table = merge_at(
+                    table, found[is_placed], sums_of(rows.filter(is_placed), self._keys)
+                )
                 rows = rows.filter(~is_placed)
         new = merge_rows(rows, self._keys)
         table = pl.concat([table, new], how="diagonal_relaxed", rechunk=True)
@@ -65,9 +67,6 @@ class Adder:
 
     def _places_in(self, table: pl.DataFrame) -> "_Places":
         return _Places(table[self._keys], self._bound)
-
-    def _sums(self, rows: pl.DataFrame) -> dict[str, pl.Series]:
-        return {name: each for name, each in rows.to_dict().items() if name not in self._keys}
 
 
 class _Places:

@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
-from finitewatch.stages.merging import merge_rows
 from finitewatch.stages.names import FIRST, JOB, TRAITS
 from finitewatch.stages.totals import Adder, Bound, within
 
@@ -24,6 +23,15 @@ def sums_of(rows, first, with_v):
     return frame.with_columns(**of_v) if with_v else frame
 
 
+def merged_by_polars(rows, keys):
+    """Each row is of one value."""
+    merged = [pl.min(FIRST), pl.col(TRAITS).bitwise_or(), pl.sum("count")]
+    if "n:v" in rows:
+        deviations = (pl.col("sum:v").var(ddof=0) * pl.sum("n:v")).alias("m2:v")
+        merged += [pl.sum("n:v", "sum:v"), pl.min("min:v"), pl.max("max:v"), deviations]
+    return rows.group_by(keys).agg(merged)
+
+
 @given(st.lists(st.tuples(ROWS, st.booleans()), min_size=1, max_size=6), SMALL, SMALL, SMALL)
 def test_adding_rows_pass_by_pass_equals_grouping_them_all(passes, per_job, named, others):
     bound = Bound(("name",), per_job, 2 * named, others, kept=("kind",))
@@ -31,7 +39,7 @@ def test_adding_rows_pass_by_pass_equals_grouping_them_all(passes, per_job, name
     table, adder = frames[0].clear(), Adder(bound.keys, bound)
     for frame in frames:
         table = adder.add(table, [frame])
-    whole = within(merge_rows(pl.concat(frames, how="diagonal"), bound.keys), bound)
+    whole = within(merged_by_polars(pl.concat(frames, how="diagonal"), bound.keys), bound)
     added = pl.col("^(n|sum|m2):v$").fill_null(0)
     assert_frame_equal(
         *(each.with_columns(added).sort(FIRST) for each in (table, whole)), check_column_order=False
