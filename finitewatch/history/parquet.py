@@ -1,9 +1,10 @@
 """Writes history's files, and decides which frames may share one."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import BinaryIO, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import polars as pl
 import pyarrow as pa
@@ -32,12 +33,14 @@ def write_file(store: Store, table: Table, frame: pl.DataFrame) -> DataFile:
     name = f"history/{table}/date={day}/{new_name('.parquet')}"
     store.make_folder((store.folder / name).parent)
     with replacing(store.folder / name) as file:
-        _write(frame.to_arrow(compat_level=pl.CompatLevel.oldest()), file)
-        size = file.tell()
+        # Through Python's file, each page would have to wait for the GIL.
+        with pa.OSFile(file.name, "wb") as direct:
+            _write(frame.to_arrow(compat_level=pl.CompatLevel.oldest()), direct)
+        size = file.seek(0, os.SEEK_END)
     return DataFile(name, table, frame.height, size, size_of(frame), first_ns, last_ns)
 
 
-def _write(table: pa.Table, file: BinaryIO) -> None:
+def _write(table: pa.Table, file: pa.NativeFile) -> None:
     """Half the bytes of Arrow's defaults, in a third of the time.
 
     Below level 0, zstd does no entropy coding. On numbers that saves a fifth of the time, and cost
