@@ -5,17 +5,19 @@ again, and after others it tries ten times a second, so the pace is set here.
 """
 
 import math
+import struct
 import time
 from contextlib import suppress
 
 import zmq
-from zmq.utils.monitor import parse_monitor_message
 
 from finitewatch.wire.keys import KEY_FILE, SERVER_KEY_FILE, ClientKeys
 from finitewatch.wire.limits import MAX_JSON_BYTES
 
 _VARIABLES = f"{KEY_FILE} and {SERVER_KEY_FILE}"
 _REDIAL_SECONDS = 3.0
+# An event and its value, as zmq_socket_monitor(3) has them. pyzmq's parser would import asyncio.
+_EVENT = struct.Struct("=HI")
 _UNEXPLAINED_FAILURES = 3  # one is also what a daemon's restart looks like
 _FAILURES = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -55,16 +57,16 @@ class Connection:
         """Whether the connection has dropped, and with it whatever was under way."""
         has_dropped = has_failed = False
         while self.monitor.poll(0):
-            event = parse_monitor_message(self.monitor.recv_multipart())
-            self.is_up = event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            event, value = _EVENT.unpack(self.monitor.recv_multipart()[0])
+            self.is_up = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             has_dropped |= not self.is_up
             if self.is_up:
                 self.denial, self._failures, self._redial_at = None, 0, math.inf
-            elif event["event"] != zmq.EVENT_DISCONNECTED:
+            elif event != zmq.EVENT_DISCONNECTED:
                 self._failures, has_failed = self._failures + 1, True
                 self._redial_at = min(self._redial_at, time.monotonic() + _REDIAL_SECONDS)
                 # One cause shows now plainly and now as a bare failure, as the two ends race.
-                cause = self._cause(event["event"], event["value"])
+                cause = self._cause(event, value)
                 self.denial = cause or self.denial or self._guess()
         if has_failed and self.denial:
             self._hang_up()

@@ -1,9 +1,9 @@
-"""Timed launches, kept as tuples until there are enough to be worth a table."""
+"""Timed launches, kept as they come until there are enough to be worth a table."""
 
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import repeat, starmap
 from operator import itemgetter
@@ -20,20 +20,20 @@ from finitewatch.wire.limits import MAX_KERNEL_BYTES
 
 MAX_WAITING = 4096
 
-_Launch = tuple[str, int, str, Mapping[str, Any]]  # kernel, nanoseconds, time source, the rest
+_FIELDS = 4  # of a launch: kernel, nanoseconds, time source, and a dict of the rest
 _NEVER_INVALID = frozenset((int, str, type(None)))
-_REST = itemgetter(3)
 
 
 class Launches:
     def __init__(self, on_full: Callable[[], None], on_invalid: Callable[[], None]) -> None:
-        self._waiting: deque[_Launch] = deque()
+        # Field after field. A waiting tuple would grow old, and make Python search the job's heap.
+        self._waiting: deque[Any] = deque()
         self._on_full = on_full
         self._on_invalid = on_invalid
         self._hurried_at = -math.inf
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._waiting) // _FIELDS
 
     def add(self, kernel: str, duration_ns: int, time_source: str, rest: dict[str, Any]) -> None:
         suspect = False
@@ -42,8 +42,8 @@ class Launches:
             if kind not in _NEVER_INVALID and not (kind is float and math.isfinite(value)):
                 suspect = _settle(rest)
                 break
-        self._waiting.append((kernel, duration_ns, time_source, rest))
-        if len(self._waiting) >= MAX_WAITING:
+        self._waiting.extend((kernel, duration_ns, time_source, rest))
+        if len(self._waiting) >= MAX_WAITING * _FIELDS:
             self._on_full()
         elif suspect and time.monotonic() - self._hurried_at >= URGENT_EVERY_SECONDS:
             self._hurried_at = time.monotonic()
@@ -51,22 +51,15 @@ class Launches:
 
     def take_tables(self) -> Iterator[pa.Table]:
         """A table per set of columns, so that no launch gains absent values from its neighbours."""
-        launches: list[_Launch] = []
+        fields: list[Any] = []
         with suppress(IndexError):
-            launches.extend(starmap(self._waiting.popleft, repeat((), len(self._waiting))))
-        for group in _by_columns(launches):
+            fields.extend(starmap(self._waiting.popleft, repeat((), len(self) * _FIELDS)))
+        for group in _by_columns(fields):
             table = _table(group)
             if _is_sound(table):
                 yield table
-                continue
-            # The daemon will refuse some of these, and that must not cost the others.
-            alike: dict[tuple[object, ...], list[_Launch]] = defaultdict(list)
-            for launch in group:
-                key = (v if n in columns.ALLOWED_TEXT else type(v) for n, v in launch[3].items())
-                alike[
-                    (len(str(launch[0]).encode(errors="replace")) > MAX_KERNEL_BYTES, *key)
-                ].append(launch)
-            yield from map(_table, alike.values())
+            else:  # the daemon will refuse some of these, and that must not cost the others
+                yield from map(_table, _split(group, _what_is_judged))
 
 
 class HostTimer:
@@ -101,12 +94,24 @@ def _settle(rest: dict[str, Any]) -> bool:
     return suspect
 
 
-def _by_columns(launches: list[_Launch]) -> Iterable[list[_Launch]]:
-    if len(set(map(tuple, map(_REST, launches)))) == 1:
-        return [launches]
-    groups: dict[tuple[str, ...], list[_Launch]] = defaultdict(list)
-    for launch in launches:
-        groups[tuple(launch[3])].append(launch)
+def _by_columns(fields: list[Any]) -> Iterable[list[Any]]:
+    rests = fields[3::_FIELDS]
+    if set(map(len, rests)) == {len(set().union(*rests))}:
+        return [fields]
+    return _split(fields, lambda _, rest: tuple(rest))
+
+
+def _what_is_judged(kernel: str, rest: Mapping[str, Any]) -> Hashable:
+    kinds = {(n, v if n in columns.ALLOWED_TEXT else type(v)) for n, v in rest.items()}
+    return len(str(kernel).encode(errors="replace")) > MAX_KERNEL_BYTES, frozenset(kinds)
+
+
+def _split(
+    fields: list[Any], key: Callable[[str, Mapping[str, Any]], Hashable]
+) -> Iterable[list[Any]]:
+    groups: dict[Hashable, list[Any]] = defaultdict(list)
+    for at in range(0, len(fields), _FIELDS):
+        groups[key(fields[at], fields[at + 3])] += fields[at : at + _FIELDS]
     return groups.values()
 
 
@@ -120,13 +125,13 @@ def _snapshot(value: Any) -> int | float | str:
         return f"{value!s:.200}"
 
 
-def _table(launches: Sequence[_Launch]) -> pa.Table:
-    rests = list(map(_REST, launches))
+def _table(fields: list[Any]) -> pa.Table:
+    kernels, durations, time_sources, rests = (fields[at::_FIELDS] for at in range(_FIELDS))
     return to_table(
         {
-            columns.KERNEL: _text(list(map(str, map(itemgetter(0), launches)))),
-            columns.DURATION: list(map(itemgetter(1), launches)),
-            columns.TIME_SOURCE: _text(list(map(itemgetter(2), launches))),
+            columns.KERNEL: _text(list(map(str, kernels))),
+            columns.DURATION: durations,
+            columns.TIME_SOURCE: _text(time_sources),
         }
         | {name: list(map(itemgetter(name), rests)) for name in rests[0]}
     )

@@ -188,6 +188,23 @@ def test_kernel_times_its_block_and_skips_one_that_raises(peer, connect):
     assert row == {"kernel": "gemm", "time_source": "host", "flops": 8, "precision": "fp32"}
 
 
+@pytest.mark.parametrize(
+    "given",
+    [
+        [{"a": 1, "b": 2}, {"b": 3, "a": 4}],
+        [{"a": 1}, {"b": 2}, {"a": 3}],
+        [{"a": 1}, {"a": 2, "b": 3}, {}],
+    ],
+)
+def test_a_timed_launch_has_its_own_columns_and_no_neighbours(peer, connect, long_linger, given):
+    client = connect(close_timeout=60)
+    for index, columns in enumerate(given):
+        with client.kernel(str(index), **columns):
+            pass
+    rows = sorted(rows_of(delivered(client, peer.listen())), key=lambda row: row["kernel"])
+    assert [{name: row[name] for name in row.keys() & {"a", "b"}} for row in rows] == given
+
+
 def test_threads_may_share_a_client(peer, connect):
     client = connect(close_timeout=60)
 
@@ -240,6 +257,8 @@ def test_a_job_imports_neither_polars_nor_the_daemon(peer):
     result = run_python(f"""
 import sys, finitewatch
 assert not {{"pyarrow", "zmq", "numpy"}} & set(sys.modules)
+finitewatch.Client
+assert "asyncio" not in sys.modules
 finitewatch.Client({peer.endpoint!r}, close_timeout=0).send({{"kernel": "k"}})
 assert not {{"polars", "pydantic", "finitewatch.daemon"}} & set(sys.modules)
 """)
