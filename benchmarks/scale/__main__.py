@@ -87,8 +87,9 @@ class Run:
         at_least("the transport limit", found.per_cpu_second / limit, 0.25)
 
     def stages(self) -> None:
-        pandas = rate("pandas", stages.pandas_rate(self._batches, self._records // 5))
-        own = rate("the stages alone", stages.stages_rate(self._batches, self._records // 5))
+        own, pandas = stages.rates(self._records // 5)
+        rate("pandas", pandas)
+        rate("the stages alone", own)
         at_least("pandas", own / pandas, 2)
 
     def senders(self) -> None:

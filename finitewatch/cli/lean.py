@@ -30,6 +30,10 @@ def make_lean() -> None:
 def make_lean_daemon() -> None:
     """Also before Polars and Arrow are imported."""
     make_lean()
+    tune_for_passes()
+
+
+def tune_for_passes() -> None:
     # A pass over the stages is too short to gain from being shared out among threads.
     os.environ.setdefault("POLARS_MAX_THREADS", "1")
     # Each allocator keeps freed memory for each thread, so have few of them, with one heap each.
