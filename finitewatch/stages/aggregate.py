@@ -54,20 +54,35 @@ def _statistics(
     else:
         values = column.to_numpy()
     values = values.astype(np.float64, copy=False)
-    sums = np.bincount(numbers, values, groups + 1)
+    found = {}
+    if "STD" in functions:
+        sums, found["m2"] = _sums_and_squares(values, numbers, np.append(counts, 1))
+    else:
+        sums = np.bincount(numbers, values, groups + 1)
     yield pl.Series(f"n:{name}", counts)
     yield pl.Series(f"sum:{name}", sums[:groups])
-    found = {}
     for function, extreme, start in (("MIN", np.minimum, np.inf), ("MAX", np.maximum, -np.inf)):
         if function in functions:
             found[function.lower()] = np.full(groups + 1, start)
             extreme.at(found[function.lower()], numbers, values)
-    if "STD" in functions:
-        means = sums / np.append(counts, 1)
-        found["m2"] = np.bincount(numbers, (values - means[numbers]) ** 2, groups + 1)
     for statistic, results in found.items():
         known = results[:groups] if counts.all() else pa.array(results[:groups], mask=counts == 0)
         yield pl.Series(f"{statistic}:{name}", known)
+
+
+def _sums_and_squares(
+    values: npt.NDArray[Any], numbers: Indices, counts: Indices
+) -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:
+    """Measured from one of each group's own values, or a sum's rounding would pass for spread."""
+    groups, origins = len(counts), np.zeros(len(counts))
+    origins[numbers] = values
+    offsets = values - origins[numbers]
+    rests = np.bincount(numbers, offsets, groups)
+    squares = np.bincount(numbers, (offsets - (rests / counts)[numbers]) ** 2, groups)
+    sums = origins * counts + rests
+    if not (is_finite := np.isfinite(sums)).all():  # an offset can overflow where a sum does not
+        sums = np.where(is_finite, sums, np.bincount(numbers, values, groups))
+    return sums, squares
 
 
 def _beneath_nulls(column: pl.Series) -> tuple[npt.NDArray[Any], Indices]:

@@ -118,6 +118,13 @@ metrics:
     assert scraped.total("invalid_values_total", metric="pooled") == 1
 
 
+@pytest.mark.parametrize(("value", "rows"), [(0.1, 3), (1e9 + 0.1, 60_000), (1e200, 7)])
+def test_a_constant_has_no_spread(value, rows):
+    run = Offline("metrics: {spread: {expr: STD(a)}}")
+    run.send({"kernel": "k", "a": [value] * rows})
+    assert run.metrics().by("metric_value", "metric") == {"spread": 0}
+
+
 def test_each_new_cause_is_logged_once_with_formula_and_reason():
     run = Offline("metrics: {ratio: {expr: a / b}}")
     for job_id in ("one", "one", "two"):
