@@ -111,7 +111,8 @@ class RooflineFiles:
             self._painted.add(job_id)
             self._paint(job_id)
             if can_wait:
-                self._repaint_at = started + (self._clock() - started) / _REPAINTING_SHARE
+                spent = min(self._clock() - started, _PAINTING_SECONDS)  # it may have hung
+                self._repaint_at = started + spent / _REPAINTING_SHARE
 
     def _is_due(self, job_id: str, job: Job, final: bool) -> bool:
         last = self._written.get(job_id)

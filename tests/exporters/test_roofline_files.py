@@ -69,6 +69,20 @@ def test_running_jobs_share_a_little_time_for_pictures_and_an_ended_one_does_not
     assert launches(job_folder(tmp_path, "c") / "latest.svg") == 10
 
 
+def test_a_picture_that_hung_holds_the_next_back_for_minutes_and_not_an_hour(tmp_path):
+    rig, seconds = Rig(tmp_path), iter([0, 60])
+
+    def paint(report, _):
+        rig.now_ns += next(seconds, 0) * 10**9
+        return report
+
+    rig.painter.paint = paint
+    for _ in range(12):
+        rig.send(ROW, "a")
+        rig.after(30)
+    assert launches(job_folder(tmp_path, "a") / "latest.svg") == 12
+
+
 @pytest.mark.parametrize("job_id", ["../../etc", "/", "..", "-rf", "a" * 1000, "日本\0語"])
 def test_a_job_id_never_becomes_a_path(tmp_path, job_id):
     rig = Rig(tmp_path)
