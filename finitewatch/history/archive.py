@@ -85,7 +85,7 @@ class Archive:
         self._merge_sums()
         if self._sums.height:
             self._hold(Table.ROOFLINES, rows.rooflines(self._sums))
-            self._sums = pl.DataFrame()
+            self._sums, self._adder = pl.DataFrame(), Adder(rows.SUMS_KEYS)
 
     def _make_room(self) -> None:
         while self._held_bytes >= _MAX_HELD_BYTES:

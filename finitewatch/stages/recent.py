@@ -28,16 +28,19 @@ class Recent:
     def __init__(self) -> None:
         self._frames: deque[tuple[pl.DataFrame, int]] = deque()
         self._bytes = 0
+        self._slice: pl.DataFrame | None = None  # the last frame, if it holds more than its rows
 
     def add(self, frame: pl.DataFrame, max_bytes: int) -> int:
         """Returns the number of rows that had to go."""
-        rows, size = frame.height, size_of(frame)
+        if not (rows := frame.height):
+            return 0
+        whole = size_of(frame)
         while frame.height and size_of(frame) > max_bytes:
             frame = frame.tail(frame.height // 2)
-        # A slice holds it all. But a copy costs a tenth of a pass, and the next one replaces it.
-        if size > _MOST_HELD * max_bytes:
-            frame = detached(frame[np.arange(frame.height)])
-        evicted = rows - frame.height
+        # A copy costs a tenth of a pass, and under load the next pass pushes this one out.
+        if whole > _MOST_HELD * max_bytes:
+            frame = _copy(frame)
+        evicted, is_slice = rows - frame.height, max_bytes < whole <= _MOST_HELD * max_bytes
         if frame.height:
             frame = self._with_the_last(frame, min(_SMALL_BYTES, max_bytes // 16))
             self._frames.append((frame, size_of(frame)))
@@ -46,6 +49,11 @@ class Recent:
             oldest, size = self._frames.popleft()
             self._bytes -= size
             evicted += oldest.height
+        if self._slice is not None:
+            self._frames = deque(
+                (_copy(kept) if kept is self._slice else kept, size) for kept, size in self._frames
+            )
+        self._slice = frame if is_slice else None
         return evicted
 
     def frames(self) -> tuple[pl.DataFrame, ...]:
@@ -61,6 +69,10 @@ class Recent:
         self._frames.pop()
         self._bytes -= size
         return detached(pl.concat([last, frame], rechunk=True))
+
+
+def _copy(frame: pl.DataFrame) -> pl.DataFrame:
+    return detached(frame[np.arange(frame.height)])
 
 
 def size_of(frame: pl.DataFrame) -> int:

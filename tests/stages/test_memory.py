@@ -1,12 +1,15 @@
 import math
+import weakref
 from dataclasses import replace
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 
 from finitewatch.history.archive import Archive
 from finitewatch.history.store import Store
 from finitewatch.stages import pipeline
+from finitewatch.stages.recent import Recent
 from finitewatch.wire.batches import decode_batch
 from tests.rig.offline import Offline
 
@@ -30,3 +33,14 @@ def test_a_kept_name_or_invalid_value_does_not_hold_its_batch(monkeypatch, tmp_p
         run.snapshot()
     assert run.records("quarantine").height == 10
     assert pa.total_allocated_bytes() - before < len(entry.body)
+
+
+def test_the_tail_of_a_large_pass_holds_the_rest_only_until_the_next():
+    recent, values = Recent(), np.arange(175_000.0)
+    large = weakref.ref(values)
+    recent.add(pl.DataFrame({"x": values}), 1_000_000)
+    del values
+    assert large() is not None
+    assert recent.add(pl.DataFrame({"x": [175_000.0]}), 1_000_000) == 0
+    assert large() is None
+    assert pl.concat(recent.frames())["x"].to_list() == list(range(87_500, 175_001))
