@@ -34,7 +34,7 @@ def write_file(store: Store, table: Table, frame: pl.DataFrame) -> DataFile:
     store.make_folder((store.folder / name).parent)
     with replacing(store.folder / name) as file:
         # Through Python's file, each page would have to wait for the GIL.
-        with pa.OSFile(file.name, "wb") as direct:
+        with pa.OSFile(os.fsencode(file.name), "wb") as direct:
             _write(frame.to_arrow(compat_level=pl.CompatLevel.oldest()), direct)
         size = file.seek(0, os.SEEK_END)
     return DataFile(name, table, frame.height, size, size_of(frame), first_ns, last_ns)

@@ -1,7 +1,9 @@
 import math
+import os
 import re
 from pathlib import Path
 
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -107,3 +109,10 @@ def test_the_manual_names_every_column_and_the_files_have_them(folder):
         elsewhere = {"job_id", "received_at", *(TYPES if table is Table.TENSORS else ())}
         assert columns.keys() - elsewhere <= documented, table
         assert columns.keys() <= {row[0] for row in folder.select(f"DESCRIBE {table}")}, table
+
+
+def test_history_is_written_to_a_folder_whose_name_is_not_utf_8(tmp_path):
+    (path := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    folder = Folder(path)
+    file = folder.add_file(Table.RECORDS, folder.now_ns, x=[1.5])
+    assert pl.read_parquet((path / file.path).read_bytes())["x"].to_list() == [1.5]
