@@ -1,13 +1,13 @@
 """Gauges and counters in Prometheus's text format.
 
-The same bytes as prometheus-client's `generate_latest`, which checks, sorts and escapes the labels
-of every sample anew. That takes several times as long, with the GIL held against the stages.
+prometheus-client's `generate_latest` checks, sorts and escapes the labels of every sample anew, and
+respells its number as Go would. That takes several times as long, with the GIL held against the
+stages. The format takes whatever Go's ParseFloat does, which includes every `repr` of a float.
 """
 
 from collections.abc import Iterable
 
 from prometheus_client.core import Metric
-from prometheus_client.utils import floatToGoString
 
 from finitewatch.exporters.families import Family, Part
 
@@ -30,9 +30,9 @@ def exposition(families: Iterable[Metric]) -> bytes:
             *columns, values = zip(*rows, strict=True)
             order = sorted(range(len(labels)), key=labels.__getitem__)
             pairs = ",".join(f"{labels[index]}=%s" for index in order)
-            template = f"{name}{{{pairs}}} %s" if pairs else f"{name} %s"
+            template = f"{name}{{{pairs}}} %r" if pairs else f"{name} %r"
             texts = (map(quoted.__getitem__, columns[index]) for index in order)
-            lines += map(template.__mod__, zip(*texts, map(floatToGoString, values), strict=True))
+            lines += map(template.__mod__, zip(*texts, map(float, values), strict=True))
     return "\n".join([*lines, ""]).encode()
 
 

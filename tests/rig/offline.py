@@ -122,5 +122,11 @@ def scrape(snapshot):
     registry.register(health)
     registry.register(Exporter(board_of(snapshot), SimpleNamespace(manifest=Manifest())))
     text = exposition(registry.collect())
-    assert text == generate_latest(registry)
+    assert _lines(text) == _lines(generate_latest(registry))
     return Samples(text.decode())
+
+
+def _lines(text):
+    """With each number's value in place of its spelling."""
+    lines = (line.rpartition(b" ") for line in text.split(b"\n"))
+    return [(head, tail if head[:1] in b"#" else float(tail)) for head, _, tail in lines]
