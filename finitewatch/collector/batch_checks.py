@@ -2,12 +2,13 @@
 
 import struct
 from collections import Counter
+from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from finitewatch.collector.ipc_headers import check_headers
-from finitewatch.collector.tensor_checks import check_tensor_records
+from finitewatch.collector.tensor_checks import check_tensor_records, is_plainly_good, is_usual
 from finitewatch.wire import columns, limits
 from finitewatch.wire.batches import decode_batch, is_text, open_batch, schema_digest
 from finitewatch.wire.messages import MessageType, Reason, RefusedError
@@ -16,9 +17,15 @@ _VALUE_BYTES = 8
 _REMEMBERED_SCHEMAS = 256
 
 
+@dataclass(frozen=True, slots=True)
+class _GoodSchema:
+    text_columns: list[str]
+    has_usual_tensors: bool
+
+
 class BatchChecker:
     def __init__(self) -> None:
-        self._good_schemas: dict[tuple[MessageType, bytes], list[str]] = {}
+        self._good_schemas: dict[tuple[MessageType, bytes], _GoodSchema] = {}
 
     def count_rows(self, stream: bytes, kind: MessageType = MessageType.KERNELS) -> int:
         """The number of records in a good batch. Raises RefusedError for any other."""
@@ -26,7 +33,7 @@ class BatchChecker:
         try:
             if stream.startswith(b"ARROW1"):
                 raise ValueError("this is the IPC file format")
-            text_columns = self._check_schema(stream, kind)
+            schema = self._check_schema(stream, kind)
             check_headers(stream)
             table = decode_batch(stream)
             at_most(table.num_rows, limits.MAX_ROWS, "rows")
@@ -34,7 +41,10 @@ class BatchChecker:
             size = table.num_rows * table.num_columns * _VALUE_BYTES
             at_most(size, limits.MAX_DECODED_BYTES, "bytes when decoded")
             table.validate(full=True)
-            for name in text_columns:
+            is_small = len(stream) <= limits.MAX_KERNEL_BYTES  # so no text in it can be too long
+            if is_small and schema.has_usual_tensors and is_plainly_good(table):
+                return int(table.num_rows)
+            for name in schema.text_columns:
                 size += _check_text(name, table[name], limits.MAX_DECODED_BYTES - size)
             if kind is MessageType.TENSORS:
                 check_tensor_records(table)
@@ -44,14 +54,16 @@ class BatchChecker:
             ) from None
         return int(table.num_rows)
 
-    def _check_schema(self, stream: bytes, kind: MessageType) -> list[str]:
-        """Returns the text columns."""
+    def _check_schema(self, stream: bytes, kind: MessageType) -> _GoodSchema:
         if (key := (kind, schema_digest(stream))) not in self._good_schemas:
-            check = _check_flat if kind is MessageType.TENSORS else _check_fields
-            text_columns = check(open_batch(stream).schema)
+            schema = open_batch(stream).schema
+            if kind is MessageType.TENSORS:
+                good = _GoodSchema(_check_flat(schema), is_usual(schema))
+            else:
+                good = _GoodSchema(_check_fields(schema), has_usual_tensors=False)
             if len(self._good_schemas) >= _REMEMBERED_SCHEMAS:
                 self._good_schemas.clear()
-            self._good_schemas[key] = text_columns
+            self._good_schemas[key] = good
         return self._good_schemas[key]
 
 

@@ -9,41 +9,39 @@ from finitewatch.wire import tensor_records as records
 from finitewatch.wire.batches import is_text
 from finitewatch.wire.messages import Reason, RefusedError
 
+_ENDS = dict.fromkeys(records.COUNTS, records.MAX_COUNT + 1) | dict.fromkeys(
+    records.NUMBERS, math.inf
+)
 
-def check_tensor_records(table: pa.Table) -> None:
-    if table.num_rows > records.FEW_ROWS or not _is_plainly_good(table):
-        check_by_column(table)
 
-
-def _is_plainly_good(table: pa.Table) -> bool:
-    """A quick look at a few rows. It passes nothing that `check_by_column` refuses."""
-    columns = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if name not in records.TYPES:
-            continue
-        if column.type != records.TYPES[name]:
-            return False
-        columns[name] = column.to_pylist()
-        values = [value for value in columns[name] if value is not None]
-        if name in records.ALLOWED_TEXT:
-            is_good = set(values).issubset(records.ALLOWED_TEXT[name])
-        elif name in records.TEXT:
-            is_good = max(map(len, values), default=0) <= records.MAX_TEXT_CHARS
-        else:
-            end = records.MAX_COUNT + 1 if name in records.COUNTS else math.inf
-            is_good = all(0 <= value < end for value in values)
-        if not is_good:
-            return False
-    return "record" in columns and all(
-        record is not None
-        and all(
-            n in columns and columns[n][row] is not None for n in records.REQUIRED.get(record, ())
-        )
-        for row, record in enumerate(columns["record"])
+def is_usual(schema: pa.Schema) -> bool:
+    """Only known columns, each of the very type that our client sends."""
+    return "record" in schema.names and all(
+        field.name in records.TYPES and field.type == records.TYPES[field.name] for field in schema
     )
 
 
-def check_by_column(table: pa.Table) -> None:
+def is_plainly_good(table: pa.Table) -> bool:
+    """A quick look at a few rows of a usual schema. It passes nothing that others would refuse."""
+    return table.num_rows <= records.FEW_ROWS and all(map(_is_good, records.rows_of(table)))
+
+
+def _is_good(row: records.Row) -> bool:
+    for name, value in row.items():
+        if value is None:
+            continue
+        if name in _ENDS:
+            is_good = 0 <= value < _ENDS[name]
+        elif name in records.ALLOWED_TEXT:
+            is_good = value in records.ALLOWED_TEXT[name]
+        else:
+            is_good = len(value) <= records.MAX_TEXT_CHARS
+        if not is_good:
+            return False
+    return None not in map(row.get, ("record", *records.REQUIRED.get(row["record"], ())))
+
+
+def check_tensor_records(table: pa.Table) -> None:
     names = table.column_names
     if "record" not in names or table["record"].null_count:
         raise RefusedError(Reason.BAD_COLUMN, "every tensor record needs a value in `record`")

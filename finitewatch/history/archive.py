@@ -19,6 +19,7 @@ from finitewatch.stages.keeper import SetAside
 from finitewatch.stages.recent import size_of
 from finitewatch.stages.state import Snapshot
 from finitewatch.stages.totals import Adder
+from finitewatch.wire.tensor_records import known_columns
 
 _MAX_HELD_BYTES = 32 << 20
 _MAX_UNMERGED_SUMS = 64_000
@@ -51,7 +52,7 @@ class Archive:
         self._make_room()
 
     def keep_tensors(self, heard: Heard, table: pa.Table) -> None:
-        self._tensors.append((heard, rows.known_tensor_columns(table)))
+        self._tensors.append((heard, known_columns(table)))
         self._held_bytes += table.get_total_buffer_size() + _BATCH_OVERHEAD_BYTES
         self._held_bytes += table.num_rows * 400  # once it has every column
         self._make_room()

@@ -144,11 +144,6 @@ def tensors(batches: Sequence[tuple[Heard, pa.Table]], *, only_invalid: bool) ->
     return frame.filter(has_invalid | pl.col("fault_turn").is_not_null())
 
 
-def known_tensor_columns(table: pa.Table) -> pa.Table:
-    kept = [name for name in table.column_names if name in tensor_records.TYPES]
-    return table if len(kept) == table.num_columns else table.select(kept)
-
-
 def framed(table: Table, rows: Sequence[dict[str, Any]]) -> pl.DataFrame:
     """Times are given in microseconds."""
     return pl.DataFrame(pa.Table.from_pylist(rows, schema_of(table)))

@@ -6,13 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finitewatch.cli.explanation import explanation
-from finitewatch.collector.tensor_checks import check_by_column, check_tensor_records
+from finitewatch.collector.batch_checks import BatchChecker
+from finitewatch.collector.tensor_checks import check_tensor_records
 from finitewatch.exporters.job_list import list_incidents
 from finitewatch.journal.entry import EntryKind
 from finitewatch.stages.incidents.digest import digest
 from finitewatch.stages.incidents.many_tensors import digest_many
 from finitewatch.wire import tensor_records as wire
-from finitewatch.wire.messages import RefusedError
+from finitewatch.wire.batches import encode_batch
+from finitewatch.wire.messages import MessageType, RefusedError
 from tests.rig.offline import Offline
 
 STEP = {"record": ["step"], "turn": [0], "step": [0]}
@@ -97,11 +99,12 @@ ODD = {
 }
 
 
-def refusal(check, table):
+def refusal(check, *arguments):
     try:
-        return check(table)
+        check(*arguments)
     except RefusedError as error:
         return str(error)
+    return None
 
 
 @given(
@@ -112,7 +115,9 @@ def refusal(check, table):
 def test_a_few_rows_are_judged_as_many_are(rows, odd, lacking):
     rows[-1] |= dict([odd])
     table = pa.Table.from_pylist(rows, pa.schema(wire.TYPES)).drop_columns(list(lacking))
-    assert refusal(check_tensor_records, table) == refusal(check_by_column, table)
+    stream = encode_batch(table).to_pybytes()
+    quickly = refusal(BatchChecker().count_rows, stream, MessageType.TENSORS)
+    assert quickly == refusal(check_tensor_records, table)
 
 
 @given(st.lists(ROWS.filter(lambda row: row["record"] != "observed"), min_size=1, max_size=12))

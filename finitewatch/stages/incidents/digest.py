@@ -20,7 +20,15 @@ from finitewatch.stages.incidents.tensor_batch import (
     TensorBatch,
     pick,
 )
-from finitewatch.wire.tensor_records import FEW_ROWS, KINDS, TYPES, Record, Role, Row
+from finitewatch.wire.tensor_records import (
+    FEW_ROWS,
+    KINDS,
+    Record,
+    Role,
+    Row,
+    known_columns,
+    rows_of,
+)
 
 _OF_A_FAULT = ("fault_turn", "fault_step", "turn", "step")
 
@@ -29,13 +37,10 @@ def digest(table: pa.Table, expected: Sequence[str] = ()) -> TensorBatch:
     """What the patterns in `expected` cover is in the totals, and is no sighting or damage."""
     if table.num_rows > FEW_ROWS:
         return digest_many(table, expected)
-    named = zip(table.column_names, table.columns, strict=True)
-    columns = {name: column.to_pylist() for name, column in named if name in TYPES}
-    if Record.OBSERVED in columns["record"] or (expected and "damaged_buffers" in columns):
-        return digest_many(table, expected)
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     by_record, by_fault = defaultdict(list), defaultdict(list)
-    for row in rows:
+    for row in rows_of(known_columns(table)):
+        if row["record"] == Record.OBSERVED or (expected and "damaged_buffers" in row):
+            return digest_many(table, expected)
         by_record[row["record"]].append(row)
         if None not in map(row.get, _OF_A_FAULT):
             by_fault[row["fault_turn"]].append(row)
