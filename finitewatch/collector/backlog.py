@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 _MESSAGE_BYTES = 32 << 10  # what a message costs the stages, besides its size
+_WAITING_BYTES = 1 << 10  # and the memory that it takes here
 _LEAST_LIMIT, _FIRST_LIMIT = 1 << 20, 8 << 20
 _TARGET_SECONDS = 1.0  # from the journal to the end of the stages
 _OVERSHOOT = 4  # every job may add one message, however large, up to this many limits
@@ -26,6 +27,11 @@ class Message:
         return sum(map(len, self.frames)) + _MESSAGE_BYTES
 
     @property
+    def size(self) -> int:
+        """A burst of small messages must find room, since a resend comes only seconds later."""
+        return sum(map(len, self.frames)) + _WAITING_BYTES
+
+    @property
     def identity(self) -> Hashable:
         return self.peer, *self.frames[:2]
 
@@ -33,7 +39,7 @@ class Message:
 @dataclass(slots=True)
 class _Line:
     messages: dict[Hashable, Message] = field(default_factory=dict)  # oldest first
-    cost: int = 0
+    size: int = 0
 
 
 class Backlog:
@@ -54,12 +60,12 @@ class Backlog:
         if message.identity in line.messages:
             return
         line.messages[message.identity] = message
-        self._change(job_id, message.cost)
+        self._change(job_id, message.size)
         while self.waiting_bytes > self.max_bytes:
-            longest = max(self._lines, key=lambda key: self._lines[key].cost)
+            longest = max(self._lines, key=lambda key: self._lines[key].size)
             if len(self._lines) == len(self._lines[longest].messages) == 1:
                 break
-            self._change(longest, -self._lines[longest].messages.popitem()[1].cost)
+            self._change(longest, -self._lines[longest].messages.popitem()[1].size)
             self.turned_away += 1
 
     def take(self, processed: int, end: int, now: float) -> Iterator[Message]:
@@ -79,7 +85,7 @@ class Backlog:
                 self._ahead[job_id] += cost
                 self._taken[job_id] += cost
                 room -= cost
-                self._change(job_id, -cost)
+                self._change(job_id, -message.size)
                 turns += [job_id] if line.messages else []
                 yield message
 
@@ -103,8 +109,8 @@ class Backlog:
             self._limit += 0.1 * (_FIRST_LIMIT - self._limit)
         self._limit = min(max(self._limit, _LEAST_LIMIT), self.max_bytes)
 
-    def _change(self, job_id: str, cost: int) -> None:
-        self._lines[job_id].cost += cost
-        self.waiting_bytes += cost
+    def _change(self, job_id: str, size: int) -> None:
+        self._lines[job_id].size += size
+        self.waiting_bytes += size
         if not self._lines[job_id].messages:
             del self._lines[job_id]

@@ -47,3 +47,11 @@ def test_a_message_larger_than_the_limit_still_gets_its_turn():
     backlog = Backlog(MIB)
     backlog.offer("job", message("job", 0, size=16 * MIB))
     assert len(list(backlog.take(0, 0, now=0))) == 1
+
+
+def test_a_thousand_ranks_can_each_have_a_window_of_small_batches_waiting():
+    backlog = Backlog(64 * MIB)
+    for number in range(8000):
+        backlog.offer("job", message("job", number, size=4000))
+    assert backlog.turned_away == 0
+    assert 0 < len(list(backlog.take(0, 0, now=0))) < 500
