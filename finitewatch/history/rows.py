@@ -1,5 +1,6 @@
 """What the stages give, as rows of history's tables."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
@@ -132,16 +133,24 @@ def tensors(batches: Sequence[tuple[Heard, pa.Table]], *, only_invalid: bool) ->
             for heard, _ in batches
         ],
     ).drop(tensor_records.TYPES)
+    # Like with like first, or each small batch would get its own columns of nulls.
+    alike = defaultdict(list)
+    for index, (_, table) in enumerate(batches):
+        alike[tuple(table.schema.names)].append(index)
     known = pa.schema(tensor_records.TYPES).empty_table()
-    tables = [known, *(table for _, table in batches)]
-    whole = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
+    whole = _joined([known, *(_joined([batches[i][1] for i in each]) for each in alike.values())])
     joined = pl.DataFrame(pa.table(whole.columns, whole.column_names))  # without their metadata
-    sizes = [table.num_rows for _, table in batches]
-    frame = origins[np.repeat(np.arange(len(batches)), sizes)].hstack(joined)
+    order = np.concatenate(list(alike.values()))
+    owners = np.repeat(order, [batches[index][1].num_rows for index in order])
+    frame = origins[owners].hstack(joined)[np.argsort(owners, kind="stable")]
     if not only_invalid:
         return frame
     has_invalid = pl.any_horizontal(pl.col(tensor_records.KINDS) > 0)
     return frame.filter(has_invalid | pl.col("fault_turn").is_not_null())
+
+
+def _joined(tables: Sequence[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
 
 
 def framed(table: Table, rows: Sequence[dict[str, Any]]) -> pl.DataFrame:

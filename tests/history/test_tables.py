@@ -116,3 +116,14 @@ def test_history_is_written_to_a_folder_whose_name_is_not_utf_8(tmp_path):
     folder = Folder(path)
     file = folder.add_file(Table.RECORDS, folder.now_ns, x=[1.5])
     assert pl.read_parquet((path / file.path).read_bytes())["x"].to_list() == [1.5]
+
+
+def test_tensor_records_of_differing_columns_keep_their_senders_and_order(folder):
+    for turn in range(6):
+        row = {"record": "step", "turn": turn, "step": turn} | ({"skips": 1} if turn % 2 else {})
+        folder.tensors([row] * (turn + 1), rank=turn, sender=str(turn))
+    folder.commit()
+    (file,) = folder.files_of(Table.TENSORS)
+    assert pl.read_parquet(folder.path / file.path)["rank", "turn", "skips"].rows() == [
+        (turn, turn, turn % 2 or None) for turn in range(6) for _ in range(turn + 1)
+    ]
