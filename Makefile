@@ -52,4 +52,6 @@ clean: ## Remove the virtual environments
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet --editable '.$(EXTRAS)'
+	@# As a wheel's install does. Under PYTHONDONTWRITEBYTECODE each process would compile it anew.
+	$*/bin/python -m compileall -q finitewatch
 	@touch $@
