@@ -5,6 +5,7 @@ import resource
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from itertools import count, filterfalse, islice
 from pathlib import Path
 
 from finitewatch.history import partitions
@@ -14,16 +15,25 @@ _TRIES = 20
 
 
 @contextmanager
-def committed(folder: Path, wanted: Callable[[DataFile], bool]) -> Iterator[dict[DataFile, str]]:
-    """For each file, a path that stays good until the block ends."""
+def committed(
+    folder: Path,
+    wanted: Callable[[DataFile], bool],
+    allow: Callable[[list[str]], object] | None = None,
+) -> Iterator[dict[DataFile, str]]:
+    """For each file, a path that stays good until the block ends.
+
+    `allow` is for a reader that checks resolved paths against a list. It must resolve them at once.
+    """
     with suppress(ValueError, OSError):  # the usual 1,024 descriptors may be too few
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     files = _files(folder)
     for _ in range(_TRIES):
         with ExitStack() as stack:
-            paths, missing = {}, None
-            for file in filter(wanted, files):
+            paths, missing, chosen = {}, None, list(filter(wanted, files))
+            if allow:
+                allow(_resolutions(folder, chosen, stack))
+            for file in chosen:
                 try:
                     descriptor = os.open(folder / file.path, os.O_RDONLY)
                 except FileNotFoundError:
@@ -41,6 +51,19 @@ def committed(folder: Path, wanted: Callable[[DataFile], bool]) -> Iterator[dict
                 f"{NAME} within a minute."
             )
     raise StoreError(f"{folder} keeps changing; try again")
+
+
+def _resolutions(folder: Path, files: list[DataFile], stack: ExitStack) -> list[str]:
+    """Names that resolve now to all that the paths of `files`, once opened, may resolve to later.
+
+    That is the file's own path; once it is removed, that with ` (deleted)`; and once its folder is
+    too, the descriptor's path, as for one that is not open yet.
+    """
+    root = os.open(folder, os.O_PATH)  # so that the names are plain text, whatever the folder's is
+    stack.callback(os.close, root)
+    own = [f"/proc/self/fd/{root}/{file.path}{end}" for file in files for end in ("", " (deleted)")]
+    unused = filterfalse(os.path.lexists, (f"/proc/self/fd/{number}" for number in count()))
+    return [*own, *islice(unused, len(files))]
 
 
 def _files(folder: Path) -> list[DataFile]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +42,8 @@ def select(
     """The columns' names, and rows that JSON can hold once `finite` has seen to their floats."""
     tables = _tables_of(sql)
     with (
-        committed(folder, lambda file: file.table in tables) as paths,
         duckdb.connect(config=_SETTINGS | settings) as database,
+        committed(folder, lambda file: file.table in tables, partial(_allow, database)) as paths,
     ):
         try:
             _prepare(database, tables, paths)
@@ -79,7 +80,7 @@ def finite(value: Any) -> Any:
 def _tables_of(sql: str) -> list[Table]:
     """Those that it may need, so that no other's files are opened. It must be one SELECT."""
     with duckdb.connect(config=_SETTINGS) as parser:
-        _confine(parser, [])
+        _confine(parser)
         try:
             kinds = [each.type for each in parser.extract_statements(sql)]
             tree = parser.execute("SELECT json_serialize_sql(?::VARCHAR)", [sql]).fetchall()[0][0]
@@ -93,8 +94,12 @@ def _tables_of(sql: str) -> list[Table]:
     return named or list(Table)
 
 
-def _confine(database: duckdb.DuckDBPyConnection, paths: list[str]) -> None:
+def _allow(database: duckdb.DuckDBPyConnection, paths: list[str]) -> None:
+    """DuckDB resolves these now, and each path again whenever it is used."""
     database.execute("SET allowed_paths = ?::VARCHAR[]", [paths])
+
+
+def _confine(database: duckdb.DuckDBPyConnection) -> None:
     database.execute("SET enable_external_access = false")
     database.execute("SET lock_configuration = true")
 
@@ -104,7 +109,7 @@ def _prepare(
 ) -> None:
     database.execute("SET TimeZone = 'UTC'")
     database.execute("SET enable_progress_bar = false")
-    _confine(database, list(paths.values()))
+    _confine(database)
     for table in tables:
         files = [
             paths[file] for file in sorted(paths, key=lambda f: f.last_ns) if file.table is table

@@ -29,6 +29,8 @@ def contents(*folders):
         "FROM '{own}/table.csv'",
         "FROM glob('{own}/*')",
         "FROM records, read_text('{data}/manifest.json')",
+        "FROM records, read_text('/proc/self/fd/1')",
+        "FROM records, read_text('/proc/self/fd/*/manifest.json')",
         "IMPORT DATABASE '{own}'",
         "PRAGMA import_database('{own}')",
         "COPY records TO '{own}/copy.csv'",

@@ -1,13 +1,14 @@
 import math
 import threading
 import time
+from contextlib import contextmanager
 
 import polars as pl
 import pytest
 
 from finitewatch.daemon.config import HistoryConfig
 from finitewatch.daemon.janitor import Janitor
-from finitewatch.history import upkeep
+from finitewatch.history import past, sql, upkeep
 from finitewatch.history.manifest import DataFile, StoreError
 from finitewatch.history.parquet import alike
 from finitewatch.history.sql import QueryError, select
@@ -92,6 +93,36 @@ def test_a_query_that_has_begun_outlives_the_files_that_it_reads(folder):
         folder.store.exchange(folder.files)
         assert not on_disk(folder)
         assert sum(1 for _ in rows) == 200_000
+
+
+@pytest.mark.parametrize("step", ["_confine", "_prepare"])
+@pytest.mark.parametrize("gone", [1, 2], ids=["one", "their folder too"])
+def test_a_query_outlives_files_that_go_before_it_has_read_any(folder, monkeypatch, step, gone):
+    for value in range(2):
+        folder.add_file(Table.RECORDS, START_NS, x=[value])
+    monkeypatch.setattr(sql, "_tables_of", lambda _: [Table.RECORDS])
+    take = getattr(sql, step)
+    monkeypatch.setattr(
+        sql, step, lambda *given: (take(*given), folder.store.exchange(folder.files[:gone]))
+    )
+    assert folder.select("SELECT x FROM records ORDER BY x") == [(0,), (1,)]
+    assert len(on_disk(folder)) == 2 - gone
+
+
+def test_a_past_job_is_read_from_files_that_have_gone_meanwhile(folder, monkeypatch):
+    folder.send({"kernel": "k"})
+    folder.commit()
+    committed = past.committed
+
+    @contextmanager
+    def and_removed(*given):
+        with committed(*given) as paths:
+            folder.store.exchange(list(paths))
+            yield paths
+
+    monkeypatch.setattr(past, "committed", and_removed)
+    assert past.PastJob(folder.path, "job", None).exists
+    assert not folder.files_of(Table.JOBS)
 
 
 def test_a_damaged_file_is_named_and_left_alone_while_the_others_are_merged(folder):
