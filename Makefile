@@ -28,8 +28,8 @@ bench-analyze: .venv/installed ## Measure analyze with AMD's panels (needs ../sh
 bench-soak: .venv/installed ## Soak the daemon with 10,000 jobs for 10 minutes (ARGS="--seconds 40")
 	.venv/bin/python benchmarks/soak.py $(ARGS)
 
-test-install: .venv/installed ## Install the last commit from a wheel and from git, and run each demo
-	bash .ci/try-install .venv/bin/python
+test-install: ## Install the last commit from a wheel and from git, and run each demo
+	bash .ci/try-install $(PYTHON)
 
 dashboards: .venv/installed ## Write the Grafana dashboards' JSON from their source in grafana/
 	.venv/bin/python -m grafana
