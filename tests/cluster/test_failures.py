@@ -3,9 +3,13 @@
 import json
 import re
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
+
+from finitewatch import Client
 from finitewatch.client.client import OwnClient
 from tests.rig.cluster import Together, held_by
 from tests.rig.daemon_process import finitewatch
@@ -101,9 +105,17 @@ def test_one_nats_server_may_die_and_without_a_quorum_nothing_is_acknowledged(cl
         eventually(lambda: all(map(int.__gt__, load.acknowledged, before)), 90)
         nats.kill(1)
         eventually(lambda: daemon.get("/-/ready")[0] == 503)
-        before = load.acknowledged
-        eventually(lambda: not held_by(daemon))
-        assert load.acknowledged == before
-        nats.start(0, 1)
-        eventually(lambda: daemon.get("/-/ready")[0] == 200, 120)
-    load.audit(Together(daemon, [daemon], 4))
+        # The load may still get answers for what a quorum had stored, so these send anew.
+        with ExitStack() as stack:
+            late = [
+                stack.enter_context(Client(daemon.endpoint, job_id=f"job{n}")) for n in range(4)
+            ]
+            for client in late:
+                client.observe("late", np.ones(1))
+            assert not any(client.flush(1) for client in late)
+            eventually(lambda: not held_by(daemon))
+            assert [client.stats.acknowledged for client in late] == [0] * 4
+            nats.start(0, 1)
+            eventually(lambda: daemon.get("/-/ready")[0] == 200, 120)
+            assert all(client.flush(90) for client in late)
+    load.audit(Together(daemon, [daemon], 4), besides=4)
