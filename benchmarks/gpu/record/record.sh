@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Record the GPU fixtures into OUTDIR: every job, or only those named.
-# Needs ncu, permission to read GPU counters, and a python3 with torch, nvidia-ml-py and
+# Needs ncu, nvcc, permission to read GPU counters, and a python3 with torch, nvidia-ml-py and
 # cupti-python. Changes no GPU setting. A job that fails does not stop the others.
 set -uo pipefail
 
@@ -26,6 +26,9 @@ job 60 versions
 job 45 torch_trace eager
 job 30 torch_trace graph
 job 30 cupti_activity
+job 45 cupti_buffers
+job 75 pm_samples
+job 30 nvml_replies
 job 40 gpm_samples
 job 90 ncu_counters
 job 90 ncu_pipe
