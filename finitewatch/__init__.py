@@ -10,11 +10,11 @@ from typing import Any
 __all__ = ["Client", "census", "nan_to_num", "set_step", "watch"]
 
 _HOMES = {
-    "Client": "finitewatch.client.client",
-    "census": "finitewatch.tensors.census",
-    "nan_to_num": "finitewatch.tensors.replace",
-    "set_step": "finitewatch.watching.api",
-    "watch": "finitewatch.watching.api",
+    "Client": "finitewatch.agent.client.client",
+    "census": "finitewatch.agent.census.census",
+    "nan_to_num": "finitewatch.agent.census.replace",
+    "set_step": "finitewatch.agent.api",
+    "watch": "finitewatch.agent.api",
 }
 
 

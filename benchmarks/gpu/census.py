@@ -11,8 +11,8 @@ from functools import partial
 
 import torch
 
-from finitewatch.tensors.on_gpu import TritonCounter, counter_for
-from finitewatch.tensors.readings import Readings
+from finitewatch.agent.census.on_gpu import TritonCounter, counter_for
+from finitewatch.agent.census.readings import Readings
 
 BYTES = 1 << 30
 LOOP = """

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from finitewatch.agent.launch import process
+from finitewatch.agent.launch.environment import job_environment, spans_machines
+from finitewatch.agent.options import parse_steps
 from finitewatch.cli.daemon_options import forget_keys
 from finitewatch.cli.terminal import fail, say
-from finitewatch.launch import process
-from finitewatch.launch.environment import job_environment, spans_machines
-from finitewatch.watching.options import parse_steps
 from finitewatch.wire.endpoints import check_endpoint
 from finitewatch.wire.limits import DEFAULT_ENDPOINT
 from finitewatch.wire.patterns import check_pattern
@@ -62,8 +62,8 @@ def run(
 ) -> None:
     """Watch an unmodified PyTorch job and its child processes. Exits as the job does."""
     mask = process.hold_signals()
-    from finitewatch.client.client import OwnClient
-    from finitewatch.client.identity import launcher_fields
+    from finitewatch.agent.client.client import OwnClient
+    from finitewatch.agent.client.identity import launcher_fields
 
     logging.getLogger("finitewatch").setLevel(logging.ERROR)  # the terminal is the job's
     if job_id is None:

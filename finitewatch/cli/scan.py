@@ -59,8 +59,8 @@ def scan(
 
 
 def _row(saved: "Saved", first: int) -> dict[str, Any]:
-    from finitewatch.tensors.census import census, census_of_bits
-    from finitewatch.tensors.counts import spell_value
+    from finitewatch.agent.census.census import census, census_of_bits
+    from finitewatch.agent.census.counts import spell_value
 
     if saved.dtype is None:
         found = census(saved.array, first=first)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from finitewatch.agent.client.client import OwnClient
 from finitewatch.cli.daemon_options import stop_on_signals
 from finitewatch.cli.terminal import Exit, Format, fail, print_csv, say
-from finitewatch.client.client import OwnClient
 from finitewatch.importer.delivery import DeniedError, UnansweredError
 from finitewatch.importer.ledger import LedgerError
 from finitewatch.importer.watch import FolderWatch, Outcome

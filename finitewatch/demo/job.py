@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from finitewatch.client.client import Client
+from finitewatch.agent.client.client import Client
 from finitewatch.roofline.measure_cpu import measure_cpu
 
 _ORDER, _BLOCK, _GRID = 4096, 768, 1 << 23

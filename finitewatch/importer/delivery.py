@@ -12,7 +12,7 @@ from typing import Self
 
 import zmq
 
-from finitewatch.client.connection import Connection
+from finitewatch.agent.client.connection import Connection
 from finitewatch.importer.spool import Spooled
 from finitewatch.readers.files import Progress
 from finitewatch.wire.fields import FieldError

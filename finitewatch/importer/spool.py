@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Self
 
-from finitewatch.client.pieces import cut
+from finitewatch.agent.client.pieces import cut
 from finitewatch.collector.batch_checks import BatchChecker
 from finitewatch.readers.capture import Reading
 from finitewatch.readers.errors import ReadError

@@ -11,8 +11,8 @@ from typing import Any
 
 import polars as pl
 
-from finitewatch.operators.events import Kernel, Operator, from_event
-from finitewatch.operators.records import Record, kernel_records, records_by_kernel
+from finitewatch.agent.kernels.events import Kernel, Operator, from_event
+from finitewatch.agent.kernels.records import Record, kernel_records, records_by_kernel
 from finitewatch.readers.capture import Capture, Machine, Reading, in_pieces
 from finitewatch.readers.counter_names import is_nvidia_counter, names_fault
 from finitewatch.readers.errors import ReadError

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from finitewatch import Client
-from finitewatch.client import link, outbox, sender
+from finitewatch.agent.client import link, outbox, sender
 from tests.rig.peer import Peer
 from tests.rig.waiting import eventually
 

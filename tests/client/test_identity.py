@@ -1,6 +1,6 @@
 import pytest
 
-from finitewatch.client.identity import launcher_fields
+from finitewatch.agent.client.identity import launcher_fields
 
 POD = {"KUBERNETES_SERVICE_HOST": "cluster"}
 

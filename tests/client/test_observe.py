@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import finitewatch
-from finitewatch.client.client import OwnClient
+from finitewatch.agent.client.client import OwnClient
 from tests.rig.peer import Peer
 
 

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from finitewatch.client.tables import invalid_rows, to_table
+from finitewatch.agent.client.tables import invalid_rows, to_table
 from finitewatch.collector.batch_checks import BatchChecker
 from finitewatch.wire.batches import encode_batch
 

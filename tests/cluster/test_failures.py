@@ -10,7 +10,7 @@ from urllib.parse import quote
 import numpy as np
 
 from finitewatch import Client
-from finitewatch.client.client import OwnClient
+from finitewatch.agent.client.client import OwnClient
 from tests.rig.cluster import Together, held_by
 from tests.rig.daemon_process import finitewatch
 from tests.rig.load import Load, select

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from finitewatch import Client
-from finitewatch.client.client import OwnClient
+from finitewatch.agent.client.client import OwnClient
 from tests.rig.commands import as_json, invoke, refusal
 from tests.rig.daemon_process import DaemonProcess
 from tests.rig.load import select

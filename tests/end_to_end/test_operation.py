@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from finitewatch import Client
-from finitewatch.client import connection
+from finitewatch.agent.client import connection
 from finitewatch.daemon.config import LogConfig
 from finitewatch.daemon.logs import DaemonLog
 from finitewatch.daemon.systemd import Notifier

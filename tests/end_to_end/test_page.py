@@ -7,7 +7,7 @@ import pytest
 from selenium.webdriver import ActionChains
 
 from finitewatch import Client
-from finitewatch.client.client import OwnClient
+from finitewatch.agent.client.client import OwnClient
 from tests.rig.browser import open_browser
 from tests.rig.training import steps
 from tests.rig.waiting import eventually

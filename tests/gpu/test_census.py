@@ -6,7 +6,7 @@ import torch
 
 import finitewatch
 from finitewatch import census, nan_to_num
-from finitewatch.tensors.readings import Readings
+from finitewatch.agent.census.readings import Readings
 from tests.rig.tensors import SMALL, WIDE, counts_of, expected_counts, random_bits
 from tests.tensors.kernel_checks import check_kernels
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from finitewatch.client.client import OwnClient
+from finitewatch.agent.client.client import OwnClient
 from tests.rig.daemon_process import DaemonProcess
 from tests.rig.monitoring import Monitoring
 from tests.rig.waiting import eventually

@@ -585,7 +585,7 @@ def terminated(how):
 
 
 def watcher_breaks():
-    from finitewatch.watching import activations
+    from finitewatch.agent.pytorch import activations
 
     model, optimizer = with_sgd(Net())
 

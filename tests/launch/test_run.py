@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from finitewatch.launch.environment import spans_machines
+from finitewatch.agent.launch.environment import spans_machines
 from tests.rig.daemon_process import finitewatch
 from tests.rig.job_cases import JOBS
 

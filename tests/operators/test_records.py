@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from finitewatch.operators.costs import cost_of
-from finitewatch.operators.events import Kernel, Operator, from_event
-from finitewatch.operators.records import kernel_records
-from finitewatch.watching.windows import read_events
+from finitewatch.agent.kernels.costs import cost_of
+from finitewatch.agent.kernels.events import Kernel, Operator, from_event
+from finitewatch.agent.kernels.records import kernel_records
+from finitewatch.agent.pytorch.windows import read_events
 
 H200 = Path(__file__).parents[1] / "fixtures" / "h200"
 

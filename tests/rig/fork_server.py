@@ -43,7 +43,7 @@ def _serve():
     import pandas  # noqa: F401
     import torch._dynamo  # noqa: F401
 
-    import finitewatch.watching.watcher  # noqa: F401
+    import finitewatch.agent.pytorch.watcher  # noqa: F401
 
     gc.freeze()  # or each fork copies the whole heap, and walks it at exit
     for line in sys.stdin:
@@ -58,7 +58,7 @@ def _serve():
         if "LATE_READINGS" in environ:
             runpy.run_path(str(Path(__file__).with_name("late_readings.py")))["install"]()
         if watched:
-            from finitewatch.watching.api import attach
+            from finitewatch.agent.api import attach
 
             attach()
         runpy.run_path(argv[0], run_name="__main__")

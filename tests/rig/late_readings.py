@@ -1,7 +1,7 @@
 """Makes CPU tensors answer as a GPU's do: only after `seal`, and not at the first `poll`."""
 
-from finitewatch.tensors.readings import Reading, Readings
-from finitewatch.watching import probes
+from finitewatch.agent.census.readings import Reading, Readings
+from finitewatch.agent.pytorch import prober
 
 
 class LateReadings(Readings):
@@ -30,4 +30,4 @@ class LateReadings(Readings):
 
 
 def install():
-    probes.Readings = LateReadings
+    prober.Readings = LateReadings

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from prometheus_client import CollectorRegistry, generate_latest
 
-from finitewatch.client.tables import to_table
+from finitewatch.agent.client.tables import to_table
 from finitewatch.collector.admission import admit
 from finitewatch.collector.backlog import Backlog
 from finitewatch.collector.batch_checks import BatchChecker

@@ -4,9 +4,9 @@ import sys
 
 import torch
 
-from finitewatch.tensors.census import summarise
-from finitewatch.tensors.on_gpu import PlainCounter, TritonCounter, counter_for, decode_slot
-from finitewatch.tensors.torch_layouts import dtype_name
+from finitewatch.agent.census.census import summarise
+from finitewatch.agent.census.on_gpu import PlainCounter, TritonCounter, counter_for, decode_slot
+from finitewatch.agent.census.torch_layouts import dtype_name
 from tests.rig.tensors import (
     LAYOUTS,
     SMALL,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from finitewatch import census, nan_to_num
-from finitewatch.tensors.readings import Readings
+from finitewatch.agent.census.readings import Readings
 from tests.rig.tensors import (
     LAYOUTS,
     SMALL,

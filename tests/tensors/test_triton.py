@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from finitewatch.tensors import on_gpu
-from finitewatch.tensors.formats import FORMATS
+from finitewatch.agent.census import on_gpu
+from finitewatch.agent.census.formats import FORMATS
 
 triton = pytest.importorskip("triton")
 
@@ -31,7 +31,7 @@ def test_the_kernels_agree_with_pytorch_under_the_interpreter():
 def test_the_kernels_compile(target, binary, dtype, tmp_path, monkeypatch):
     from triton.backends.compiler import GPUTarget
 
-    from finitewatch.tensors import triton_kernel as kernels
+    from finitewatch.agent.census import triton_kernel as kernels
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     form = FORMATS[dtype]

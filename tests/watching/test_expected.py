@@ -112,7 +112,7 @@ def test_watch_refuses_what_is_no_pattern(expect, error):
 
 
 def test_run_hands_every_pattern_to_its_children_and_refuses_an_empty_one(daemon):
-    code = "import os, finitewatch.watching.options as o\n"
+    code = "import os, finitewatch.agent.options as o\n"
     code += "print(o.Options.from_environment(os.environ))"
     run = "run", "--to", daemon.endpoint, "--expect", "a.*", "--expect"
     result = daemon_process.finitewatch(*run, "input*'x, y'*", "--", sys.executable, "-c", code)

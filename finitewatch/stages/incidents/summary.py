@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from finitewatch.tensors.counts import spell_counts
+from finitewatch.agent.census.counts import spell_counts
 
 Json = Mapping[str, Any]
 

@@ -1,0 +1,1 @@
+"""All that runs inside a job. It imports `wire` alone, and never Polars."""

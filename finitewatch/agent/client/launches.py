@@ -1,0 +1,151 @@
+"""Timed launches, kept as they come until there are enough to be worth a table."""
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import repeat, starmap
+from operator import itemgetter
+from types import TracebackType
+from typing import Any
+
+import pyarrow as pa
+
+from finitewatch.agent.client.outbox import URGENT_EVERY_SECONDS
+from finitewatch.agent.client.tables import has_sound_text, to_table
+from finitewatch.wire import columns
+from finitewatch.wire.batches import is_text
+from finitewatch.wire.limits import MAX_KERNEL_BYTES
+
+MAX_WAITING = 4096
+
+_FIELDS = 4  # of a launch: kernel, nanoseconds, time source, and a dict of the rest
+_NEVER_INVALID = frozenset((int, str, type(None)))
+
+
+class Launches:
+    def __init__(self, on_full: Callable[[], None], on_invalid: Callable[[], None]) -> None:
+        # Field after field. A waiting tuple would grow old, and make Python search the job's heap.
+        self._waiting: deque[Any] = deque()
+        self._on_full = on_full
+        self._on_invalid = on_invalid
+        self._hurried_at = -math.inf
+
+    def __len__(self) -> int:
+        return len(self._waiting) // _FIELDS
+
+    def add(self, kernel: str, duration_ns: int, time_source: str, rest: dict[str, Any]) -> None:
+        suspect = False
+        for value in rest.values():
+            kind = type(value)
+            if kind not in _NEVER_INVALID and not (kind is float and math.isfinite(value)):
+                suspect = _settle(rest)
+                break
+        self._waiting.extend((kernel, duration_ns, time_source, rest))
+        if len(self._waiting) >= MAX_WAITING * _FIELDS:
+            self._on_full()
+        elif suspect and time.monotonic() - self._hurried_at >= URGENT_EVERY_SECONDS:
+            self._hurried_at = time.monotonic()
+            self._on_invalid()
+
+    def take_tables(self) -> Iterator[pa.Table]:
+        """A table per set of columns, so that no launch gains absent values from its neighbours."""
+        fields: list[Any] = []
+        with suppress(IndexError):
+            fields.extend(starmap(self._waiting.popleft, repeat((), len(self) * _FIELDS)))
+        for group in _by_columns(fields):
+            table = _table(group)
+            if _is_sound(table):
+                yield table
+            else:  # the daemon will refuse some of these, and that must not cost the others
+                yield from map(_table, _split(group, _what_is_judged))
+
+
+class HostTimer:
+    """A block that raises did not run its kernel to the end, and leaves no record."""
+
+    __slots__ = ("_kernel", "_launches", "_rest", "_start_ns")
+
+    def __init__(self, launches: Launches, kernel: str, rest: dict[str, Any]) -> None:
+        self._launches = launches
+        self._kernel = kernel
+        self._rest = rest
+
+    def __enter__(self) -> None:
+        self._start_ns = time.perf_counter_ns()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
+    ) -> None:
+        duration_ns = time.perf_counter_ns() - self._start_ns
+        if kind is None:
+            self._launches.add(self._kernel, duration_ns, "host", self._rest)
+
+
+def _settle(rest: dict[str, Any]) -> bool:
+    """Makes each value a plain one. Returns whether any is NaN or infinite."""
+    suspect = False
+    for name, value in rest.items():
+        if type(value) not in _NEVER_INVALID:
+            if type(value) is not float:  # an array's element may change before it is sent
+                value = rest[name] = _snapshot(value)
+            suspect = suspect or (type(value) is float and not math.isfinite(value))
+    return suspect
+
+
+def _by_columns(fields: list[Any]) -> Iterable[list[Any]]:
+    rests = fields[3::_FIELDS]
+    if set(map(len, rests)) == {len(set().union(*rests))}:
+        return [fields]
+    return _split(fields, lambda _, rest: tuple(rest))
+
+
+def _what_is_judged(kernel: str, rest: Mapping[str, Any]) -> Hashable:
+    kinds = {(n, v if n in columns.ALLOWED_TEXT else type(v)) for n, v in rest.items()}
+    return len(str(kernel).encode(errors="replace")) > MAX_KERNEL_BYTES, frozenset(kinds)
+
+
+def _split(
+    fields: list[Any], key: Callable[[str, Mapping[str, Any]], Hashable]
+) -> Iterable[list[Any]]:
+    groups: dict[Hashable, list[Any]] = defaultdict(list)
+    for at in range(0, len(fields), _FIELDS):
+        groups[key(fields[at], fields[at + 3])] += fields[at : at + _FIELDS]
+    return groups.values()
+
+
+def _snapshot(value: Any) -> int | float | str:
+    if isinstance(value, type):  # precision=np.float32
+        return value.__name__
+    try:
+        plain = value.item() if hasattr(value, "item") else value
+        return plain if isinstance(plain, int) else float(plain)
+    except (TypeError, ValueError, RuntimeError):
+        return f"{value!s:.200}"
+
+
+def _table(fields: list[Any]) -> pa.Table:
+    kernels, durations, time_sources, rests = (fields[at::_FIELDS] for at in range(_FIELDS))
+    return to_table(
+        {
+            columns.KERNEL: _text(list(map(str, kernels))),
+            columns.DURATION: durations,
+            columns.TIME_SOURCE: _text(time_sources),
+        }
+        | {name: list(map(itemgetter(name), rests)) for name in rests[0]}
+    )
+
+
+def _text(values: list[str]) -> pa.Array | list[str]:
+    """Spares Arrow the search for their type."""
+    try:
+        return pa.array(values, pa.string())
+    except UnicodeEncodeError:
+        return values
+
+
+def _is_sound(table: pa.Table) -> bool:
+    return has_sound_text(table) and all(
+        field.name in columns.TEXT_COLUMNS or not is_text(field.type) for field in table.schema
+    )

@@ -1,0 +1,247 @@
+"""The records that the daemon has not settled yet, within a budget of bytes.
+
+A piece takes up room from the moment it is accepted until its batch is answered. An eighth of the
+budget is for records with NaN or Inf that find the rest full; the first to come keep it.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from finitewatch.agent.client.pieces import MAX_CELLS, TARGET_BYTES, Piece, cut, make_piece
+from finitewatch.agent.client.tables import invalid_rows
+from finitewatch.wire.limits import MAX_FRAME_BYTES
+from finitewatch.wire.messages import MessageType, Reply
+from finitewatch.wire.tensor_records import evidence_rows
+
+_log = logging.getLogger("finitewatch")
+
+LINGER_SECONDS = 0.1
+# A job that is invalid throughout must still be batched, so only so many pieces may hurry.
+URGENT_EVERY_SECONDS = 1.0
+_LOG_EVERY_SECONDS = 60.0
+_KEPT_REFUSALS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    reason: str
+    detail: str
+    records: int
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """Every record given to a client is in exactly one of the four counts."""
+
+    acknowledged: int
+    pending: int
+    dropped: int
+    refused: int
+    refusals: tuple[Refusal, ...]  # the latest ones
+    denial: str | None = None  # why the daemon does not let this client in, while it does not
+
+
+class Outbox:
+    def __init__(self, budget_bytes: int, wake: Callable[[], None]) -> None:
+        reserve = budget_bytes // 8
+        self._room = {True: reserve, False: budget_bytes - reserve}
+        self._used = {True: 0, False: 0}
+        self._piece_bytes = min(TARGET_BYTES, budget_bytes // 4)
+        self._wake = wake
+        # The client's only lock, and reentrant, so that a signal handler can close it.
+        self.changed = threading.Condition()
+        self._queued: dict[int, Piece] = {}  # by serial, oldest first
+        self._queued_bytes = 0
+        self._unsettled: dict[int, Piece] = {}  # queued or on their way
+        self._urgent: deque[Piece] = deque()
+        self._serial = 0
+        self._hurry_until = 0  # the pieces up to this serial do not linger
+        self._hurried_at = -math.inf
+        self._logged_at: dict[str, float] = {}
+        self._acknowledged = self._refused = 0
+        self._refusals: deque[Refusal] = deque(maxlen=_KEPT_REFUSALS)
+        self.dropped = 0
+        self.reported_dropped = -1  # until the daemon first answers
+        self.answered_at = -math.inf
+        self.is_shut = False
+
+    def stats(self, elsewhere: int) -> Stats:
+        with self.changed:
+            pending = elsewhere + sum(piece.rows for piece in self._unsettled.values())
+            refusals = tuple(self._refusals)
+            return Stats(self._acknowledged, pending, self.dropped, self._refused, refusals)
+
+    @property
+    def is_half_full(self) -> bool:
+        return self._used[False] * 2 > self._room[False]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._unsettled
+
+    def put(
+        self,
+        table: pa.Table,
+        kind: MessageType = MessageType.KERNELS,
+        *,
+        wait: bool = False,
+        force: bool = False,
+    ) -> bool:
+        """False if any record was dropped. `force` goes over the budget instead."""
+        complete = True
+        for part in cut(table, self._piece_bytes) if table.num_rows else ():
+            invalid = invalid_rows(part) if kind is MessageType.KERNELS else evidence_rows(part)
+            # With the budget spent, a job should not pay for encoding what will be dropped.
+            hopeless = not (wait or force or self._has_room(False, part.num_rows * 8))
+            if hopeless or not self._offer(
+                make_piece(part, kind), invalid is not None, wait, force
+            ):
+                saved = 0 if invalid is None else self._reserve(part.filter(invalid), kind)
+                if saved < part.num_rows:
+                    self.drop(part.num_rows - saved)
+                    complete = False
+        return complete
+
+    def drop(self, rows: int, why: str | None = None) -> None:
+        with self.changed:
+            self.dropped += rows
+        if why is None:
+            why = "the client is closed" if self.is_shut else "the daemon is not keeping up or down"
+        if rows:
+            self._warn("dropped", f"finitewatch dropped {self.dropped} records so far: {why}")
+
+    def take(self, *, urgent_only: bool) -> list[Piece]:
+        """The next batch, if one is due."""
+        with self.changed:
+            while self._urgent and self._urgent[0].serial not in self._queued:
+                self._urgent.popleft()
+            if urgent_only:
+                pieces = [self._urgent[0]] if self._urgent else []
+            else:
+                pieces = self._oldest_batch() if self._is_due() else []
+            for piece in pieces:
+                self._queued_bytes -= self._queued.pop(piece.serial).size
+            return pieces
+
+    def settle(self, pieces: Sequence[Piece], reply: Reply, reported_dropped: int) -> None:
+        with self.changed:
+            rows = sum(piece.rows for piece in pieces)
+            self._release(pieces)
+            self.answered_at = time.monotonic()
+            self.reported_dropped = max(self.reported_dropped, reported_dropped)
+            if reply.reason is None:
+                self._acknowledged += rows
+            else:
+                self._refused += rows
+                self._refusals.append(Refusal(reply.reason, str(reply.detail), rows))
+            self.changed.notify_all()
+        if reply.reason is not None:
+            self._warn(reply.reason, f"finitewatch refused {rows} records: {reply.detail}")
+
+    def hurry(self) -> None:
+        with self.changed:
+            self._hurry_until = self._serial
+        self._wake()
+
+    def wait_settled(self, timeout: float | None) -> bool:
+        """Whether all that was accepted before this call has an answer, and all drops are known."""
+        with self.changed:
+            serial, dropped = self._serial, self.dropped
+
+            def settled() -> bool:
+                oldest = next(iter(self._unsettled), math.inf)
+                return oldest > serial and self.reported_dropped >= dropped
+
+            self.hurry()
+            self.changed.wait_for(lambda: settled() or self.is_shut, timeout)
+            return settled()
+
+    def shut(self) -> None:
+        """Nothing more will be sent: what is still queued is dropped."""
+        with self.changed:
+            self.is_shut = True
+            queued = list(self._queued.values())
+            self._queued.clear()
+            self._release(queued)
+            self.dropped += sum(piece.rows for piece in queued)
+            self.changed.notify_all()
+
+    def _has_room(self, reserved: bool, size: int) -> bool:
+        used = self._used[reserved]
+        return not self.is_shut and (used + size <= self._room[reserved] or not (used or reserved))
+
+    def _offer(self, piece: Piece, has_invalid: bool, wait: bool, force: bool) -> bool:
+        if len(piece.stream) > MAX_FRAME_BYTES:  # the daemon would hang up on it, for ever
+            return False
+        with self.changed:
+            while not (self._has_room(piece.reserved, piece.size) or force) or self.is_shut:
+                if self.is_shut or not wait:
+                    return False
+                self.hurry()
+                self.changed.wait()
+            piece.serial = self._serial = self._serial + 1
+            piece.queued_at = time.monotonic()
+            self._queued[piece.serial] = self._unsettled[piece.serial] = piece
+            self._used[piece.reserved] += piece.size
+            self._queued_bytes += piece.size
+            may_hurry = piece.queued_at - self._hurried_at >= URGENT_EVERY_SECONDS
+            if piece.reserved or (has_invalid and may_hurry):
+                self._hurried_at = piece.queued_at
+                self._urgent.append(piece)
+                self.hurry()
+            elif self._queued_bytes >= self._piece_bytes:
+                self._wake()
+            return True
+
+    def _reserve(self, invalid: pa.Table, kind: MessageType) -> int:
+        """How many of these records found room, counting from the first."""
+        rows = invalid.num_rows
+        while rows and self._has_room(True, 1024):
+            piece = make_piece(invalid.slice(0, rows), kind)
+            piece.reserved = True
+            if self._offer(piece, has_invalid=True, wait=False, force=False):
+                return int(rows)
+            rows //= 2
+        return 0
+
+    def _is_due(self) -> bool:
+        oldest = next(iter(self._queued.values()), None)
+        return oldest is not None and (
+            oldest.serial <= self._hurry_until
+            or self._queued_bytes >= self._piece_bytes
+            or time.monotonic() - oldest.queued_at >= LINGER_SECONDS
+        )
+
+    def _oldest_batch(self) -> list[Piece]:
+        queued = iter(self._queued.values())
+        first = next(queued)
+        batch, size, cells, passed = [first], first.size, first.cells, 0
+        for piece in queued if first.joins else ():
+            if piece.joins != first.joins:
+                passed += 1
+                if passed > 4096:
+                    break
+                continue
+            size, cells = size + piece.size, cells + piece.cells
+            if size > TARGET_BYTES or cells > MAX_CELLS:
+                break
+            batch.append(piece)
+        return batch
+
+    def _release(self, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            del self._unsettled[piece.serial]
+            self._used[piece.reserved] -= piece.size
+
+    def _warn(self, topic: str, message: str) -> None:
+        now = time.monotonic()
+        if now - self._logged_at.get(topic, -math.inf) >= _LOG_EVERY_SECONDS:
+            self._logged_at[topic] = now
+            _log.warning("%s", message)

@@ -1,0 +1,64 @@
+"""Tables cut and encoded for the queue, and small ones joined again for the wire."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from finitewatch.agent.client.tables import has_sound_text
+from finitewatch.wire.batches import decode_batch, encode_batch
+from finitewatch.wire.limits import MAX_KERNEL_BYTES
+from finitewatch.wire.messages import MessageType
+
+TARGET_BYTES = 1 << 20
+MAX_CELLS = 1 << 20
+_OVERHEAD_BYTES = 256
+
+
+@dataclass(slots=True, eq=False)
+class Piece:
+    """A copy of some records, so the job may reuse its arrays at once."""
+
+    stream: bytes
+    rows: int
+    cells: int
+    joins: bytes | None  # pieces that have this in common may travel in one batch
+    type: MessageType
+    serial: int = 0
+    queued_at: float = 0.0
+    reserved: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.stream) + _OVERHEAD_BYTES
+
+
+def cut(table: pa.Table, target_bytes: int) -> Iterator[pa.Table]:
+    rows = table.num_rows
+    fits = rows * table.num_columns <= MAX_CELLS and (
+        # The second is exact for a slice, but slower.
+        table.get_total_buffer_size() <= target_bytes or table.nbytes <= target_bytes
+    )
+    if rows == 1 or fits:
+        yield table
+    else:
+        yield from cut(table.slice(0, rows // 2), target_bytes)
+        yield from cut(table.slice(rows // 2), target_bytes)
+
+
+def make_piece(table: pa.Table, kind: MessageType = MessageType.KERNELS) -> Piece:
+    stream = encode_batch(table.combine_chunks()).to_pybytes()
+    joins = None
+    # A refusal takes a whole batch, so only what cannot be refused for a value gets company.
+    if len(stream) <= MAX_KERNEL_BYTES and has_sound_text(table):
+        joins = hashlib.blake2b(table.schema.serialize(), digest_size=16).digest()
+        joins += kind.encode()
+    return Piece(stream, table.num_rows, table.num_rows * table.num_columns, joins, kind)
+
+
+def join(pieces: Sequence[Piece]) -> bytes:
+    if len(pieces) == 1:
+        return pieces[0].stream
+    table = pa.concat_tables([decode_batch(piece.stream) for piece in pieces])
+    return bytes(encode_batch(table.combine_chunks()))

@@ -1,0 +1,218 @@
+"""One process's queue and background thread. A forked child gets a new one."""
+
+import contextlib
+import logging
+import math
+import socket
+import threading
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from finitewatch.agent.client import tensor_rows
+from finitewatch.agent.client.device_timers import DeviceTimers
+from finitewatch.agent.client.launches import Launches
+from finitewatch.agent.client.link import Link
+from finitewatch.agent.client.observations import Observations
+from finitewatch.agent.client.outbox import LINGER_SECONDS, Outbox, Stats
+from finitewatch.agent.client.pieces import make_piece
+from finitewatch.agent.client.tables import to_table
+from finitewatch.wire.keys import KeyFileError, read_client_keys
+from finitewatch.wire.messages import MessageType
+
+_log = logging.getLogger("finitewatch")
+
+_LAST_WORD_SECONDS = 0.1
+_GRACE_SECONDS = 0.2
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    endpoint: str
+    source: bytes
+    block: bool
+    buffer_bytes: int
+    close_timeout: float
+    key_files: tuple[str | Path | None, str | Path | None]
+
+
+class Sender:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._outbox = Outbox(options.buffer_bytes, self._wake)
+        self.launches = Launches(self._make_room, self._hurry_launches)
+        self.device_timers = DeviceTimers(self.launches, self._outbox.drop)
+        self.tensor_rows = tensor_rows.TensorRows(self._make_room, self._hurry_tensor_rows)
+        self.observations = Observations(self.tensor_rows, self._outbox.drop)
+        self.exit_code: int | None = None
+        self._has_finished = False
+        self._denial: str | None = None
+        self._launches_due_at = self._tensor_rows_due_at = 0.0
+        self._closing_since: float | None = None
+        self._refused_at_last_flush = 0
+        self._thread = threading.Thread(target=self._run, name="finitewatch", daemon=True)
+        self._woken = True  # and stays so unless the thread runs
+        # Arrow imports pandas, under a lock, at its first conversion. If the thread did that, a
+        # child forked meanwhile would inherit the lock and hang.
+        make_piece(to_table({"kernel": [""], "warm": [0.0]}))
+        try:
+            self._bell, self._ear = socket.socketpair()
+            self._bell.setblocking(False)
+            self._ear.setblocking(False)
+            self._thread.start()
+        except (OSError, RuntimeError) as error:
+            self._has_finished = True
+            self._give_up(error)
+
+    def send(self, table: pa.Table) -> bool:
+        return self._outbox.put(table, wait=self._options.block)
+
+    def stats(self) -> Stats:
+        if self._outbox.is_shut:
+            self._queue_waiting(force=False)  # which counts them as dropped
+        with self._outbox.changed:
+            kernels = len(self.launches) + len(self.device_timers)
+            stats = self._outbox.stats(kernels + len(self.tensor_rows) + len(self.observations))
+        return replace(stats, denial=self._denial)
+
+    def flush(self, timeout: float | None) -> bool:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        timed = self.device_timers.wait(deadline) & self.observations.wait(deadline)
+        self._queue_waiting(force=True)
+        left = None if deadline == math.inf else max(0.0, deadline - time.monotonic())
+        if not (self._outbox.wait_settled(left) and timed):
+            return False
+        before, self._refused_at_last_flush = self._refused_at_last_flush, self.stats().refused
+        return before == self._refused_at_last_flush
+
+    def begin_close(self) -> None:
+        if self._closing_since is not None:
+            return
+        started = time.monotonic()
+        for on_device in (self.device_timers, self.observations):
+            on_device.wait(started + self._options.close_timeout / 2)
+            on_device.abandon()
+        self._queue_waiting(force=True)
+        self._closing_since = started
+        self._outbox.hurry()
+
+    def finish_close(self) -> None:
+        # Not `join`: this may be a signal handler that interrupted a holder of the lock, and
+        # waiting on the condition lets go of it.
+        with self._outbox.changed:
+            while not self._has_finished and (left := self._time_left() + _GRACE_SECONDS) > 0:
+                self._outbox.changed.wait(left)
+        self._outbox.shut()
+        stats = self.stats()
+        if stats.dropped or stats.pending:
+            _log.warning(
+                "finitewatch: %s acknowledged %d records; %d were dropped and %d are unconfirmed",
+                self._options.endpoint,
+                stats.acknowledged,
+                stats.dropped,
+                stats.pending,
+            )
+
+    def _time_left(self) -> float:
+        if self._closing_since is None:
+            return math.inf
+        since = self._closing_since
+        if self._options.block:  # it would rather wait than drop, so any progress earns more time
+            since = max(since, self._outbox.answered_at)
+        return since + self._options.close_timeout - time.monotonic()
+
+    def _wake(self) -> None:
+        if not self._woken:
+            self._woken = True
+            with contextlib.suppress(OSError):
+                self._bell.send(b"!", getattr(socket, "MSG_NOSIGNAL", 0))
+
+    def _hurry_launches(self) -> None:
+        self._launches_due_at = 0.0
+        self._wake()
+
+    def _hurry_tensor_rows(self, due_at: float) -> None:
+        self._tensor_rows_due_at = min(self._tensor_rows_due_at, due_at)
+        self._wake()
+
+    def _make_room(self) -> None:
+        """The job makes records faster than the thread takes them."""
+        while self._options.block and self._outbox.is_half_full and not self._outbox.is_shut:
+            self._outbox.hurry()
+            time.sleep(0.005)
+        self._queue_waiting(force=self._options.block)
+
+    def _queue_waiting(self, *, force: bool, tensors: bool = True) -> None:
+        # Forcing passes the budget by one list of launches at most, and only once per flush.
+        force = force and (self._options.block or not self._outbox.is_half_full)
+        with self._outbox.changed:
+            for table in self.launches.take_tables():
+                self._outbox.put(table, force=force)
+            for table in self.tensor_rows.take_tables() if tensors else ():
+                self._outbox.put(table, MessageType.TENSORS, force=force)
+
+    def _run(self) -> None:
+        try:
+            options = self._options
+            keys = read_client_keys(*options.key_files)
+            link = Link(options.endpoint, keys, options.source, self._outbox, self._ear.fileno())
+            try:
+                self._deliver(link)
+                self._say_goodbye(link)
+            finally:
+                link.close(_LAST_WORD_SECONDS)
+        except Exception as error:
+            self._give_up(error)
+        finally:
+            self._woken = True
+            self._bell.close()
+            self._ear.close()
+            with self._outbox.changed:
+                self._has_finished = True
+                self._outbox.changed.notify_all()
+
+    def _deliver(self, link: Link) -> None:
+        while True:
+            self._clear_bell()
+            now = time.monotonic()
+            must_wait = self._options.block and self._outbox.is_half_full
+            tensors = now >= self._tensor_rows_due_at
+            if (tensors or now >= self._launches_due_at) and not must_wait:
+                self._launches_due_at = now + LINGER_SECONDS
+                if tensors:
+                    self._tensor_rows_due_at = now + tensor_rows.LINGER_SECONDS
+                self._queue_waiting(force=self._options.block, tensors=tensors)
+            link.exchange()
+            if link.connection.denial not in (self._denial, None):
+                _log.warning("finitewatch: %s", link.connection.denial)
+            self._denial = link.connection.denial
+            if self._closing_since is not None and (
+                self._outbox.is_empty or self._time_left() <= 0
+            ):
+                return
+            link.wait(min(LINGER_SECONDS, self._time_left()))
+
+    def _say_goodbye(self, link: Link) -> None:
+        self._outbox.shut()
+        link.exit_code = self.exit_code
+        link.launch(MessageType.GOODBYE)
+        while not link.is_idle and self._time_left() > 0:
+            self._clear_bell()
+            link.wait(min(LINGER_SECONDS, self._time_left()))
+            link.exchange()
+
+    def _clear_bell(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._ear.recv(4096)
+        self._woken = False
+
+    def _give_up(self, error: Exception) -> None:
+        """A fault of ours must not become the job's."""
+        if isinstance(error, KeyFileError):
+            self._denial = str(error)
+        _log.error(
+            "finitewatch cannot send to %s: %s", self._options.endpoint, self._denial or repr(error)
+        )
+        self._outbox.shut()

@@ -1,0 +1,161 @@
+"""One record for each call of an operator whose cost is known, and records of time for the rest."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from finitewatch.agent.kernels.costs import Cost, cost_of
+from finitewatch.agent.kernels.events import Kernel, Operator
+
+Record = dict[str, Any]
+
+_OUR_KERNELS = "finitewatch_census"
+_SLIGHT_NS = 20_000
+_SLIGHT = "(views and other brief operators)"
+
+
+def kernel_records(
+    operators: Sequence[Operator], kernels: Sequence[Kernel], *, on_device: bool
+) -> list[list[Record]]:
+    """Those with estimates, then those without: a column that a record lacks is not absent."""
+    parents = _parents(operators)
+    costs = [cost_of(operator) for operator in operators]
+    records = list(
+        _on_device(operators, kernels, parents, costs)
+        if on_device
+        else _on_host(operators, parents, costs)
+    )
+    groups = [[each for each in records if ("flops" in each) == has] for has in (True, False)]
+    return [group for group in groups if group]
+
+
+def records_by_kernel(operators: Sequence[Operator], kernels: Sequence[Kernel]) -> list[Record]:
+    """A record per launch, under the kernel's own name.
+
+    An operator's kernels share its cost in proportion to their time. So it counts once, and each
+    of them has the operator's rate and intensity.
+    """
+    costs = [cost_of(operator) for operator in operators]
+    records = [_timed(kernel.name, kernel.duration_ns, "device") for kernel in kernels]
+    for index, positions in _owners(operators, kernels, _parents(operators), costs).items():
+        its = [kernels[position] for position in positions]
+        total_ns = sum(kernel.duration_ns for kernel in its)
+        if index is None or (cost := costs[index]) is None or not 0 < total_ns < math.inf:
+            continue
+        for position, kernel in zip(positions, its, strict=True):
+            share = kernel.duration_ns / total_ns
+            records[position] |= _estimate(cost.flops * share, cost.bytes * share)
+            records[position]["precision"] = _device_precision(cost, its)
+    return records
+
+
+def _parents(operators: Sequence[Operator]) -> list[int | None]:
+    parents: list[int | None] = [None] * len(operators)
+    open_on: dict[object, list[int]] = defaultdict(list)
+    for index in sorted(
+        range(len(operators)), key=lambda i: (operators[i].start_ns, -operators[i].duration_ns)
+    ):
+        operator = operators[index]
+        stack, middle = open_on[operator.thread], operator.start_ns + operator.duration_ns // 2
+        while stack and operators[stack[-1]].start_ns + operators[stack[-1]].duration_ns <= middle:
+            stack.pop()
+        parents[index] = stack[-1] if stack else None
+        stack.append(index)
+    return parents
+
+
+def _outward(index: int | None, parents: Sequence[int | None]) -> Iterator[int]:
+    while index is not None:
+        yield index
+        index = parents[index]
+
+
+def _owners(
+    operators: Sequence[Operator],
+    kernels: Sequence[Kernel],
+    parents: Sequence[int | None],
+    costs: Sequence[Cost | None],
+) -> dict[int | None, list[int]]:
+    """The kernels that did the work of each operator with a cost, and under None the rest."""
+    uses = Counter(operator.id for operator in operators)  # traces that were merged repeat them
+    by_id = {each.id: i for i, each in enumerate(operators) if each.id and uses[each.id] == 1}
+    owned: dict[int | None, list[int]] = defaultdict(list)
+    for position, kernel in enumerate(kernels):
+        launcher = by_id.get(kernel.operator_id or 0)
+        owner = next((index for index in _outward(launcher, parents) if costs[index]), None)
+        is_aside = owner != launcher and _is_copy(operators[launcher or 0])
+        owned[None if is_aside else owner].append(position)
+    return owned
+
+
+def _on_device(
+    operators: Sequence[Operator],
+    kernels: Sequence[Kernel],
+    parents: Sequence[int | None],
+    costs: Sequence[Cost | None],
+) -> Iterator[Record]:
+    """A library may split an operator into kernels, whose shares of the FLOPs nobody knows."""
+    kernels = [kernel for kernel in kernels if not kernel.name.startswith(_OUR_KERNELS)]
+    for index, positions in _owners(operators, kernels, parents, costs).items():
+        its = [kernels[position] for position in positions]
+        if index is None or (cost := costs[index]) is None:
+            yield from (_timed(kernel.name, kernel.duration_ns, "device") for kernel in its)
+            continue
+        record = _estimated(operators[index], cost, sum(k.duration_ns for k in its), "device")
+        yield record | {"precision": _device_precision(cost, its), "device_kernels": len(its)}
+
+
+def _on_host(
+    operators: Sequence[Operator], parents: Sequence[int | None], costs: Sequence[Cost | None]
+) -> Iterator[Record]:
+    own_ns = [operator.duration_ns for operator in operators]
+    for operator, parent in zip(operators, parents, strict=True):
+        if parent is not None:
+            own_ns[parent] -= operator.duration_ns
+    slight_ns = 0
+    for index, (operator, cost) in enumerate(zip(operators, costs, strict=True)):
+        if any(costs[outer] for outer in _outward(parents[index], parents)):
+            continue
+        if cost is not None:
+            yield _estimated(operator, cost, operator.duration_ns, "host")
+        elif own_ns[index] >= _SLIGHT_NS:
+            yield _timed(operator.name, own_ns[index], "host")
+        else:
+            slight_ns += max(0, own_ns[index])
+    if slight_ns:
+        yield _timed(_SLIGHT, slight_ns, "host")
+
+
+def _is_copy(operator: Operator) -> bool:
+    return operator.name in ("aten::copy_", "aten::fill_")
+
+
+def _timed(name: str, duration_ns: int, time_source: str) -> Record:
+    return {"kernel": name, "duration_ns": duration_ns, "time_source": time_source}
+
+
+def _estimated(operator: Operator, cost: Cost, duration_ns: int, time_source: str) -> Record:
+    shapes = ", ".join("x".join(map(str, shape)) for shape in cost.shapes)
+    name = " ".join(filter(None, (operator.name, shapes and f"[{shapes}]", cost.precision)))
+    estimate = _estimate(cost.flops, cost.bytes) | {"precision": cost.precision}
+    return _timed(name, duration_ns, time_source) | estimate
+
+
+def _estimate(flops: float, moved: float) -> Record:
+    return {
+        "flops": flops,
+        "dram_bytes": moved,
+        "flops_source": "estimated",
+        "bytes_source": "estimated",
+    }
+
+
+def _device_precision(cost: Cost, kernels: Sequence[Kernel]) -> str:
+    """The unit that does the work, which chooses the roof."""
+    if not cost.shapes:
+        return "fp64" if cost.precision == "fp64" else "fp32"  # half precision is widened first
+    if cost.precision != "fp32":
+        return f"matrix_{cost.precision}"
+    is_tf32 = any(mark in kernel.name for kernel in kernels for mark in ("tf32", "tensorop"))
+    return "matrix_tf32" if is_tf32 else "fp32"

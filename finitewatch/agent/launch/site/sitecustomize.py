@@ -1,0 +1,81 @@
+"""Python imports this at start-up in every process under `finitewatch run`.
+
+It waits for the job to import PyTorch, and runs the `sitecustomize` that it hides. It may find
+itself in any version of Python, and in an environment where finitewatch is not installed.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import machinery, util
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_HOME = os.path.normpath(os.path.join(_HERE, "../../../.."))
+
+
+class _Lender:
+    """Finds finitewatch, and what its client needs, where the launcher has them."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name == "finitewatch":
+            return machinery.PathFinder.find_spec(name, [_HOME])
+        version, _, folders = os.environ.get("FINITEWATCH_LIBRARIES", "").partition(os.pathsep)
+        if name in ("zmq", "pyarrow", "numpy") and version == sys.implementation.cache_tag:
+            return machinery.PathFinder.find_spec(name, folders.split(os.pathsep))
+        return None
+
+
+class _TorchWaiter:
+    def __init__(self) -> None:
+        self._is_searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch" or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = util.find_spec(name)
+        finally:
+            self._is_searching = False
+        loader: Any = spec and spec.loader
+        if isinstance(loader, machinery.SourceFileLoader):  # which serves this module alone
+            loader.__dict__["exec_module"] = lambda module: self._load(loader, module)
+        return spec
+
+    def _load(self, loader: Any, module: Any) -> None:
+        del loader.exec_module
+        loader.exec_module(module)
+        _attach()
+
+
+def _attach() -> None:
+    try:
+        if sys.version_info < (3, 11):  # noqa: UP036
+            raise RuntimeError("Python 3.11 or later is needed")
+        sys.meta_path.append(_Lender())
+        from finitewatch.agent.api import attach
+
+        attach()
+    except Exception as error:
+        sys.stderr.write(f"finitewatch cannot watch process {os.getpid()}: {error!r}\n")
+
+
+def _run_hidden_one() -> None:
+    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+    spec = machinery.PathFinder.find_spec("sitecustomize")
+    if spec is not None and spec.loader is not None:
+        module = sys.modules["sitecustomize"] = util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    if "torch" in sys.modules:  # a .pth file was quicker
+        _attach()
+    else:
+        sys.meta_path.insert(0, _TorchWaiter())
+    _run_hidden_one()

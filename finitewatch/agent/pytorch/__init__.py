@@ -1,0 +1,1 @@
+"""Feeds `steps` from a PyTorch job. docs/watching.md says what it sees and what it cannot."""

@@ -1,0 +1,122 @@
+"""Probes what goes into and comes out of each module.
+
+Reading a tensor is most of the cost, so none is read that another vouches for. The input of a
+bounded module, such as ReLU, vouches for its output. The CPU answers at once, so there the
+tensors around built-in modules are only held, unless an overflow is near, until a later one shows
+whether they matter.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from finitewatch.agent.census.torch_layouts import version_of
+from finitewatch.agent.pytorch.prober import Prober
+from finitewatch.agent.pytorch.readable import readable
+from finitewatch.agent.steps.probes import Call, Pass, Probe, ProbeKind
+
+_MAX_SEEN = 100_000
+_MAX_HELD = 16
+_STILL_HELD = 4  # after a clean one: they may be on other branches, as q, k and v are
+
+
+class _Held(NamedTuple):
+    probe: Probe
+    tensor: torch.Tensor
+    version: int
+
+
+class Activations:
+    def __init__(self, prober: Prober) -> None:
+        self._prober = prober
+        self._seen: dict[int, tuple[Callable[[], object], int, Probe]] = {}
+        self._held: dict[Probe, _Held] = {}
+
+    def take_input(
+        self, call: Call, caller: Call | None, place: str, tensor: torch.Tensor, into: Pass
+    ) -> None:
+        layer, probe = call.layer, self._known(tensor)
+        if probe is None:
+            label = f"{place} of {layer.name or layer.type}"
+            if caller is not None:
+                probe = Probe(ProbeKind.ACTIVATION, call.phase, caller.scope or caller.layer, label)
+            elif tensor.grad_fn is not None and into.follows_a_model:
+                probe = Probe(ProbeKind.ACTIVATION, call.phase, None, label)
+            else:
+                probe = Probe(ProbeKind.ACTIVATION, "input", None, f"input ({label})")
+            if not self._hold(probe, tensor):
+                return
+        probe.subject.append(call)
+        if layer.may_write_input or not self._may_wait(call, tensor, into):
+            self._read(probe, into)
+        if layer.is_bounded and not probe.counts.invalid:
+            call.only_input = probe
+
+    def take_output(self, call: Call, label: str, tensor: torch.Tensor, into: Pass) -> None:
+        if (probe := call.only_input) is not None:
+            call.only_input = None
+            self._remember(tensor, probe)
+            return
+        if (probe := self._known(tensor)) is None:
+            probe = Probe(ProbeKind.ACTIVATION, call.phase, call.layer, label)
+            if not self._hold(probe, tensor):
+                return
+        if call not in probe.subject:
+            call.outputs.append(probe)
+        if not self._may_wait(call, tensor, into):
+            self._read(probe, into)
+
+    def end_call(self, call: Call) -> None:
+        if not call.depth:
+            self._seen.clear()
+            self._held.clear()
+        elif self._held and not call.layer.is_safe:
+            self._held = {k: v for k, v in self._held.items() if k.order < call.first_order}
+
+    def read_held(self, into: Pass) -> None:
+        held, self._held = self._held, {}
+        for probe, tensor, version in held.values():
+            if version == version_of(tensor) and (values := readable(tensor)) is not None:
+                self._prober.take(probe, values, into)
+
+    def _may_wait(self, call: Call, tensor: torch.Tensor, into: Pass) -> bool:
+        layer = call.layer
+        return bool(
+            self._prober.answers_at_once(tensor)
+            and tensor.requires_grad  # so that autograd holds most of them anyway
+            and call.depth
+            and layer.is_safe
+            and not (layer.takes_masks or into.is_near_overflow or self._prober.trace)
+            and tensor.dtype is not torch.float16
+            and len(self._held) < _MAX_HELD
+        )
+
+    def _hold(self, probe: Probe, tensor: torch.Tensor) -> bool:
+        if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+            return False
+        probe.subject, probe.order = [], self._prober.next_order()
+        self._held[probe] = _Held(probe, tensor, self._remember(tensor, probe))
+        return True
+
+    def _read(self, probe: Probe, into: Pass) -> None:
+        held = self._held.pop(probe, None)
+        if held is None or (values := readable(held.tensor)) is None:
+            return
+        if self._prober.take(probe, values, into).counts.invalid:
+            self.read_held(into)
+        elif len(self._held) >= _MAX_HELD - 1:
+            self._held = dict(list(self._held.items())[-_STILL_HELD:])
+
+    def _known(self, tensor: torch.Tensor) -> Probe | None:
+        seen = self._seen.get(id(tensor))
+        is_same = seen is not None and seen[0]() is tensor and seen[1] == version_of(tensor)
+        return seen[2] if seen and is_same else None
+
+    def _remember(self, tensor: torch.Tensor, probe: Probe) -> int:
+        if len(self._seen) >= _MAX_SEEN:
+            self._seen.clear()
+        version = version_of(tensor)
+        self._seen[id(tensor)] = weakref.ref(tensor), version, probe
+        return version

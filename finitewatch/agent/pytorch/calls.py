@@ -1,0 +1,127 @@
+"""Follows the calls of modules, and taps the gradients at their borders.
+
+Built-in modules make no NaN in the backward pass, so there is no tap between two of them unless an
+overflow is near.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from finitewatch.agent.pytorch.activations import Activations
+from finitewatch.agent.pytorch.nested import tensors_in
+from finitewatch.agent.pytorch.prober import Prober
+from finitewatch.agent.steps.probes import Call, Layer, Pass, Tap
+
+_MAX_TAPS = 100_000
+
+
+class _Hook:
+    """Only the autograd graph holds this, so its end is the graph's."""
+
+    __slots__ = ("__weakref__", "_index", "_report", "_tap")
+    __torch_unserializable__ = True
+
+    def __init__(self, report: Callable[[Tap, Any], None], tap: Tap, index: int | None) -> None:
+        self._report, self._tap, self._index = report, tap, index
+
+    def __call__(self, gradients: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._report(self._tap, gradients if self._index is None else gradients[self._index])
+
+
+class Calls:
+    def __init__(self, prober: Prober, on_gradient: Callable[[Tap, Any], None]) -> None:
+        self._prober = prober
+        self._on_gradient = on_gradient
+        self.stack: list[Call] = []
+        self._activations = Activations(prober)
+        self._taps: dict[tuple[int, int, int], Tap] = {}
+        self._leaf_hooks: list[Any] = []
+        self.untapped: dict[Layer, Layer] = {}  # built-in modules, and whose code used their output
+
+    def enter(
+        self, layer: Layer, args: Any, kwargs: Mapping[str, Any], into: Pass, *, is_repeat: bool
+    ) -> Call:
+        """`is_repeat` is for checkpointing's second forward pass, whose values are known."""
+        caller = self.stack[-1] if self.stack else None
+        outer_scope = caller.scope if caller else None
+        is_loss = caller is None and not layer.is_model
+        phase = caller.phase if caller else "loss" if is_loss else "forward"
+        call = Call(
+            layer,
+            len(self.stack),
+            outer_scope if layer.is_safe else layer,
+            phase,
+            self._prober.order + 1,
+        )
+        named = [*enumerate(args), *kwargs.items()] if kwargs else enumerate(args)
+        for key, value in named:
+            for path, tensor in tensors_in(value):
+                if isinstance(tensor, torch.nn.Parameter):
+                    continue
+                if not is_repeat:
+                    self._activations.take_input(
+                        call, caller, f"argument {key!r}{path}", tensor, into
+                    )
+                call.has_input_gradient |= tensor.requires_grad
+                if tap := self._tap(tensor, outer_scope, into, may_add=not layer.is_safe):
+                    tap.consumers.append(call)
+        self.stack.append(call)
+        return call
+
+    def leave(self, call: Call, output: Any, into: Pass, *, is_repeat: bool) -> None:
+        del self.stack[call.depth :]
+        scope = self.stack[-1].scope if self.stack else None
+        is_at_a_border = not (call.layer.is_safe and call.has_input_gradient and scope)
+        for path, tensor in tensors_in(output):
+            if isinstance(tensor, torch.nn.Parameter):
+                continue
+            if not is_repeat:
+                self._activations.take_output(call, f"output{path}", tensor, into)
+            may_add = is_at_a_border or tensor.dtype is torch.float16 or into.is_near_overflow
+            if tap := self._tap(tensor, scope, into, may_add=may_add):
+                tap.scope = scope
+                if call not in tap.consumers:
+                    call.output_taps.append(tap)
+                self.untapped.pop(call.layer, None)
+            elif scope and tensor.requires_grad:
+                self.untapped[call.layer] = scope
+        self._activations.end_call(call)
+
+    def unwind(self, call: Call, into: Pass) -> None:
+        del self.stack[call.depth :]
+        self._activations.read_held(into)  # the module may have raised on a NaN
+        self._activations.end_call(call)
+
+    def forget_graphs(self) -> None:
+        self._taps.clear()
+        self.untapped.clear()
+        while self._leaf_hooks:
+            self._leaf_hooks.pop().remove()
+
+    def _tap(
+        self, tensor: torch.Tensor, scope: Layer | None, into: Pass, *, may_add: bool
+    ) -> Tap | None:
+        if not (tensor.requires_grad and torch.is_grad_enabled()):
+            return None
+        node = tensor.grad_fn
+        # Each thread numbers its own nodes, and checkpointing repeats a pass on autograd's.
+        number = -id(tensor) if node is None else node._sequence_nr()
+        key = number, tensor.output_nr, threading.get_ident()
+        if key in self._taps or not may_add:
+            return self._taps.get(key)
+        if len(self._taps) >= _MAX_TAPS:
+            self.forget_graphs()
+        tap = self._taps[key] = Tap(into, scope)
+        if node is None:
+            self._leaf_hooks.append(tensor.register_hook(_Hook(self._on_gradient, tap, None)))
+            return tap
+        # On the node, not the tensor: it survives an in-place operator, and pickling skips it.
+        hook = _Hook(self._on_gradient, tap, key[1])
+        node.register_prehook(hook)
+        into.graph[1:] = [weakref.ref(hook)]
+        return tap

@@ -1,0 +1,102 @@
+"""Probes what a rank passes to others and what it gets from them, which is no origin.
+
+The methods of `ProcessGroup` are wrapped, since PyTorch tells the functions of `torch.distributed`
+apart by identity. DDP reduces in C++ and does not come by here.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from finitewatch.agent.pytorch.patches import wrap
+from finitewatch.agent.pytorch.session import Session
+
+# The position of the tensors that each method sends, and of those that it receives.
+_METHODS: dict[str, tuple[int | None, int | None]] = {
+    "send": (0, None),
+    "recv": (None, 0),
+    "recv_anysource": (None, 0),
+    "broadcast": (0, 0),
+    "allreduce": (0, 0),
+    "reduce": (0, 0),
+    "allgather": (1, 0),
+    "_allgather_base": (1, 0),
+    "all_gather_single": (1, 0),
+    "reduce_scatter": (1, 0),
+    "_reduce_scatter_base": (1, 0),
+    "reduce_scatter_single": (1, 0),
+    "alltoall": (1, 0),
+    "alltoall_base": (1, 0),
+    "all_to_all_single": (1, 0),
+    "gather": (1, 0),
+    "scatter": (1, 0),
+}
+
+_Receipts = list[tuple[str, Any]]  # the operation, and the tensors that it fills
+
+
+def patch_collectives(session: Session) -> None:
+    if not torch.distributed.is_available():
+        return
+    group, work_type = torch.distributed.ProcessGroup, torch.distributed.Work
+    awaited: dict[int, tuple[object, _Receipts]] = {}
+    batches: dict[int, _Receipts] = {}  # by group; a batch has one Work for all
+
+    def patch(name: str, sent: int | None, received: int | None) -> None:
+        original, operation = getattr(group, name), name.strip("_").removesuffix("_anysource")
+
+        @wrap(group, name)
+        def _(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or len(args) <= max(sent or 0, received or 0):
+                return original(self, *args, **kwargs)
+            sends, receives = sent is not None, received is not None
+            if name == "broadcast":  # elsewhere than on the root, the tensor is not yet written
+                root = getattr(args[-1], "rootRank", args[-1])
+                sends = isinstance(root, int) and root == self.rank()
+                receives = not sends
+            if sends:
+                session.tell("sent", operation, args[sent or 0])
+            work = original(self, *args, **kwargs)
+            if not receives:
+                return work
+            tensors = args[received or 0]
+            if id(self) in batches:
+                batches[id(self)].append((operation, tensors))
+            else:
+                expect(work, [(operation, tensors)])
+            return work
+
+    def expect(work: Any, receipts: _Receipts) -> None:
+        if isinstance(work, work_type):
+            key = id(work)
+            awaited[key] = weakref.ref(work, lambda _: awaited.pop(key, None)), receipts
+        else:  # it is ordered on the current stream
+            for receipt in receipts:
+                session.tell("received", *receipt)
+
+    for name, positions in _METHODS.items():
+        if hasattr(group, name):
+            patch(name, *positions)
+    wait, start_batch, end_batch = work_type.wait, group._start_coalescing, group._end_coalescing
+
+    @wrap(work_type, "wait")
+    def _wait(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = wait(self, *args, **kwargs)
+        if not is_compiling() and (entry := awaited.pop(id(self), None)) is not None:
+            expect(None, entry[1])
+        return result
+
+    @wrap(group, "_start_coalescing")
+    def _start(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = start_batch(self, *args, **kwargs)
+        batches[id(self)] = []
+        return result
+
+    @wrap(group, "_end_coalescing")
+    def _end(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        receipts = batches.pop(id(self), [])
+        work = end_batch(self, *args, **kwargs)
+        expect(work, receipts)
+        return work

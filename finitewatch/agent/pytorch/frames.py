@@ -1,0 +1,68 @@
+"""What the job's own stack frames tell."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from finitewatch.agent.pytorch.nested import tensors_in
+
+_DEPTH = 12
+_OURS = str(Path(__file__).parents[1]) + "/"
+_TORCH = str(Path(torch.__file__).parent) + "/"
+_OPTIMIZER = str(Path(torch.optim.__file__).with_name("optimizer.py"))
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def job_frames(most: int = _DEPTH) -> list[FrameType]:
+    """Innermost first."""
+    frames = []
+    for frame in _stack():
+        if not frame.f_code.co_filename.startswith((_OURS, _TORCH)):
+            frames.append(frame)
+            if len(frames) == most:
+                break
+    return frames
+
+
+def site_of(frames: list[FrameType]) -> int:
+    # Further out, `f_lasti` moves when the interpreter specialises a call of a built-in.
+    lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
+    return hash((*lines, frames[0].f_lasti if frames else 0))
+
+
+def is_in_optimizer_step() -> bool:
+    codes = (frame.f_code for frame in _stack())
+    return any(code.co_name == "wrapper" and code.co_filename == _OPTIMIZER for code in codes)
+
+
+def losses_in(frames: list[FrameType], since: int) -> list[torch.Tensor]:
+    """Scalars computed after autograd's sequence number `since`.
+
+    A loop that skips a bad batch, or raises on it, never hands its loss to PyTorch again.
+    """
+    found = {}
+    for frame in frames:
+        variables = frame.f_locals
+        for value in list(variables.values()):
+            if not issubclass(type(value), torch.Tensor | dict | list | tuple):
+                continue
+            for _, tensor in tensors_in(value, depth=3):
+                node = tensor.grad_fn
+                if node is not None and tensor.numel() == 1 and node._sequence_nr() >= since:
+                    found[node._sequence_nr()] = tensor
+        # Before Python 3.13 this is a copy, which would keep the job's tensors alive.
+        is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+        if is_copy and sys.gettrace() is None:
+            for name in [k for k in variables if k in frame.f_code.co_varnames]:
+                del variables[name]
+    return [found[number] for number in sorted(found)]

@@ -1,0 +1,112 @@
+"""Keeps the watcher's code out of the job's way. A fault of ours turns watching off."""
+
+import logging
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
+
+from finitewatch.agent.pytorch.reporter import Reporter
+from finitewatch.agent.pytorch.windows import Windows
+from finitewatch.agent.steps import blind_spots
+
+_log = logging.getLogger("finitewatch")
+
+_LAST_CALL_SECONDS = 2.0
+_DEVICE_ERRORS = ("device-side assert", "illegal memory access")
+
+
+class Guard:
+    def __init__(self, reporter: Reporter, windows: Windows, let_go: Callable[[], None]) -> None:
+        self._reporter = reporter
+        self._windows = windows
+        self._let_go = let_go
+        self._lock = threading.RLock()  # each device has a thread for its backward pass
+        self.is_busy = self.is_off = False
+
+    def call(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Unseen by the compiler, the profiler and the job's modes. None if now is no time."""
+        if self.is_off:
+            return None
+        compiler = set_eval_frame(None)
+        try:
+            with self._lock:
+                if self.is_busy or self.is_off or self._is_blind():
+                    return None
+                was_recording = self._windows.is_open
+                try:
+                    self.is_busy = True
+                    if was_recording:  # our own operators are not the job's
+                        torch.autograd._enable_record_function(False)
+                    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                        return method(*args)
+                finally:
+                    if was_recording or self._windows.is_open:
+                        torch.autograd._enable_record_function(True)
+                    self.is_busy = False
+        except Exception as error:
+            if _is_the_jobs(error):
+                raise
+            self._turn_off(error)
+            return None
+        finally:
+            set_eval_frame(compiler)
+
+    def hook(self, method: Callable[..., None]) -> Callable[..., None]:
+        def guarded(*args: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self.call(method, *args)
+
+        return guarded
+
+    def call_last(self, method: Callable[[], None]) -> None:
+        """From any thread, or from a signal handler that has interrupted a call half-way."""
+        if self._lock.acquire(timeout=_LAST_CALL_SECONDS):
+            try:
+                self.is_busy = False
+                self.call(method)
+            finally:
+                self.is_off = True
+                self._lock.release()
+
+    def _is_blind(self) -> bool:
+        if torch._C._are_functorch_transforms_active():
+            self._reporter.blind_spot(blind_spots.TRANSFORMED)
+        elif torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing():
+            self._reporter.blind_spot(blind_spots.GRAPHED)
+        elif torch._C._get_tracing_state() is None:
+            return False
+        return True
+
+    def _turn_off(self, error: Exception) -> None:
+        self.is_off = True
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{Path(place.filename).name}:{place.lineno}"
+        note = f"watching is off after an error at {where}: {error!r:.300}"
+        if torch.cuda._initialized and any(mark in str(error) for mark in _DEVICE_ERRORS):
+            note = blind_spots.DEVICE_FAILED
+        steps: tuple[Callable[[], None], ...] = (
+            lambda: self._windows.close(for_good=True),
+            self._let_go,
+            lambda: self._reporter.blind_spot(note, on_every_rank=True),
+        )
+        for step in steps:
+            try:
+                step()
+            except Exception:
+                _log.debug("finitewatch could not clean up", exc_info=True)
+
+
+def _is_the_jobs(error: Exception) -> bool:
+    """Python runs a signal handler wherever it is, and one that raises expects to be heard."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    functions = [getattr(each, "func", each) for each in handlers if callable(each)]
+    codes = {
+        getattr(f, "__code__", None) for each in functions for f in (each, type(each).__call__)
+    }
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -1,0 +1,226 @@
+"""Follows the training loop: begins passes, closes turns, and sends each once it is counted."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from finitewatch.agent.pytorch import frames
+from finitewatch.agent.pytorch.nested import tensors_in
+from finitewatch.agent.pytorch.prober import Prober
+from finitewatch.agent.pytorch.readable import readable
+from finitewatch.agent.pytorch.reporter import Reporter
+from finitewatch.agent.pytorch.weights import Weights
+from finitewatch.agent.pytorch.windows import Windows
+from finitewatch.agent.steps import blind_spots
+from finitewatch.agent.steps.judge import Judge
+from finitewatch.agent.steps.probes import Layer, Pass, Probe, ProbeKind
+from finitewatch.agent.steps.turns import MAX_PASSES, Turn, Turns
+
+_INTERLUDE_SECONDS = 1.0
+_INTERLUDE_PASSES = 256
+_MAX_LOSS_SEARCHES = 64  # in one turn, which may call a recurrent cell thousands of times
+_DRAIN_SECONDS = 2.0
+
+
+class Loop:
+    def __init__(
+        self,
+        *,
+        prober: Prober,
+        weights: Weights,
+        judge: Judge,
+        windows: Windows,
+        reporter: Reporter,
+        optimizers: Callable[[], list[Any]],
+        knows_all_optimizers: bool,
+        on_close: Callable[[], None],
+    ) -> None:
+        self._prober, self._weights, self._judge = prober, weights, judge
+        self._windows, self._reporter = windows, reporter
+        self._optimizers, self._knows_all_optimizers = optimizers, knows_all_optimizers
+        self._on_close = on_close
+        self.turns = Turns()
+        self._closed: deque[Turn] = deque()
+        self._closed_at = self._flushed_at = time.monotonic()
+        self._stepped: set[int] = set()  # optimizers, in this turn
+        self._was_updated = False
+        self.awaits_scaler = self.was_last_updated = False
+        self._frames: list[FrameType] = []  # of the latest pass, while its loss may be in them
+        self._frames_since = self._loss_searches = 0
+
+    @property
+    def current(self) -> Pass:
+        passes = self.turns.passes
+        return passes[-1] if passes else self.turns.add(Pass(None, self._prober.order))
+
+    def take(
+        self, kind: ProbeKind, phase: str, label: str, value: Any, layer: Layer | None = None
+    ) -> None:
+        for _, tensor in tensors_in(value):
+            if (values := readable(tensor)) is not None:
+                self._prober.take(Probe(kind, phase, layer, label), values, self.current)
+
+    def take_loss(self, value: Any) -> None:
+        self.current.has_loss = True
+        self.take(ProbeKind.LOSS, "loss", "loss", value)
+
+    def begin_pass(self, *, in_training_mode: bool = False) -> None:
+        turns, site = self.turns, frames.site_of(frames.job_frames())
+        self._reporter.follow_rank()
+        if turns.recurs(site):
+            is_full = len(turns.passes) >= MAX_PASSES and not self._optimizers()
+            if turns.has_backward and (is_full or self._has_used_gradients(or_weights=True)):
+                self._close(len(turns.passes))
+            else:
+                self._search_for_loss()
+                self._close_skipped_turns()
+                self._close_interlude()
+        self.report()
+        is_training = turns.begins_training(site) or (in_training_mode and bool(self._stepped))
+        if torch.is_grad_enabled() if is_training else not turns.step:
+            prober = self._prober
+            self._windows.at_pass(
+                is_training=is_training, probes=prober.order, devices=prober.devices
+            )
+        last = turns.passes[-1] if turns.passes else None
+        follows = bool(last and (last.graph or last.follows_a_model) and not last.has_backward)
+        new = turns.add(
+            Pass(
+                site, self._prober.order, in_training_mode=in_training_mode, follows_a_model=follows
+            )
+        )
+        for optimizer in self._optimizers():
+            self._weights.add_optimizer(optimizer)
+        if self._weights.has_new:
+            self._weights.check_new(self._prober, new)
+        if not self._frames:
+            self._frames_since = torch.autograd._get_sequence_nr()
+
+    def end_forward(self) -> None:
+        self._windows.after_forward()
+        if self.current.graph and self.current.in_training_mode:
+            self._frames = frames.job_frames()
+
+    def before_loss(self) -> None:
+        turns, self._frames = self.turns, []
+        if turns.has_backward and self._has_used_gradients(or_weights=False):
+            self._close(turns.before_a_new_lap())
+        # With no module in view, as in a compiled step, each backward pass begins a lap.
+        if not any(each.graph for each in turns.passes):
+            self.begin_pass()
+
+    def end_backward(self) -> None:
+        self._weights.forget_checks()
+        self.turns.note_backward()
+        if not self._optimizers():
+            self._windows.close()
+        self._close_skipped_turns()
+
+    def note_step(self, optimizer: Any, *, has_updated: bool) -> None:
+        self._was_updated |= has_updated
+        self._stepped.add(id(optimizer))
+        self._windows.close()
+
+    def close_if_all_have_stepped(self) -> None:
+        waiting = any(id(optimizer) not in self._stepped for optimizer in self._optimizers())
+        if self._stepped and not (waiting or self.awaits_scaler):
+            if self.turns.is_training:
+                self._close(len(self.turns.passes))
+            else:
+                self._stepped.clear()
+
+    def set_step(self, step: int) -> None:
+        turns = self.turns
+        is_next = turns.step_source == "job" and turns.is_training and step != turns.step
+        if is_next or (turns.has_backward and self._has_used_gradients(or_weights=True)):
+            self._search_for_loss()
+            self._close(len(turns.passes))
+        turns.step, turns.step_source = step, "job"
+
+    def report(self) -> None:
+        self._prober.poll()
+        while self._closed and not any(each.unfolded for each in self._closed[0].passes):
+            self._reporter.client.send_tensor_records(self._judge.records(self._closed.popleft()))
+            if blind_spots.has_compiled():
+                self._reporter.blind_spot(blind_spots.COMPILED)
+
+    def drain(self) -> None:
+        self._windows.close(for_good=True)
+        self._search_for_loss()
+        self._close_skipped_turns(is_final=True)
+        self._close(len(self.turns.passes), is_last=True)
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while self._closed and time.monotonic() < deadline:
+            time.sleep(0.001)
+            self.report()
+
+    def let_go(self) -> None:
+        """Sends what has been counted, and touches no device: that may be what failed."""
+        turns, self._frames = self.turns, []
+        if passes := turns.take(len(turns.passes)):
+            self._closed.append(Turn(passes, turns.step, turns.step_source, is_last=True))
+        while self._closed:
+            self._reporter.client.send_tensor_records(self._judge.records(self._closed.popleft()))
+
+    def _has_used_gradients(self, *, or_weights: bool) -> bool:
+        if self._stepped or (self._knows_all_optimizers and or_weights and not self._optimizers()):
+            return True
+        was_used = self._weights.were_gradients_used(or_weights_changed=or_weights)
+        return was_used and not frames.is_in_optimizer_step()  # L-BFGS makes many laps in one
+
+    def _search_for_loss(self) -> None:
+        held, self._frames = self._frames, []
+        if held and self._loss_searches < _MAX_LOSS_SEARCHES:
+            self._loss_searches += 1
+            if losses := frames.losses_in(held, self._frames_since):
+                self.current.has_loss = True
+                self.take(ProbeKind.STRAY_LOSS, "loss", "loss", losses)
+            self._weights.check_buffers(self._prober, self.current)
+
+    def _close_skipped_turns(self, *, is_final: bool = False) -> None:
+        while count := self.turns.skipped_turn(is_final=is_final):
+            self._close(count)
+
+    def _close_interlude(self) -> None:
+        turns, now = self.turns, time.monotonic()
+        if (
+            now - self._flushed_at >= _INTERLUDE_SECONDS
+            or not len(turns.passes) % _INTERLUDE_PASSES
+        ):
+            self._flushed_at = now
+            if count := turns.interlude():
+                passes = turns.take(count)
+                self._closed.append(Turn(passes, turns.step, turns.step_source, is_interlude=True))
+            self._prober.seal()
+
+    def _close(self, count: int, *, is_last: bool = False) -> None:
+        if not count:
+            return
+        turns, was_updated = self.turns, False
+        is_whole = count == len(turns.passes)
+        if is_whole:
+            self._weights.check_rest(self._prober, self.current)
+            self._windows.at_turn()
+            self._on_close()
+            self._frames = []
+        if is_whole or any(each.has_backward for each in turns.passes[:count]):
+            was_updated, self._was_updated, self.awaits_scaler = self._was_updated, False, False
+            self._stepped.clear()
+            self.was_last_updated = was_updated
+        now, self._loss_searches = time.monotonic(), 0
+        seconds, self._closed_at = now - self._closed_at, now
+        self._closed.append(
+            Turn(
+                *(turns.take(count), turns.step, turns.step_source, was_updated),
+                is_last=is_last,
+                seconds=seconds,
+                profiled_seconds=self._windows.take_seconds(),
+            )
+        )
+        turns.step += 1
+        self._prober.seal()
+        self.report()

@@ -1,0 +1,129 @@
+"""What each module is called: its name in `named_modules()` of the outermost one that holds it.
+
+No module or parameter is kept alive from here.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from finitewatch.agent.steps.probes import Layer
+
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_BOUNDED = (
+    *(nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity, nn.Flatten),
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
+)
+_DIVIDING = ("distance", "loss", "transformer")
+
+
+class _ByIdentity:
+    """Modules may be dataclasses, which cannot be hashed."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[object, Any]] = {}
+
+    def get(self, module: nn.Module) -> Any:
+        entry = self._entries.get(id(module))
+        return entry and entry[1]
+
+    def set(self, module: nn.Module, value: Any) -> None:
+        key, entries = id(module), self._entries
+        entries[key] = weakref.ref(module, lambda _: entries.pop(key, None)), value
+
+
+class Parents:
+    """A job may call `model.encoder(x)` or `model.forward(x)`, and never `model(x)`."""
+
+    def __init__(self) -> None:
+        self._parents = _ByIdentity()
+
+    def note(self, parent: nn.Module, child: nn.Module) -> None:
+        # The first holder stays: `layers[:2]` makes a new one at each call.
+        if self._parent(child) is None:
+            self._parents.set(child, weakref.ref(parent))
+
+    def outermost(self, module: nn.Module) -> nn.Module:
+        seen = {id(module)}
+        while (parent := self._parent(module)) is not None and id(parent) not in seen:
+            seen.add(id(module := parent))
+        return module
+
+    def _parent(self, child: nn.Module) -> nn.Module | None:
+        reference = self._parents.get(child)
+        parent = reference and reference()
+        holds = parent is not None and any(each is child for each in parent._modules.values())
+        return parent if holds else None
+
+
+class Names:
+    def __init__(self, parents: Parents, on_new: Callable[[nn.Module, Layer], None]) -> None:
+        self._parents = parents
+        self._on_new = on_new
+        self._layers = _ByIdentity()
+
+    def of(self, module: nn.Module, caller: Layer | None) -> Layer:
+        if (layer := self._layers.get(module)) is not None:
+            return layer  # type: ignore[no-any-return]
+        outermost = self._parents.outermost(module)
+        if caller is not None and outermost is module and not _has_parameters(module):
+            # Made on the fly, as in `nn.Softmax(-1)(x)`: a part of its caller's code.
+            return Layer(caller.name, caller.type, caller.model, takes_masks=_takes_masks(module))
+        self.add_model(outermost)
+        return self._layers.get(module) or Layer(None, type(module).__name__, "")
+
+    def add_model(self, outermost: nn.Module) -> None:
+        model, is_model = type(_unwrapped(outermost)).__name__, _has_parameters(outermost)
+        for name, module in _walk(outermost, "", set()):
+            if self._layers.get(module) is None:
+                kind = type(_unwrapped(module))
+                is_loss = isinstance(module, nn.modules.loss._Loss)
+                layer = Layer(
+                    name if is_model else None,
+                    kind.__name__,
+                    model,
+                    is_safe=type(module) is kind and _is_safe(kind),
+                    takes_masks=is_loss or _takes_masks(module),
+                    is_bounded=type(module) in _BOUNDED and not module._forward_hooks,
+                    may_write_input=not _is_safe(kind) or bool(vars(module).get("inplace")),
+                    model_id=id(outermost),
+                    is_model=is_model,
+                )
+                self._layers.set(module, layer)
+                self._on_new(module, layer)
+
+
+def _walk(module: nn.Module, name: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    seen.add(id(module))
+    yield name, module
+    for key, child in module._modules.items():
+        if child is not None and id(child) not in seen:
+            path = name if _is_wrapping(module, key) else f"{name}.{key}".removeprefix(".")
+            yield from _walk(child, path, seen)
+
+
+def _is_wrapping(module: nn.Module, key: str) -> bool:
+    return key in _WRAPPED or (key == "module" and isinstance(module, _PARALLEL))
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    inner = (child for key, child in module._modules.items() if _is_wrapping(module, key))
+    return module if (child := next(inner, None)) is None else _unwrapped(child)
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return any(each._parameters for _, each in _walk(module, "", set()))
+
+
+def _is_safe(kind: type) -> bool:
+    home, _, family = kind.__module__.rpartition(".")
+    is_builtin = home == "torch.nn.modules" and family not in _DIVIDING
+    return is_builtin and kind is not torch.nn.MultiheadAttention and "LPPool" not in kind.__name__
+
+
+def _takes_masks(module: nn.Module) -> bool:
+    return "softmax" in type(module).__name__.lower()

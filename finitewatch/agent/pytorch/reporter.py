@@ -1,0 +1,72 @@
+"""The watched process's link to the daemon."""
+
+import logging
+import os
+import socket
+
+import torch
+
+from finitewatch.agent.client.client import OwnClient
+from finitewatch.agent.client.identity import launcher_fields
+from finitewatch.agent.options import Options
+from finitewatch.wire.tensor_records import Record
+
+_log = logging.getLogger("finitewatch")
+
+_BUFFER_BYTES = 16 << 20
+
+
+class Reporter:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._blind_spots: set[str] = set()
+        self._position = _position()
+        self.client = self._connect()
+
+    @property
+    def is_distributed(self) -> bool:
+        return self._position is not None and self._position[1] > 1
+
+    def configure(self, options: Options) -> None:
+        before, self._options = self._options, options
+        if (before.endpoint, before.job_id) != (options.endpoint, options.job_id):
+            self._reconnect()
+
+    def follow_rank(self) -> None:
+        """`mp.spawn` sets no RANK, and a job may run its model before it joins a group."""
+        joined = self._position is None and _position()
+        # The same goes for its GPU, which the client names once, at its start.
+        if joined or torch.cuda.is_initialized() != self._knows_gpu:
+            self._position = joined or self._position
+            self._reconnect()
+
+    def blind_spot(self, note: str, *, on_every_rank: bool = False) -> None:
+        if note not in self._blind_spots:
+            self._blind_spots.add(note)
+            self.client.send_tensor_records([{"record": Record.BLIND_SPOT, "note": note}])
+            if on_every_rank or self._position is None or self._position[0] == 0:
+                _log.warning("finitewatch: %s", note)
+
+    def _reconnect(self) -> None:
+        before, self.client = self.client, self._connect()
+        before.abandon()
+
+    def _connect(self) -> OwnClient:
+        self._knows_gpu = torch.cuda.is_initialized()
+        # Every task of a launcher has its rank in the environment, and one process alone is rank 0.
+        stated = launcher_fields(os.environ, socket.gethostname(), os.getpid())["rank"]
+        rank, world_size = self._position or (stated or 0, None)
+        return OwnClient(
+            self._options.endpoint,
+            job_id=self._options.job_id,
+            rank=rank,
+            world_size=world_size,
+            buffer_bytes=_BUFFER_BYTES,
+        )
+
+
+def _position() -> tuple[int, int] | None:
+    group = torch.distributed
+    if group.is_available() and group.is_initialized():
+        return group.get_rank(), group.get_world_size()
+    return None

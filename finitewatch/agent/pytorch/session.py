@@ -1,0 +1,100 @@
+"""Makes a process's watcher when it first trains, so that launchers and data loaders get none."""
+
+import contextlib
+import logging
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
+
+from finitewatch.agent.options import Options
+from finitewatch.agent.pytorch.names import Parents
+
+if TYPE_CHECKING:
+    from finitewatch.agent.pytorch.watcher import Watcher
+
+_log = logging.getLogger("finitewatch")
+
+_START_SECONDS = 10.0
+
+
+class Session:
+    def __init__(self, options: Options, *, is_from_the_start: bool) -> None:
+        self.options = options
+        self.parents = Parents()
+        self.watcher: Watcher | None = None
+        self._is_from_the_start = is_from_the_start
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._starting = threading.RLock()
+        self._may_start = True
+        self._job_profiles = False
+
+    def enter(self, module: Any, args: Any, kwargs: Any) -> Any:
+        watcher = self.watcher
+        if watcher is None:
+            if not (module._parameters or module._modules):
+                return None
+            if next(module.parameters(), None) is None or (watcher := self._start()) is None:
+                return None
+        watcher.switch_modes()
+        return watcher.guard.call(watcher.enter, module, args, kwargs)
+
+    def tell(self, event: str, *args: Any, start: bool = False) -> Any:
+        compiler = set_eval_frame(None)
+        try:
+            watcher = self.watcher or (self._start() if start else None)
+            if watcher is None:
+                return None
+            result = watcher.guard.call(getattr(watcher, event), *args)
+            if event != "leave":
+                watcher.switch_modes()
+            return result
+        finally:
+            set_eval_frame(compiler)
+
+    def add_optimizer(self, optimizer: Any) -> None:
+        self._optimizers[id(optimizer)] = optimizer
+
+    def stand_aside(self) -> None:
+        self._job_profiles = True
+        if self.watcher is not None:
+            with contextlib.suppress(Exception):
+                self.watcher.windows.stand_aside()
+
+    def before_fork(self) -> None:
+        """A child would go on recording operators, and never stop."""
+        if self.watcher is not None and self.watcher.windows.is_open:
+            self.watcher.guard.call(self.watcher.windows.close)
+
+    def after_fork(self) -> None:
+        self._starting = threading.RLock()
+        if self.watcher is not None:
+            self.watcher.guard.is_off = True
+            self.watcher.switch_modes()
+            self.watcher.exits.after_fork()
+            self.watcher, self._may_start = None, True
+
+    def _start(self) -> "Watcher | None":
+        # Another thread that trains waits here, or it would run unseen and unreported meanwhile.
+        if not self._starting.acquire(timeout=_START_SECONDS):
+            return None
+        try:
+            may_start, self._may_start = self._may_start, False
+            if may_start and torch.utils.data.get_worker_info() is None:
+                from finitewatch.agent.pytorch.watcher import Watcher
+
+                self.watcher = Watcher(
+                    self.options,
+                    self.parents,
+                    lambda: list(self._optimizers.values()),
+                    knows_all_optimizers=self._is_from_the_start,
+                )
+                if self._job_profiles:
+                    self.watcher.windows.stand_aside()
+        except Exception as error:
+            _log.warning("finitewatch cannot watch this process: %r", error)
+        finally:
+            self._starting.release()
+        return self.watcher

@@ -1,0 +1,166 @@
+"""`--deep`: counts the result of every operator, and remembers which one began each invalid tensor.
+
+Blame follows the data: an operator whose input was already invalid hands on that input's cause.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from finitewatch.agent.census.counts import Counts
+from finitewatch.agent.census.of_torch import count_tensor
+from finitewatch.agent.census.torch_layouts import dtype_name
+from finitewatch.agent.pytorch.frames import is_in_optimizer_step, job_frames
+from finitewatch.agent.pytorch.nested import tensors_in
+from finitewatch.agent.pytorch.readable import readable
+from finitewatch.agent.steps.probes import Cause, Layer, Probe
+
+_MAX_REMEMBERED = 1_000_000
+_UNWRITTEN = ("empty", "new_empty", "resize_", "set_")
+
+_Place = tuple[str | None, int | None, Layer | None]  # file, line and module
+
+
+class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        guarded: Callable[..., Any],
+        position: Callable[[], tuple[str, Layer | None]],
+        is_declared: Callable[[str, Layer | None], bool],
+    ) -> None:
+        super().__init__()
+        self._guarded = guarded
+        self._position = position
+        self._is_declared = is_declared
+        self._causes: dict[int, Cause] = {}  # by storage
+        self._places: dict[int, _Place] = {}  # by autograd's sequence number
+        self._masks: set[tuple[str, str | None, int | None]] = set()
+        self._order = 0
+        self.is_on = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or torch.compile would compile nothing, and raise under `fullgraph=True`."""
+        return True
+
+    def switch(self, wanted: bool) -> None:
+        """Modes form a stack, so this waits for a moment when the job has none of its own."""
+        depth = torch._C._len_torch_dispatch_stack()
+        if wanted == self.is_on or torch.is_inference_mode_enabled() or depth != self.is_on:
+            return
+        self.is_on = wanted
+        if wanted:
+            self.__enter__()
+        else:
+            self.__exit__(None, None, None)
+            self.forget()
+
+    def forget(self) -> None:
+        self._causes.clear()
+        self._places.clear()
+
+    def learn(self, healthy: Sequence[Probe]) -> None:
+        causes = [probe.cause for probe in healthy if probe.cause]
+        self._masks.update((c.op, c.file, c.line) for c in causes if c.counts.is_at_most_neginf)
+
+    def cause_of(self, tensor: torch.Tensor) -> Cause | None:
+        return self._causes.get(_storage(tensor)) if self._causes else None
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten":
+            return func(*args, **kwargs)
+        inherited = self._guarded(self._before, func, args, kwargs)
+        result = func(*args, **kwargs)
+        if inherited is not None:
+            self._guarded(self._after, func, args, kwargs, result, inherited)
+        return result
+
+    def _before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Cause] | None:
+        if len(self._places) + len(self._causes) > _MAX_REMEMBERED:
+            self.forget()
+        # The node of this operator, if it has one, was made on the way here.
+        number = torch.autograd._get_sequence_nr() - 1
+        if number not in self._places:
+            self._places[number] = self._place()
+        if func.is_view and func.overloadpacket.__name__ != "lift_fresh":
+            return None
+        inputs = _readable_in((args, kwargs)) if self._causes else ()
+        causes = [(self.cause_of(tensor), tensor) for tensor in inputs]
+        return [cause for cause, tensor in causes if cause and count_tensor(tensor).invalid]
+
+    def _after(
+        self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, inherited: list[Cause]
+    ) -> None:
+        name = func.overloadpacket.__name__
+        written = {id(each): each for each in _readable_in((result, _mutated(func, args, kwargs)))}
+        for tensor in written.values():
+            counts = Counts() if name.startswith(_UNWRITTEN) else count_tensor(tensor)
+            key = _storage(tensor)
+            if counts.invalid:
+                earlier = [cause for cause in inherited if not cause.is_mask]
+                if counts.is_at_most_neginf:
+                    earlier = earlier or inherited
+                is_given = name == "lift_fresh" or _has_neginf((*args, *kwargs.values()))
+                self._causes[key] = (
+                    min(earlier, key=lambda cause: (cause.is_declared, cause.order))
+                    if earlier
+                    else self._cause(func, tensor, counts, is_given)
+                )
+            elif key in self._causes and (not func._schema.is_mutable or _is_whole(tensor)):
+                del self._causes[key]
+
+    def _cause(self, func: Any, tensor: torch.Tensor, counts: Counts, is_given: bool) -> Cause:
+        self._order += 1
+        node = torch._C._current_autograd_node()
+        if node is not None and not torch.is_grad_enabled():
+            op, phase = node.name().rpartition("::")[2], "backward"
+            file, line, layer = self._places.get(node._sequence_nr(), (None, None, None))
+        else:
+            op = str(func.overloadpacket)
+            phase = "optimizer" if is_in_optimizer_step() else self._position()[0]
+            file, line, layer = self._place()
+        is_mask = counts.is_at_most_neginf and (is_given or (op, file, line) in self._masks)
+        found = counts, dtype_name(tensor), tensor.numel()
+        is_declared = self._is_declared(phase, layer)
+        return Cause(op, file, line, layer, phase, *found, self._order, is_mask, is_declared)
+
+    def _place(self) -> _Place:
+        layer = self._position()[1]
+        frames = job_frames(1)
+        return (
+            (frames[0].f_code.co_filename, frames[0].f_lineno, layer)
+            if frames
+            else (None, None, layer)
+        )
+
+
+def _readable_in(values: Any) -> Iterator[torch.Tensor]:
+    return (each for _, tensor in tensors_in(values) if (each := readable(tensor)) is not None)
+
+
+def _mutated(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(func._schema.arguments if func._schema.is_mutable else ())
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    return not torch._C._has_storage(tensor) or tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _has_neginf(values: Sequence[Any]) -> bool:
+    return any(type(value) is float and value == -math.inf for value in values)

@@ -1,0 +1,222 @@
+"""Probes parameters and buffers. Only a turn from finite to not is damage."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+import torch
+
+from finitewatch.agent.census.torch_layouts import version_of
+from finitewatch.agent.pytorch.prober import Prober
+from finitewatch.agent.pytorch.readable import readable
+from finitewatch.agent.steps.probes import Layer, Pass, Probe, ProbeKind
+from finitewatch.wire.tensor_records import MAX_TEXT_CHARS
+
+_MAX_NAMED = 64
+
+
+class _State(Enum):
+    NEW = auto()
+    FINITE = auto()
+    DAMAGED = auto()
+    EXEMPT = auto()  # not finite when first seen, as a mask or an unwritten cache
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """A place for a tensor. `Module.to` swaps tensors, and refuses one with a weak reference."""
+
+    layer: Layer | None
+    name: str
+    is_buffer: bool
+    owner: Callable[[], object]
+    state: _State = _State.NEW
+    stamp: tuple[int, int] | None = None
+    hooked: int = 0  # the id of the parameter that has our hook
+
+
+@dataclass(slots=True)
+class _Owner:
+    reference: Callable[[], Any]
+    layer: Layer | None  # None for an optimizer
+    slots: dict[object, Slot] = field(default_factory=dict)
+
+
+class Weights:
+    def __init__(
+        self, on_local_gradient: Callable[[Slot, Any], None], is_declared: Callable[[Probe], bool]
+    ) -> None:
+        self._is_declared = is_declared
+        self._on_local_gradient = on_local_gradient
+        self._modules: list[_Owner] = []
+        self._optimizers: list[_Owner] = []
+        self._damaged: set[Slot] = set()
+        self._checked: set[Slot] = set()  # since their last update
+        self._witness: tuple[_Owner, object, int, int, int] | None = None
+        # Another thread trains too. Reading `.grad` while it clears them crashes PyTorch.
+        self.is_shared = False
+        self._called: set[int] = set()  # models, in this turn
+        self._has_new_model = self.has_new = False
+
+    def add_module(self, module: torch.nn.Module, layer: Layer) -> None:
+        self._modules.append(_Owner(weakref.ref(module), layer))
+        self._has_new_model |= layer.is_model
+        self.has_new = True
+
+    def note_call(self, layer: Layer) -> None:
+        self._called.add(layer.model_id)
+
+    def add_optimizer(self, optimizer: Any) -> None:
+        """For the tensors that it trains and no module holds."""
+        if not any(owner.reference() is optimizer for owner in self._optimizers):
+            self._optimizers.append(_Owner(weakref.ref(optimizer), None))
+            self.has_new = True
+
+    def check_new(self, prober: Prober, into: Pass) -> None:
+        self.has_new = False
+        self._check(prober, into, lambda slot, _: slot.stamp is None)
+
+    def check_updated(self, optimizer: Any, prober: Prober, into: Pass) -> None:
+        ids = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        self._checked |= self._check(
+            prober, into, lambda slot, tensor: id(tensor) in ids and _may_have_changed(slot, tensor)
+        )
+
+    def check_rest(self, prober: Prober, into: Pass) -> None:
+        checked, called, self._checked, self._called = self._checked, self._called, set(), set()
+        if self._has_new_model and into.has_backward:  # a sweep has gone on to its next model
+            for slot in [s for s in self._damaged if s.layer and s.layer.model_id not in called]:
+                slot.state = _State.EXEMPT
+                self._damaged.remove(slot)
+            self._note_damage(into)
+        self._has_new_model = False
+        is_suspect = ProbeKind.LOSS in into.kinds  # a write to `.data` leaves no other trace
+
+        def is_wanted(slot: Slot, tensor: torch.Tensor) -> bool:
+            is_near = is_suspect and slot.layer is not None and slot.layer.model_id in called
+            return (is_near and not tensor.requires_grad) or (
+                slot not in checked and _may_have_changed(slot, tensor)
+            )
+
+        self._check(prober, into, is_wanted)
+
+    def forget_checks(self) -> None:
+        self._checked.clear()
+
+    def check_buffers(self, prober: Prober, into: Pass) -> None:
+        self._check(prober, into, lambda slot, _: slot.is_buffer)
+
+    def hook_parameters(self) -> None:
+        """Hooks see this rank's own gradients. `.grad` holds the all-reduced ones."""
+        for _, _, slot, tensor in self._tensors():
+            if tensor.requires_grad and tensor.is_leaf and slot.hooked != id(tensor):
+                slot.hooked = id(tensor)
+                if not isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+                    hook = partial(self._on_local_gradient, slot)
+                    tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
+
+    def gradients(self) -> list[tuple[Slot, torch.Tensor]]:
+        """In the order in which a backward pass reaches them, as far as can be told."""
+        pairs = []
+        self._witness = None
+        for owner, key, slot, tensor in () if self.is_shared else self._tensors():
+            gradient = tensor.grad if tensor.is_leaf else None
+            if gradient is not None and (values := readable(gradient)) is not None:
+                self._witness = owner, key, tensor._version, id(gradient), gradient._version
+                pairs.append((slot, values))
+        return pairs[::-1]
+
+    def were_gradients_used(self, *, or_weights_changed: bool) -> bool:
+        """Since the last backward pass. Between micro-batches nothing touches them."""
+        if self._witness is None or self.is_shared:
+            return False
+        owner, key, version, gradient_id, gradient_version = self._witness
+        tensor = next((each for name, _, each in _tensors_of(owner) if name == key), None)
+        if tensor is not None and not tensor.is_leaf:  # `functional_call` has swapped it
+            return False
+        if tensor is None or tensor.grad is None:
+            return True
+        if id(tensor.grad) == gradient_id and tensor.grad._version != gradient_version:
+            return True
+        return or_weights_changed and tensor._version != version
+
+    def judge(self, probe: Probe, into: Pass) -> bool:
+        """Whether this probe has found new damage."""
+        slot, counts = probe.subject, probe.counts
+        before = slot.state
+        if not counts.invalid:
+            is_reused = slot.is_buffer and before is _State.EXEMPT
+            slot.state = _State.EXEMPT if is_reused else _State.FINITE
+            self._damaged.discard(slot)
+        elif self._is_declared(probe):
+            slot.state = _State.EXEMPT
+            self._damaged.discard(slot)
+        elif before is _State.NEW or (slot.is_buffer and counts.is_at_most_neginf):
+            slot.state = before if before is _State.DAMAGED else _State.EXEMPT
+        elif before is _State.FINITE:
+            slot.state = _State.DAMAGED
+            self._damaged.add(slot)
+        self._note_damage(into)
+        return before is _State.FINITE and slot.state is _State.DAMAGED
+
+    def _note_damage(self, into: Pass) -> None:
+        into.damaged, into.damaged_buffers = len(self._damaged), None
+        if 0 < into.damaged <= _MAX_NAMED and all(slot.is_buffer for slot in self._damaged):
+            names = "\n".join(sorted(slot.name for slot in self._damaged))
+            into.damaged_buffers = names if len(names) <= MAX_TEXT_CHARS else None
+
+    def _check(
+        self, prober: Prober, into: Pass, is_wanted: Callable[[Slot, torch.Tensor], bool]
+    ) -> set[Slot]:
+        self._damaged = {slot for slot in self._damaged if slot.owner() is not None}
+        pairs = []
+        for _, _, slot, tensor in self._tensors():
+            if is_wanted(slot, tensor) and (values := readable(tensor)) is not None:
+                slot.stamp = _stamp(tensor)
+                phase = "forward" if slot.is_buffer else "optimizer"
+                pairs.append((Probe(ProbeKind.WEIGHT, phase, slot.layer, slot.name, slot), values))
+        prober.take_many(pairs, into)
+        return {probe.subject for probe, _ in pairs}
+
+    def _tensors(self) -> Iterator[tuple[_Owner, object, Slot, torch.Tensor]]:
+        seen: set[int] = set()
+        for owners in (self._modules, self._optimizers):
+            owners[:] = [owner for owner in owners if owner.reference() is not None]
+            for owner in owners:
+                for key, is_buffer, tensor in _tensors_of(owner):
+                    if id(tensor) not in seen:
+                        seen.add(id(tensor))
+                        if (slot := owner.slots.get(key)) is None:
+                            name = _name(owner, key)
+                            slot = Slot(owner.layer, name, is_buffer, owner.reference)
+                            owner.slots[key] = slot
+                        yield owner, key, slot, tensor
+
+
+def _tensors_of(owner: _Owner) -> list[tuple[object, bool, torch.Tensor]]:
+    holder = owner.reference()
+    if holder is None:
+        return []
+    if owner.layer is None:
+        groups = getattr(holder, "param_groups", ())
+        return [(i, False, p) for i, p in enumerate(p for each in groups for p in each["params"])]
+    found = [(key, False, each) for key, each in holder._parameters.items() if each is not None]
+    return found + [(key, True, each) for key, each in holder._buffers.items() if each is not None]
+
+
+def _name(owner: _Owner, key: object) -> str:
+    if owner.layer is None:
+        return f"parameter {key} of {type(owner.reference()).__name__}"
+    return f"{owner.layer.name or ''}.{key}".removeprefix(".")
+
+
+def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    return id(tensor), version_of(tensor)
+
+
+def _may_have_changed(slot: Slot, tensor: torch.Tensor) -> bool:
+    """Frozen weights are most of a fine-tuned model. Batch norm's buffers keep their version."""
+    return slot.is_buffer or tensor.requires_grad or slot.stamp != _stamp(tensor)

@@ -1,0 +1,74 @@
+"""Which of a turn's invalid tensors began its fault, and which module is to blame for it."""
+
+import math
+from collections.abc import Sequence
+
+from finitewatch.agent.census.formats import FORMATS
+from finitewatch.agent.steps.probes import Call, Layer, Probe, ProbeKind, Tap
+
+_MAX_REMEMBERED = 10_000
+_FORWARD = (ProbeKind.ACTIVATION, ProbeKind.SENT, ProbeKind.CONTRIBUTED, ProbeKind.RECEIVED)
+
+_Key = tuple[ProbeKind, str | None, str]
+
+
+class Expectations:
+    """Where healthy turns hold invalid values."""
+
+    def __init__(self) -> None:
+        self._masks: set[_Key] = set()  # for good, since only some batches have padding
+        self._others: set[_Key] = set()  # of the latest healthy turn
+
+    def learn(self, found: Sequence[Probe]) -> None:
+        self._others = {_key(probe) for probe in found if not probe.counts.is_at_most_neginf}
+        if len(self._masks) < _MAX_REMEMBERED:
+            self._masks.update(_key(probe) for probe in found if probe.counts.is_at_most_neginf)
+
+    def unexpected(self, found: Sequence[Probe], *, is_loss_finite: bool) -> list[Probe]:
+        return [probe for probe in found if not self._is_expected(probe, is_loss_finite)]
+
+    def _is_expected(self, probe: Probe, is_loss_finite: bool) -> bool:
+        if probe.kind not in _FORWARD:
+            return probe.kind is ProbeKind.GRADIENT and _key(probe) in self._others
+        if _key(probe) in self._others:
+            return True
+        return probe.counts.is_at_most_neginf and (
+            is_loss_finite or _key(probe) in self._masks or _looks_like_a_mask(probe)
+        )
+
+
+def layer_to_blame(probe: Probe) -> Layer | None:
+    """A gradient is made by the code that used its tensor, not by the module that made that."""
+    if probe.kind is not ProbeKind.GRADIENT or probe.subject is None:
+        return probe.layer
+    tap: Tap = probe.subject
+    ran = [call for call in tap.consumers if any(each.is_reached for each in call.output_taps)]
+    suspects = [call for call in ran if not call.layer.is_safe or _may_have_overflowed(call)]
+    return max(reversed(suspects), key=lambda call: call.depth).layer if suspects else tap.scope
+
+
+def _may_have_overflowed(call: Call) -> bool:
+    readings = [tap.reading for tap in call.output_taps if tap.reading]
+    return any(
+        each.counts.abs_max > math.sqrt(FORMATS[each.dtype].max)
+        for each in readings
+        if each.counts and each.dtype in FORMATS
+    )
+
+
+def _key(probe: Probe) -> _Key:
+    layer = layer_to_blame(probe)
+    return probe.kind, layer.name if layer else None, probe.label
+
+
+def _looks_like_a_mask(probe: Probe) -> bool:
+    """For a fault in the first turn that has one. An overflow to -Inf has none of these marks."""
+    if probe.counts.abs_max == 0 and probe.counts.neginf < probe.elements:
+        return True
+    return any(
+        (call.layer.takes_masks and probe.counts.neginf > 1)
+        or (
+            call.outputs and all(each.elements and not each.counts.invalid for each in call.outputs)
+        )
+        for call in probe.subject or ()
+    )

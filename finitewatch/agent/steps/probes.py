@@ -1,0 +1,144 @@
+"""One look at one tensor, and where the looks of a pass are gathered.
+
+A GPU answers later, so a probe is folded into its pass when its counts arrive. Only probes that
+found something are kept after that.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from finitewatch.agent.census.counts import Counts, Reading
+
+_NEAR_OVERFLOW = 1e30
+_UNREAD = Reading("", Counts())
+
+
+class ProbeKind(Enum):
+    ACTIVATION = auto()
+    LOSS = auto()
+    STRAY_LOSS = auto()  # a scalar of the job's, which counts if no backward pass follows
+    GRADIENT = auto()  # of an activation
+    WEIGHT_GRADIENT = auto()
+    REDUCED_GRADIENT = auto()
+    SENT = auto()  # to one rank
+    CONTRIBUTED = auto()  # to a collective
+    RECEIVED = auto()
+    WEIGHT = auto()
+    SCALE = auto()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layer:
+    name: str | None  # None for a loss, and for what belongs to no model
+    type: str
+    model: str
+    is_safe: bool = False  # its backward pass makes no NaN or Inf, short of an overflow
+    takes_masks: bool = False
+    is_bounded: bool = False  # its output is finite if its input is, and no larger or small
+    may_write_input: bool = True
+    model_id: int = 0
+    is_model: bool = True  # it, or a module that holds it, has parameters
+
+
+@dataclass(slots=True)
+class Cause:
+    op: str
+    file: str | None
+    line: int | None
+    layer: Layer | None
+    phase: str
+    counts: Counts
+    dtype: str
+    elements: int
+    order: int
+    is_mask: bool
+    is_declared: bool  # an input is known to be only once a module is given it
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One call of a module."""
+
+    layer: Layer
+    depth: int
+    scope: Layer | None  # the innermost module, from this one out, that has code of its own
+    phase: str
+    first_order: int
+    only_input: "Probe | None" = None  # of a bounded module
+    has_input_gradient: bool = False
+    outputs: list["Probe"] = field(default_factory=list)
+    output_taps: list["Tap"] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Tap:
+    """An activation whose gradient is probed."""
+
+    of_pass: "Pass"
+    scope: Layer | None
+    consumers: list[Call] = field(default_factory=list)
+    is_reached: bool = False
+    reading: Reading | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Probe:
+    kind: ProbeKind
+    phase: str
+    layer: Layer | None
+    label: str
+    subject: Any = None  # the calls that took an activation, a gradient's tap, a weight's slot
+    reading: Reading = _UNREAD
+    elements: int = 0
+    order: int = -1  # set when it is taken, unless it stands for an earlier moment
+    cause: Cause | None = None
+
+    @property
+    def counts(self) -> Counts:
+        return self.reading.counts or Counts()
+
+
+class Tightest(NamedTuple):
+    """Not the probe itself, which leads back to its pass. Some jobs turn the collector off."""
+
+    headroom: float
+    abs_max: float
+    dtype: str
+    module: str | None
+    tensor: str
+
+
+@dataclass(slots=True, eq=False)
+class Pass:
+    """One call of an outermost module, with all that follows it up to the next."""
+
+    site: int | None  # where in the job's code it was called from
+    first_order: int
+    found: list[Probe] = field(default_factory=list)
+    declared: list[Probe] = field(default_factory=list)  # apart, so that they crowd out no fault
+    totals: dict[str, Counts] = field(default_factory=dict)  # by phase
+    kinds: set[ProbeKind] = field(default_factory=set)  # of all that were found, kept or not
+    declared_kinds: set[ProbeKind] = field(default_factory=set)
+    elements: int = 0
+    tightest: Tightest | None = None
+    damaged: int | None = None  # weights and buffers, if they were looked at
+    damaged_buffers: str | None = None  # their names, a line each, if that is all the damage
+    loss_scale: float | None = None
+    unfolded: int = 0
+    in_training_mode: bool = False
+    follows_a_model: bool = False  # so its inputs may be that one's outputs
+    graph: list[Callable[[], object]] = field(default_factory=list)  # weak references into it
+    is_reached: bool = False  # by a backward pass
+    has_loss: bool = False
+    has_backward: bool = False
+
+    @property
+    def is_near_overflow(self) -> bool:
+        """In float16, or with values of a hundred million. Only the CPU answers in time to tell."""
+        return self.tightest is not None and self.tightest[0] < _NEAR_OVERFLOW
+
+    @property
+    def is_abandoned(self) -> bool:
+        return not self.is_reached and all(reference() is None for reference in self.graph)

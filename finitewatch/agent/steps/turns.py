@@ -1,0 +1,105 @@
+"""Finds the turns of a training loop that does not announce them. It only sorts passes.
+
+A turn ends when every optimizer has stepped. Failing that, it ends when the same line of the job
+calls a model again after the gradients were used or cleared. A lap that no backward pass reaches
+is a skipped turn, if as many of them have gone by as a turn has micro-batches.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from finitewatch.agent.steps.probes import Pass
+
+MAX_PASSES = 4096
+_KEPT_BY_AN_INTERLUDE = 8  # a frozen teacher's passes belong to the turn that follows
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    passes: list[Pass]
+    step: int
+    step_source: str
+    was_updated: bool = False  # by an optimizer, with no scaler that might have skipped it
+    is_interlude: bool = False  # evaluation, which is no step
+    is_last: bool = False
+    seconds: float = 0.0
+    profiled_seconds: float = 0.0
+
+
+class Turns:
+    def __init__(self) -> None:
+        self.passes: list[Pass] = []
+        self.step = 0
+        self.step_source = "inferred"
+        self._sites: set[int | None] = set()
+        self._anchor: int | None = None  # the site at which each lap of training begins
+        self._laps_per_turn: deque[int] = deque([1], maxlen=8)
+        self.has_backward = False
+
+    def add(self, new: Pass) -> Pass:
+        if len(self.passes) < MAX_PASSES:
+            self.passes.append(new)
+            self._sites.add(new.site)
+        return self.passes[-1]
+
+    def recurs(self, site: int) -> bool:
+        return site in self._sites
+
+    @property
+    def is_training(self) -> bool:
+        return self.has_backward or any(each.graph for each in self.passes)
+
+    def begins_training(self, site: int) -> bool:
+        return site == self._anchor
+
+    def note_backward(self) -> None:
+        self.passes[-1].has_backward = self.has_backward = True
+
+    def before_a_new_lap(self) -> int:
+        """How many passes precede a lap that has begun since the last backward pass, or 0."""
+        after = max((i + 1 for i, each in enumerate(self.passes) if each.has_backward), default=0)
+        earlier = {each.site for each in self.passes[:after]} - {None}
+        return after if any(each.site in earlier for each in self.passes[after:]) else 0
+
+    def skipped_turn(self, *, is_final: bool = False) -> int:
+        """How many passes, from the first, make up a turn that was abandoned, or 0."""
+        is_settled = is_final or self.has_backward or len(self.passes) >= MAX_PASSES
+        first = next((each for each in self.passes if each.graph), None)
+        if first is None or first.is_reached or not (is_settled or first.is_abandoned):
+            return 0
+        reached = next((each for each in self.passes if each.is_reached and each.graph), None)
+        with_loss = any(each.has_loss for each in self.passes)
+        trained = (each for each in self.passes if each.graph and each.in_training_mode)
+        site = self._anchor
+        if reached is not None:
+            site = reached.site
+        elif site is None and with_loss:
+            site = next((each.site for each in trained), None)
+        starts = [i for i, each in enumerate(self.passes) if each.graph and each.site == site]
+        laps = max(self._laps_per_turn)
+        if site is None or len(starts) <= laps:
+            return 0
+        gone = self.passes[: starts[laps]]
+        if any(each.is_reached or each.has_backward for each in gone):
+            return 0
+        return len(gone) if is_settled or all(each.is_abandoned for each in gone) else 0
+
+    def interlude(self) -> int:
+        """How many passes, from the first, belong to no turn."""
+        older = self.passes[:-_KEPT_BY_AN_INTERLUDE]
+        for index, each in enumerate(older):
+            is_lap = each.site == self._anchor or (self._anchor is None and each.has_loss)
+            if each.has_backward or (each.graph and (is_lap or not each.is_abandoned)):
+                return index
+        return len(older)
+
+    def take(self, count: int) -> list[Pass]:
+        taken, self.passes = self.passes[:count], self.passes[count:]
+        self._sites = {each.site for each in self.passes}
+        self.has_backward = any(each.has_backward for each in self.passes)
+        if reached := [each.site for each in taken if each.is_reached and each.graph]:
+            self._anchor = reached[0]
+            self._laps_per_turn.append(reached.count(reached[0]))
+        elif sites := [each.site for each in taken if each.has_backward]:  # no module was in view
+            self._anchor = sites[0]
+        return taken
