@@ -1,89 +1,28 @@
 """What watching costs a training step, beside `detect_anomaly` and plain hooks.
 
 A round starts the same job twice, as fresh processes: plain, and in one of the ways. The two take
-turns, a few steps at a time, so that a machine whose speed drifts slows both alike. A way's figure
-is the median of its rounds' ratios of wall time, over all steps after the first two.
+turns in random order, a few steps at a time, so that a machine whose speed drifts slows both alike.
+A way's figure is its wall time over the plain job's, for all steps after the first four. The
+interval holds 95% of that ratio when the rounds, and the pairs of turns in each, are resampled.
 
 The daemon is a real one on this machine. The profiler's windows go by the clock, so a job that
 runs half of the time pays for twice its share of them.
 
-    python benchmarks/step.py [--device cuda] [--size large] [--rounds 5] [--ways run deep]
+    python benchmarks/step.py [--device cuda] [--size 1b] [--modes eager] [--ways run hooks]
 """
 
 import argparse
 import contextlib
 import random
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from pathlib import Path
 
-import torch
-import torch.nn.functional as F
-from torch import nn
-
-WAYS = ("run", "hooks", "detect_anomaly", "deep")
-# Layers, width, vocabulary, batch and length.
-SIZES = {"small": (4, 384, 8192, 8, 128), "large": (12, 2048, 32768, 16, 2048)}
-
-
-class Block(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
-
-    def forward(self, x):
-        q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.proj(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp(self.norm2(x))
-
-
-class Transformer(nn.Module):
-    def __init__(self, layers, width, vocabulary):
-        super().__init__()
-        self.embed = nn.Embedding(vocabulary, width)
-        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False)
-        self.head.weight = self.embed.weight
-        nn.init.normal_(self.embed.weight, std=0.02)
-
-    def forward(self, tokens):
-        return self.head(self.norm(self.blocks(self.embed(tokens))))
-
-
-def refuse_nan(_module, _inputs, output):
-    assert not output.isnan().any()
-
-
-def job(options):
-    *shape, batch, length = SIZES[options.size]
-    is_gpu = options.device == "cuda"
-    torch.manual_seed(0)
-    with torch.device(options.device):
-        model, tokens = Transformer(*shape), torch.randint(shape[2], (batch, length + 1))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=is_gpu or None)
-    if options.job == "hooks":
-        for module in model.modules():
-            module.register_forward_hook(refuse_nan)
-    torch.autograd.set_detect_anomaly(options.job == "detect_anomaly")
-    print(sum(map(torch.numel, model.parameters())), flush=True)
-    for steps in sys.stdin:
-        started = time.perf_counter()
-        for _ in range(int(steps)):
-            optimizer.zero_grad()
-            with torch.autocast(options.device, torch.bfloat16, enabled=is_gpu):
-                loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
-            loss.backward()
-            optimizer.step()
-        loss.item()
-        print(time.perf_counter() - started, flush=True)
+WAYS = ("run", "no_profile", "capture", "hooks", "detect_anomaly", "deep")
+MODES = ("eager", "compiled", "blocks", "reduce_overhead", "graphed", "fsdp2")
+FAILURES = "is off|cannot|not watched|plain PyTorch|Traceback"
 
 
 @contextlib.contextmanager
@@ -98,62 +37,93 @@ def daemon():
                 process.terminate()
 
 
-def start(way, endpoint, log):
-    run = [sys.executable, "-m", "finitewatch", "run", "--to", endpoint]
-    prefix = {"run": [*run, "--"], "deep": [*run, "--deep", "--"]}.get(way, [])
-    command = [*prefix, sys.executable, *sys.argv, "--job", way]
-    pipe = subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True)
+def start(way, mode, options, endpoint, folder, log):
+    flags = {
+        "run": [],
+        "no_profile": ["--no-profile"],
+        "capture": ["--no-profile", "--capture", folder],
+        "deep": ["--deep"],
+    }
+    command = [sys.executable, Path(__file__).with_name("step_job.py"), options.device]
+    if way in flags:
+        run = [sys.executable, "-m", "finitewatch", "run", "--to", endpoint]
+        command = [*run, *flags[way], "--", *command]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
+    return subprocess.Popen([*command, options.size, mode, way], **pipes, text=True)
 
 
-def take_steps(process, steps):
+def ask(process, steps):
     print(steps, file=process.stdin, flush=True)
-    return float(process.stdout.readline())
 
 
-def one_round(ways, options, endpoint, chance):
-    """Seconds a step for each way, and the number of parameters."""
+def answer(process):
+    return [float(word) for word in process.stdout.readline().split()]
+
+
+def one_round(way, mode, options, endpoint, chance):
+    """Each pair of turns' seconds, the two jobs' peak GPU memory, and the number of parameters."""
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(tempfile.TemporaryFile("w+"))
-        jobs = {way: stack.enter_context(start(way, endpoint, log)) for way in ways}
-        seconds = dict.fromkeys(ways, 0.0)
+        where = endpoint, stack.enter_context(tempfile.TemporaryDirectory()), log
+        jobs = [stack.enter_context(start(each, mode, options, *where)) for each in ("plain", way)]
+        pairs, peaks = [], [0, 0]
         try:
-            for process in jobs.values():
-                parameters = int(process.stdout.readline())
-                take_steps(process, 2)
+            for job in jobs:
+                ask(job, 4)
+            for job in jobs:
+                [parameters], _ = answer(job), answer(job)
             for _ in range(options.turns):
-                for way in chance.sample(ways, len(ways)):
-                    seconds[way] += take_steps(jobs[way], options.steps)
+                pairs.append([0, 0])
+                for index in chance.sample(range(2), 2):
+                    ask(jobs[index], options.steps)
+                    pairs[-1][index], peaks[index] = answer(jobs[index])
         finally:
             log.seek(0)
-            if re.search("is off|cannot watch|plain PyTorch|Traceback", text := log.read()):
+            if re.search(FAILURES, text := log.read()):
                 sys.exit(text)
-    return {
-        way: total / options.turns / options.steps for way, total in seconds.items()
-    }, parameters
+    return pairs, peaks, parameters
+
+
+def ratio(rounds):
+    plain, other = (sum(pair[index] for pairs in rounds for pair in pairs) for index in range(2))
+    return other / plain
+
+
+def interval(rounds, chance):
+    def resampled(items):
+        return chance.choices(items, k=len(items))
+
+    ratios = sorted(ratio([resampled(pairs) for pairs in resampled(rounds)]) for _ in range(1000))
+    return ratios[25], ratios[-26]
 
 
 def compare(options):
-    chance, rounds = random.Random(0), {way: [] for way in options.ways}
+    chance = random.Random(0)
     with daemon() as endpoint:
-        for way in options.ways * options.rounds:
-            seconds, parameters = one_round(["plain", way], options, endpoint, chance)
-            rounds[way].append(seconds)
-    plain = statistics.median(each["plain"] for its in rounds.values() for each in its)
-    print(f"{parameters / 1e6:.1f}M parameters on {options.device}: {plain * 1e3:.1f} ms a step")
-    for way, its in rounds.items():
-        ratios = sorted(each[way] / each["plain"] for each in its)
-        print(f"{way:15}{statistics.median(ratios):6.3f}x  ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+        for mode in options.modes:
+            for way in options.ways:
+                results = [
+                    one_round(way, mode, options, endpoint, chance) for _ in range(options.rounds)
+                ]
+                rounds, (_, peaks, parameters) = [each[0] for each in results], results[-1]
+                plain = [pair[0] / options.steps for pairs in rounds for pair in pairs]
+                low, high = interval(rounds, chance)
+                print(
+                    f"{parameters / 1e6:.1f}M on {options.device}, {mode}, {way}: "
+                    f"{ratio(rounds):.3f}x ({low:.3f} to {high:.3f}) "
+                    f"of {sum(plain) / len(plain) * 1e3:.1f} ms, {len(plain)} pairs"
+                    + (f"; GPU memory {peaks[1] / peaks[0]:.3f}x" if peaks[0] else ""),
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--size", choices=SIZES, default="small")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--turns", type=int, default=12, help="of each way in a round")
-    parser.add_argument("--steps", type=int, default=2, help="in a turn")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:3])
-    parser.add_argument("--job", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    (job if arguments.job else compare)(arguments)
+    parser.add_argument("--size", choices=["small", "125m", "1b"], default="small")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:2])
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:1])
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--turns", type=int, default=50, help="of each job in a round")
+    parser.add_argument("--steps", type=int, default=1, help="in a turn")
+    compare(parser.parse_args())

@@ -1,12 +1,22 @@
 #!/usr/bin/env bash
 # Every check and benchmark that needs a GPU. PYTHON must have finitewatch, PyTorch and the test tools.
+# PARTS chooses among: tests census 125m 1b.
 set -uo pipefail
 cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}
 failed=0
-"$python" -m pytest --gpu -q -n 4 tests/gpu || failed=1
-JOB_DEVICE=cuda "$python" -m pytest -q -n 8 tests/watching -m "not cpu_only" || failed=1
-"$python" benchmarks/gpu/census.py || failed=1
-"$python" benchmarks/step.py --device cuda --size large --rounds "${ROUNDS:-5}" --steps 10 || failed=1
-"$python" benchmarks/step.py --device cuda --size small --rounds "${ROUNDS:-5}" --steps 100 || failed=1
+for part in ${PARTS:-tests census 125m 1b}; do
+    case $part in
+    tests)
+        JOB_DEVICE=cuda "$python" -m pytest --gpu -q -n "${WORKERS:-12}" tests/gpu tests/watching \
+            -m "not cpu_only"
+        ;;
+    census) "$python" benchmarks/gpu/census.py ;;
+    *)
+        # shellcheck disable=SC2086
+        "$python" benchmarks/step.py --device cuda --size "$part" --ways no_profile \
+            --modes ${MODES:-eager compiled graphed fsdp2} --rounds "${ROUNDS:-1}" --turns 8 --steps 3
+        ;;
+    esac || failed=1
+done
 exit $failed

@@ -8,6 +8,11 @@ from typing import Self
 DEEP = "FINITEWATCH_DEEP"
 PROFILE = "FINITEWATCH_PROFILE"
 EXPECT = "FINITEWATCH_EXPECT"  # a pattern a line
+COPY_LIMIT = "FINITEWATCH_COPY_LIMIT"
+CAPTURE = "FINITEWATCH_CAPTURE"
+CAPTURE_LIMIT = "FINITEWATCH_CAPTURE_LIMIT"
+REPLAY = "FINITEWATCH_REPLAY"  # the file with the plan that `finitewatch replay` has made
+DEFAULT_CAPTURE_BYTES = 32 << 30
 EVERY_STEP = range(2**62)
 
 
@@ -18,12 +23,32 @@ class Options:
     deep: range = range(0)
     profile: bool = True
     expect: tuple[str, ...] = ()
+    copy_bytes: int | None = None  # by default, a share of the host's free memory
+    capture: str | None = None
+    capture_bytes: int = DEFAULT_CAPTURE_BYTES
+    replay: str | None = None
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str]) -> Self:
         deep = parse_steps(environ[DEEP]) if environ.get(DEEP) else range(0)
         expect = tuple(filter(None, environ.get(EXPECT, "").split("\n")))
-        return cls(deep=deep, profile=environ.get(PROFILE) != "0", expect=expect)
+        return cls(
+            deep=deep,
+            profile=environ.get(PROFILE) != "0",
+            expect=expect,
+            copy_bytes=int(environ[COPY_LIMIT]) if environ.get(COPY_LIMIT) else None,
+            capture=environ.get(CAPTURE) or None,
+            capture_bytes=int(environ.get(CAPTURE_LIMIT) or DEFAULT_CAPTURE_BYTES),
+            replay=environ.get(REPLAY) or None,
+        )
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None:
+        raise ValueError(f"{text!r} is no size; write 500MB or 20GiB")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def parse_steps(text: str) -> range:

@@ -15,6 +15,7 @@ from finitewatch.cli.explain import explain
 from finitewatch.cli.keygen import keygen
 from finitewatch.cli.lean import make_lean, make_lean_daemon
 from finitewatch.cli.query import query
+from finitewatch.cli.replay import replay
 from finitewatch.cli.roofline import roofline
 from finitewatch.cli.run import run
 from finitewatch.cli.scan import scan
@@ -62,6 +63,7 @@ def make_app() -> typer.Typer:
     for command in (
         status,
         explain,
+        replay,
         query,
         serve,
         demo,

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from finitewatch.agent import options
 from finitewatch.agent.launch import process
 from finitewatch.agent.launch.environment import job_environment, spans_machines
-from finitewatch.agent.options import parse_steps
 from finitewatch.cli.daemon_options import forget_keys
 from finitewatch.cli.terminal import fail, say
 from finitewatch.wire.endpoints import check_endpoint
@@ -59,6 +59,22 @@ def run(
             help="A module, buffer, weight or `input` with NaN or Inf on purpose. Repeatable.",
         ),
     ] = None,
+    capture: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Save a bad step here, for `finitewatch replay`."),
+    ] = None,
+    capture_limit: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="The most that DIR may hold.", show_default="32GiB"),
+    ] = None,
+    copy_limit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Host memory for a process's copy of a bad step.",
+            show_default="its share of a quarter of what is free",
+        ),
+    ] = None,
 ) -> None:
     """Watch an unmodified PyTorch job and its child processes. Exits as the job does."""
     mask = process.hold_signals()
@@ -71,7 +87,11 @@ def run(
     with ExitStack() as stack:
         try:
             if deep_steps is not None:
-                parse_steps(deep_steps)
+                options.parse_steps(deep_steps)
+            capture_bytes, copy_bytes = (
+                None if size is None else str(options.parse_size(size))
+                for size in (capture_limit, copy_limit)
+            )
             patterns = [check_pattern(pattern) for pattern in expect or ()]
             endpoint = check_endpoint(to) if to else DEFAULT_ENDPOINT
             client = OwnClient(endpoint, job_id=job_id, close_timeout=_ANSWER_SECONDS)
@@ -93,9 +113,17 @@ def run(
             forget_keys()
             endpoint, client = daemon.endpoint, OwnClient(daemon.endpoint, job_id=job_id)
             say(f"finitewatch: {lack}, so job {job_id} has one of its own at {daemon.url}")
-        steps = deep_steps or ("0-" if deep else None)
-        environ = job_environment(os.environ, endpoint, job_id, steps, profile, patterns)
-        code = _run(command, environ, mask)
+        variables = {
+            "FINITEWATCH_ENDPOINT": endpoint,
+            "FINITEWATCH_JOB_ID": job_id,
+            options.DEEP: deep_steps or ("0-" if deep else None),
+            options.PROFILE: None if profile else "0",
+            options.EXPECT: "\n".join(patterns) or None,
+            options.CAPTURE: None if capture is None else str(capture.expanduser().absolute()),
+            options.CAPTURE_LIMIT: capture_bytes,
+            options.COPY_LIMIT: copy_bytes,
+        }
+        code = _run(command, job_environment(os.environ, variables), mask)
         client.set_exit_code(code if code >= 0 else 128 - code)
         client.close()
         if daemon is not None:

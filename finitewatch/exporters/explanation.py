@@ -1,5 +1,6 @@
 """A job's incidents in words, for someone who has just been woken."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ _DOUBTS = {
     "gap": "The record of a rank's first invalid tensor has not arrived.",
     "ranks_not_heard": "Some ranks have not reported this step, and one may have been first.",
     "received": "This rank only received the values, and the rank that made them is not known.",
-    "blind_spot": "The whole model is compiled, so this may have begun anywhere inside it.",
+    "blind_spot": "The tensor named is the first that could be seen, and may not be the first.",
 }
 
 
@@ -65,6 +66,8 @@ def details(incident: Json) -> Iterator[tuple[str, str]]:
     yield "First seen", incident["first_seen"]
     for doubt in origin["doubts"]:
         yield "Uncertain", _DOUBTS.get(doubt, doubt)
+    if note := origin.get("note"):  # incidents from history may be older than this key
+        yield "Uncertain", f"{note[0].upper()}{note[1:]}."
     for site in incident["candidates"][:_RANKS_NAMED]:
         yield "Uncertain", f"Candidate: {who(site)} {where(site)}".strip()
     for site in incident["spread"]:
@@ -84,6 +87,8 @@ def details(incident: Json) -> Iterator[tuple[str, str]]:
         yield "Weights", f"Damaged since step {damage['step']}, first {_tensor(damage)}"
     elif incident["weights_damaged"] is not None:
         yield "Weights", "Damaged" if incident["weights_damaged"] else "Still finite"
+    if capture := origin.get("capture"):
+        yield "Capture", f"{capture} on {origin['node']}"
     if incident["last_clean_step"] is not None:
         yield "Last clean", f"step {incident['last_clean_step']}"
     yield from (("What to do", text) for text in _advice(incident))
@@ -105,7 +110,15 @@ def _advice(incident: Json) -> Iterator[str]:
         yield "The job has stopped learning, but its weights are finite and worth saving."
     if likely := _likely_cause(origin):
         yield likely
-    if origin["tensor"] and not origin["op"] and origin["phase"] != "input":
+    if capture := origin.get("capture"):
+        command = f"finitewatch replay {shlex.quote(capture)} -- COMMAND..."
+        yield f"To run the step again and see whether it recurs: {command}"
+    elif (
+        origin["tensor"]
+        and not origin["op"]
+        and not origin.get("note")
+        and origin["phase"] != "input"
+    ):
         first = max(0, origin["step"] - 1)
         steps = f"{first}-{origin['step']}" if origin["step"] else "0"
         yield f"For the operator and the line, run it again with --deep-steps {steps}."

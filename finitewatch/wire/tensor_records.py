@@ -33,7 +33,7 @@ class Role(StrEnum):
 
 TEXT = (
     *("record", "role", "step_source", "phase", "model", "module", "module_type", "tensor"),
-    *("dtype", "op", "file", "note", "damaged_buffers"),
+    *("dtype", "op", "file", "note", "damaged_buffers", "capture"),
 )
 COUNTS = (
     *("turn", "step", "order", "elements", *KINDS, "line"),

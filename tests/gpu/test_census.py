@@ -8,7 +8,7 @@ import finitewatch
 from finitewatch import census, nan_to_num
 from finitewatch.agent.census.readings import Readings
 from tests.rig.tensors import SMALL, WIDE, counts_of, expected_counts, random_bits
-from tests.tensors.kernel_checks import check_kernels
+from tests.tensors.kernel_checks import check_conditional_kernels, check_kernels
 
 pytestmark = pytest.mark.gpu
 
@@ -19,6 +19,10 @@ def test_the_kernels_agree_with_pytorch(dtype):
     tensor = random_bits(dtype).cuda()
     assert counts_of(census(tensor, first=1)) == expected_counts(tensor)
     assert census(nan_to_num(tensor, 1.0)).invalid == 0
+
+
+def test_flags_decide_what_is_counted_and_copied():
+    check_conditional_kernels("cuda:0")
 
 
 def test_more_elements_than_32_bits_can_count():

@@ -619,39 +619,5 @@ def multiplies(stop_file):
         time.sleep(0.01)
 
 
-def compiled(what):
-    from torch._dynamo.utils import counters
-
-    model, optimizer = with_sgd(Net())
-
-    def loss_of(x):
-        return model(x).square().mean()
-
-    def whole_step(x):
-        optimizer.zero_grad()
-        loss = loss_of(x)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    options = {"backend": "aot_eager", "fullgraph": what != "step"}
-    if what == "model":
-        model = torch.compile(model, **options)
-    elif what == "block":
-        model.blocks[1].compile(**options)
-    if what == "step":
-        whole_step = torch.compile(whole_step, **options)
-    elif what == "loss":
-        loss_of = torch.compile(loss_of, **options)
-    for step in range(8):
-        x = batch()
-        if what == "block" and step == 4:
-            model.blocks[1].linear.weight.data.fill_(3e38)
-        elif step == 4:
-            x[0, 0] = NAN
-        show(step, whole_step(x))
-    print("graphs", counters["stats"]["unique_graphs"])
-
-
 if __name__ == "__main__":
     main(globals())

@@ -99,6 +99,74 @@ def fully_sharded():
     _fork(_shard, 2)
 
 
+def _gated(rank, layout, fault):
+    import compiled
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import parallel
+
+    torch.manual_seed(0)
+    model = net = compiled.Net()
+    mesh, ways = init_device_mesh("cpu", (2,)), layout.split("+")
+    for block in net.blocks:
+        if "tensor" in ways:
+            plan = {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
+            parallel.parallelize_module(block, mesh, plan)
+        if "block" in ways:
+            block.compile(backend=compiled.compiler)
+    for module in (*net.blocks, net) if "fsdp" in ways else ():
+        fully_shard(module, mesh=mesh)
+    if "ddp" in ways:
+        model = nn.parallel.DistributedDataParallel(net)
+    if "model" in ways:
+        model = compiled.compile_(model)
+    x, labels = torch.ones(4, 8), torch.ones(4).long()
+
+    def loss_at(step):
+        compiled.plant(net, x, labels, fault, (rank, step) == (1, 3))
+        return nn.functional.cross_entropy(model(x), labels)
+
+    train(model, torch.optim.SGD(net.parameters(), lr=0.01, foreach=False), loss_at, 6)
+
+
+def gated(layout, fault):
+    _fork(_gated, 2, layout, fault)
+
+
+def _scheduled(rank, name, fault):
+    import compiled
+    from torch.distributed import pipelining
+
+    class Part(compiled.Block):
+        def forward(self, x):
+            return super().forward(x, 0)
+
+    is_single = name in ("GPipe", "1F1B")
+    count, cpu = 2 if is_single else 4, torch.device("cpu")
+    parts = [Part(0.0) for _ in range(count // 2)]
+    stages = [pipelining.PipelineStage(p, rank + 2 * i, count, cpu) for i, p in enumerate(parts)]
+    schedule = getattr(pipelining, f"Schedule{name}")(
+        stages[0] if is_single else stages, 4, loss_fn=nn.functional.mse_loss
+    )
+    optimizers = [torch.optim.SGD(part.parameters(), lr=0.01) for part in parts]
+    for step in range(6):
+        is_now = (rank, step) == (int(fault == "backward"), 3)
+        parts[0].gate.heat.fill_(1e4 if is_now and fault == "forward" else 0.1)
+        parts[0].gate.keep.fill_(0.0 if is_now and fault == "backward" else 1.0)
+        if rank:
+            schedule.step(target=torch.randn(16, 8), losses=(losses := []))
+            show(step, sum(losses))
+        else:
+            schedule.step(torch.randn(16, 8))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def scheduled(name, fault):
+    _fork(_scheduled, 2, name, fault)
+
+
 def under_torchrun():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo")

@@ -25,7 +25,18 @@ def case(command, *expected, **more):
     return Case(tuple(command.split(",")), *expected, **more)
 
 
+def check(report, case):
+    [incident] = report["incidents"]
+    origin = incident["origin"]
+    found = incident["evidence"][0], *(origin[key] for key in ("step", "phase", "module", "rank"))
+    assert found == (case.evidence, case.step, case.phase, case.module, case.rank), origin
+    assert incident["severity"] == ("warning" if case.evidence == "invalid_loss" else "critical")
+    assert (incident["state"], tuple(origin["doubts"])) == (case.state, case.doubts), incident
+    return origin
+
+
 DAMAGE, ROOT = "damaged_weights", "blocks.1.root"
+BLIND = ("blind_spot",)
 LOOPS = [
     case("fault,input", DAMAGE, 3, "input"),
     case("fault,forward", DAMAGE, 3, "forward", ROOT, "root"),
@@ -76,12 +87,6 @@ LOOPS = [
     case("resumes,once", DAMAGE, 1003, "input"),
     case("resumes,step", DAMAGE, 1030, "input"),
 ]
-COMPILED = [
-    case("compiled,model", DAMAGE, 4, "input"),
-    case("compiled,block", DAMAGE, 4, "forward", "blocks.1"),
-    case("compiled,loss", DAMAGE, 4, "loss", doubts=("blind_spot",)),
-    case("compiled,step", DAMAGE, 4, "loss", doubts=("blind_spot",)),
-]
 RANKS = [
     case("pipeline,2,forward", DAMAGE, 3, "forward", "blocks.0.root", rank=2),
     case("pipeline,2,backward", DAMAGE, 3, "backward", "blocks.0.root", rank=2),
@@ -89,6 +94,24 @@ RANKS = [
     case("data_parallel,ddp,backward", DAMAGE, 3, "backward", ROOT, rank=2),
     case("data_parallel,by hand,backward", DAMAGE, 3, "backward", ROOT, rank=2),
     case("fully_sharded", DAMAGE, 3, "backward", ROOT, rank=1),
+    *(
+        case(f"gated,{layout},{phase}", DAMAGE, 3, phase, "blocks.1.gate", rank=1)
+        for layout, phase in (
+            *(("tensor", "forward"), ("tensor", "backward"), ("ddp+model", "backward")),
+            *(("fsdp+block", "forward"), ("fsdp+block", "backward"), ("fsdp+model", "forward")),
+            ("tensor+block", "forward"),
+        )
+    ),
+    *(
+        case(
+            f"gated,{layout},backward", DAMAGE, 3, "backward", "blocks.1.gate", rank=1, doubts=BLIND
+        )
+        for layout in ["tensor+model"]
+    ),
+    case("scheduled,GPipe,forward", DAMAGE, 3, "forward", "gate"),
+    case("scheduled,1F1B,backward", DAMAGE, 3, "backward", "gate", rank=1),
+    case("scheduled,Interleaved1F1B,forward", DAMAGE, 3, "forward", "gate"),
+    case("scheduled,InterleavedZeroBubble,backward", DAMAGE, 3, "backward", "gate", rank=1),
 ]
 HEALTHY = [
     "missing_values",

@@ -1,7 +1,16 @@
 """Makes CPU tensors answer as a GPU's do: only after `seal`, and not at the first `poll`."""
 
-from finitewatch.agent.census.readings import Reading, Readings
+from finitewatch.agent.census.counts import Reading
+from finitewatch.agent.census.readings import Readings
 from finitewatch.agent.pytorch import prober
+
+
+class LateReading(Reading):
+    """`true` is what the device knows."""
+
+    def __init__(self, reading):
+        super().__init__(reading.dtype)
+        self.true = reading
 
 
 class LateReadings(Readings):
@@ -14,19 +23,31 @@ class LateReadings(Readings):
         self._taken, self._travelling, self._arriving = [], [], []
 
     def take(self, tensor):
-        true = super().take(tensor)
-        self._taken.append((Reading(true.dtype), true.counts))
-        return self._taken[-1][0]
+        return self._late(super().take(tensor))
+
+    def flag(self, witnesses, device, **options):
+        return self._late(super().flag([_true(each) for each in witnesses], device, **options))
+
+    def is_unset(self, flag):
+        return super().is_unset(_true(flag))
 
     def seal(self):
         self._travelling += self._taken
         self._taken = []
 
     def poll(self):
-        for reading, counts in self._arriving:
-            reading.counts = counts
+        for reading in self._arriving:
+            reading.counts = reading.true.counts
         self._arriving, self._travelling = self._travelling, []
         return not self._arriving
+
+    def _late(self, reading):
+        self._taken.append(LateReading(reading))
+        return self._taken[-1]
+
+
+def _true(reading):
+    return getattr(reading, "true", reading)
 
 
 def install():

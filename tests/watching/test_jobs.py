@@ -3,41 +3,12 @@
 import signal
 import subprocess
 import sys
-import uuid
 
 import pytest
 
 from tests.jobs.parts import line_of
-from tests.rig.job_cases import COMPILED, HEALTHY, JOBS, LOOPS, RANKS
+from tests.rig.job_cases import HEALTHY, JOBS, LOOPS, RANKS, check
 from tests.rig.waiting import eventually
-
-
-@pytest.fixture
-def watch(forks, daemon):
-    def run(*arguments, script="loops.py", **environ):
-        job_id = uuid.uuid4().hex
-        environ |= {"FINITEWATCH_ENDPOINT": daemon.endpoint, "FINITEWATCH_JOB_ID": job_id}
-        result = forks.run(JOBS / script, *arguments, **environ)
-        its_own = {key: value for key, value in environ.items() if key == "THEN_FAIL"}
-        plain = forks.plain(JOBS / script, *arguments, **its_own)
-        assert result.returncode == plain.returncode, result.stderr
-        assert sorted(result.stdout.split("\n")) == sorted(plain.stdout.split("\n"))
-        assert plain.stdout, plain.stderr
-        report = daemon.report(job_id)
-        assert arguments == ("watcher_breaks",) or "is off" not in result.stderr, result.stderr
-        return report, result
-
-    return run
-
-
-def check(report, case):
-    [incident] = report["incidents"]
-    origin = incident["origin"]
-    found = incident["evidence"][0], *(origin[key] for key in ("step", "phase", "module", "rank"))
-    assert found == (case.evidence, case.step, case.phase, case.module, case.rank)
-    assert incident["severity"] == ("warning" if case.evidence == "invalid_loss" else "critical")
-    assert (incident["state"], tuple(origin["doubts"])) == (case.state, case.doubts)
-    return origin
 
 
 @pytest.mark.parametrize("case", LOOPS, ids=str)
@@ -71,20 +42,6 @@ def test_the_guilty_rank_is_named_and_the_others_only_received_it(watch, case):
     others = report["incidents"][0]["other_ranks"]
     assert others
     assert all(other["received"] for other in others)
-
-
-@pytest.mark.parametrize("case", COMPILED, ids=str)
-def test_a_compiled_job_keeps_its_graphs_and_reports_the_blind_spot(watch, case):
-    report, result = watch(*case.arguments)
-    check(report, case)
-    assert "graphs 0" not in result.stdout
-    assert any("torch.compile" in note for note in report["training"]["blind_spots"])
-
-
-@pytest.mark.parametrize("case", COMPILED, ids=str)
-def test_deep_leaves_a_compiled_job_compiled(watch, case):
-    report, _ = watch(*case.arguments, FINITEWATCH_DEEP="0-")
-    assert [each["origin"]["step"] for each in report["incidents"]] == [case.step]
 
 
 @pytest.mark.parametrize("deep", ["", "0-"])

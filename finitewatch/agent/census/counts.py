@@ -1,7 +1,7 @@
 """What a census finds."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from finitewatch.agent.census.formats import FORMATS
 
@@ -89,8 +89,11 @@ class Census:
 
 
 class Reading:
-    __slots__ = ("counts", "dtype")
+    """The result of a census, which a GPU gives later."""
+
+    __slots__ = ("counts", "dtype", "place")
 
     def __init__(self, dtype: str, counts: Counts | None = None) -> None:
         self.dtype = dtype
         self.counts = counts  # None until the device has answered
+        self.place: Any = None  # until then, its block of slots and its index in that

@@ -12,6 +12,7 @@ import torch
 
 from finitewatch.agent.census.counts import Counts
 from finitewatch.agent.census.formats import COMPLEX_PARTS, FORMATS, Format
+from finitewatch.agent.census.launches import Launcher, tables_for
 from finitewatch.agent.census.torch_layouts import INTEGERS, dtype_name, in_parts
 
 _log = logging.getLogger("finitewatch")
@@ -21,8 +22,11 @@ _BLOCK_BYTES = 32 << 10
 _STRIDED_BLOCK = 1024
 _WARPS = 8
 _MAX_PROGRAMS_PER_TENSOR = 256
-_REMEMBERED_TABLES = 64
+_CONDITIONAL_PROGRAMS = 1024  # in all. They usually return at once, so fewer are quicker.
 _SPECIALS = {"ieee": 0, "fn": 1, "fnu": 1, "fnuz": 2}
+
+
+Flag = tuple[torch.Tensor, int] | None  # slots, and the index of one
 
 
 def decode_slot(slot: Sequence[int], dtype: str) -> Counts:
@@ -49,8 +53,13 @@ class PlainCounter:
                 bits = part.view(INTEGERS[form.bits // 8]).long() & form.magnitude_mask
             slot[3] = torch.maximum(slot[3], (bits * is_finite).max())
 
-    def count_many(self, tensors: Sequence[torch.Tensor], slots: torch.Tensor, index: int) -> None:
-        """`tensors` are contiguous and of one dtype. They take the slots from `index` on."""
+    def count_many(
+        self, tensors: Sequence[torch.Tensor], slots: torch.Tensor, index: int, flag: Flag = None
+    ) -> None:
+        """`tensors` are dense and of one dtype. They take the slots from `index` on.
+
+        They may be left uncounted if `flag` is not set when the device gets here.
+        """
         for offset, tensor in enumerate(tensors):
             self.count(tensor, slots, index + offset)
 
@@ -65,7 +74,7 @@ class TritonCounter(PlainCounter):
         self._block = _BLOCK_BYTES * 8 // form.bits
         self._constants = kernel_constants(form)
         self._compiled: dict[object, Any] = {}
-        self._tables: dict[tuple[int, ...], torch.Tensor] = {}
+        self._launch_many = Launcher("finitewatch_census_many", _WARPS)
 
     def count(self, tensor: torch.Tensor, slots: torch.Tensor, index: int) -> None:
         elements = tensor.numel()
@@ -89,19 +98,18 @@ class TritonCounter(PlainCounter):
             *(self._is_complex, *self._constants, _STRIDED_BLOCK),
         )
 
-    def count_many(self, tensors: Sequence[torch.Tensor], slots: torch.Tensor, index: int) -> None:
+    def count_many(
+        self, tensors: Sequence[torch.Tensor], slots: torch.Tensor, index: int, flag: Flag = None
+    ) -> None:
         rows = tuple([n for tensor in tensors for n in (tensor.data_ptr(), tensor.numel())])
         if self._is_complex or any(address % 16 for address in rows[::2]):
             super().count_many(tensors, slots, index)
             return
-        if rows not in self._tables:
-            if len(self._tables) >= _REMEMBERED_TABLES:
-                del self._tables[next(iter(self._tables))]
-            host = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=slots.is_cuda)
-            self._tables[rows] = host.to(slots.device, non_blocking=True)
-        programs = min(max(rows[1::2]) // self._block + 1, _MAX_PROGRAMS_PER_TENSOR)
-        self._kernels.finitewatch_census_many[programs, len(tensors)](
-            self._tables[rows], slots, index, *self._constants, self._block, num_warps=_WARPS
+        most = _CONDITIONAL_PROGRAMS // len(tensors) + 4 if flag else _MAX_PROGRAMS_PER_TENSOR
+        self._launch_many(
+            (min(max(rows[1::2]) // self._block + 1, most), len(tensors), 1),
+            *(tables_for(slots.device).get(rows), slots, index, *(flag or (slots, -1))),
+            *(*self._constants, self._block),
         )
 
     def _count_dense(self, tensor: Any, slots: torch.Tensor, index: int, elements: int) -> None:
@@ -123,6 +131,11 @@ class TritonCounter(PlainCounter):
 def kernel_constants(form: Format) -> tuple[Any, int, int, int]:
     element = getattr(import_module("triton.language"), f"int{form.bits}")
     return element, form.magnitude_mask, form.largest_finite, _SPECIALS[form.specials]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill one span of memory, in any order."""
+    return bool(tensor.is_contiguous() or _dimensions(tensor) == [(tensor.numel(), 1)])
 
 
 def _dimensions(tensor: torch.Tensor) -> list[tuple[int, int]]:

@@ -1,23 +1,23 @@
 """Censuses of PyTorch tensors whose results may come later.
 
-A CPU tensor is counted at once. A GPU tensor is counted into a slot of a preallocated block. `seal`
-starts copying the blocks to the host on a side stream, and `poll` picks up those that have arrived.
-Neither makes the job's stream or the host wait.
+A CPU tensor is counted at once. A GPU tensor is counted into a slot on the device, and the host
+never waits for it. Work that is needed only after an invalid value is therefore launched always,
+and depends on a flag that the device sets.
 """
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from finitewatch.agent.census.counts import Counts, Reading
+from finitewatch.agent.census.launches import launcher_for, tables_for
 from finitewatch.agent.census.on_cpu import count_array
-from finitewatch.agent.census.on_gpu import counter_for, decode_slot
+from finitewatch.agent.census.on_gpu import PlainCounter, TritonCounter, counter_for, is_dense
+from finitewatch.agent.census.slots import BLOCK_SLOTS, Block, DeviceSlots, GraphBlock
 from finitewatch.agent.census.torch_layouts import as_array, dtype_name, in_parts, stored_values
 
-_SLOTS = 2048
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NAMES = {
     torch.float32: "float32",
@@ -25,6 +25,8 @@ _NAMES = {
     torch.float16: "float16",
     torch.bfloat16: "bfloat16",
 }
+_FLAG_BLOCK = 1024
+_WORDS_PER_TENSOR = 4  # of a table, at most
 
 
 def count_on_host(tensor: torch.Tensor) -> Counts:
@@ -36,29 +38,23 @@ def count_on_host(tensor: torch.Tensor) -> Counts:
     return total
 
 
-class _Block:
-    def __init__(self, device: torch.device) -> None:
-        with torch.inference_mode(False):
-            self.slots = torch.zeros(_SLOTS, 4, dtype=torch.int64, device=device)
-            self.host = torch.empty(_SLOTS, 4, dtype=torch.int64, device="cpu", pin_memory=True)
-        self.arrived: Any = torch.cuda.Event()
-        self.arrived.record(torch.cuda.current_stream(device))
-        self.readings: list[Reading] = []
-        self.streams: dict[int, Any] = {}
-
-
 class Readings:
-    """Not thread-safe, and not for use while a CUDA graph is being captured."""
+    """Not thread-safe. A tensor that was not read has a reading of all zeros."""
 
     def __init__(self) -> None:
-        self._open: dict[torch.device, _Block] = {}
-        self._sealed: deque[_Block] = deque()
-        self._free: dict[torch.device, list[_Block]] = defaultdict(list)
-        self._side_streams: dict[torch.device, Any] = {}
+        self._devices: dict[torch.device, DeviceSlots] = {}
+        self._counters: dict[tuple[torch.device, torch.dtype], PlainCounter] = {}
+        self._open_latches: dict[torch.device, torch.Tensor] = {}
+        self.graph: GraphBlock | None = None  # while one is being captured
+        self.is_graph_partial = False
 
     @staticmethod
     def answers_at_once(tensor: torch.Tensor) -> bool:
         return not tensor.is_cuda
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return list(self._devices)
 
     def take(self, tensor: torch.Tensor) -> Reading:
         name = _NAMES.get(tensor.dtype)
@@ -66,13 +62,14 @@ class Readings:
         if tensor.is_cuda:
             if tensor.is_sparse:  # coalescing would wait for the device
                 tensor = tensor.detach()._values()
-            parts = [tensor] if is_usual else stored_values(tensor)
             reading, device = Reading(name or dtype_name(tensor)), tensor.device
-            block, index = self._reserve(device, [reading])
+            if self.graph is not None and not self.fits_graph(device, tensor.dtype, 1):
+                return Reading(reading.dtype, Counts())
+            slots, index = self._slots(device).reserve([reading])
             previous = torch.cuda._exchange_device(device.index)
             try:
-                for part in parts:
-                    counter_for(device, part.dtype).count(part, block.slots, index)
+                for part in [tensor] if is_usual else stored_values(tensor):
+                    self._counter(device, part.dtype).count(part, slots, index)
             finally:
                 torch.cuda._maybe_exchange_device(previous)
             return reading
@@ -84,74 +81,150 @@ class Readings:
                 return Reading(name, Counts(0, 0, 0, abs_max))
         return Reading(name or dtype_name(tensor), count_on_host(tensor))
 
-    def take_many(self, tensors: Sequence[torch.Tensor]) -> list[Reading]:
-        """With one launch for each device and dtype."""
+    def take_many(
+        self, tensors: Sequence[torch.Tensor], only_if: Sequence[Reading] | None = None
+    ) -> list[Reading]:
+        """With one launch for each device and dtype.
+
+        With `only_if`, they are read only if one of those readings has an invalid value.
+        """
         readings: dict[int, Reading] = {}
         groups: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
         for index, tensor in enumerate(tensors):
-            is_usual = tensor.dtype in _NAMES and type(tensor) in _PLAIN and _is_strided(tensor)
-            if is_usual and tensor.is_cuda and tensor.is_contiguous():
-                groups[tensor.device, tensor.dtype].append(index)
-            else:
-                readings[index] = self.take(tensor)
+            groups[tensor.device, tensor.dtype].append(index)
         for (device, dtype), indices in groups.items():
-            for start in range(0, len(indices), _SLOTS):
-                new = {index: Reading(_NAMES[dtype]) for index in indices[start : start + _SLOTS]}
-                block, first = self._reserve(device, list(new.values()))
-                with torch.cuda.device(device):
-                    counter = counter_for(device, dtype)
-                    counter.count_many([tensors[index] for index in new], block.slots, first)
-                readings |= new
+            flag = None if only_if is None else self.flag(only_if, device, if_unknown=True)
+            if flag is not None and self.is_unset(flag):
+                readings |= {i: Reading(dtype_name(tensors[i]), Counts()) for i in indices}
+                continue
+            is_fused = device.type == "cuda" and dtype in _NAMES
+            if is_fused and self.fits_graph(device, dtype, len(indices)):
+                fused = [i for i in indices if _is_plain_and_dense(tensors[i])]
+                for start in range(0, len(fused), BLOCK_SLOTS):
+                    part = fused[start : start + BLOCK_SLOTS]
+                    taken = self._count_many([tensors[i] for i in part], flag)
+                    readings.update(zip(part, taken, strict=True))
+            readings |= {i: self.take(tensors[i]) for i in indices if i not in readings}
         return [readings[index] for index in range(len(tensors))]
 
-    @property
-    def devices(self) -> list[torch.device]:
-        return list(self._free)
+    def flag(
+        self,
+        witnesses: Sequence[Reading],
+        device: torch.device,
+        *,
+        if_unknown: bool,
+        counts_neginf: bool = True,
+        latch: torch.Tensor | None = None,
+    ) -> Reading:
+        """A reading that is invalid if one of `witnesses` is, which launches on `device` can test.
+
+        `if_unknown` stands for a witness whose slot that device cannot read. A flag with a `latch`
+        is set only if the latch is 0, and then raises it.
+        """
+        kinds = 2 + counts_neginf
+        is_known = any(each.counts and any(each.counts[:kinds]) for each in witnesses)
+        places = [each.place for each in witnesses if each.counts is None]
+        if not (self.has_flags(device) and (places or (latch is not None and is_known))):
+            return Reading("", Counts(int(is_known or (if_unknown and bool(places)))))
+        flag, owner = Reading(""), self._slots(device)
+        flags, index = owner.reserve([flag])
+        indices: dict[Block, list[int]] = defaultdict(list)
+        for block, position in places:
+            indices[block].append(position)
+        spans = [(b.slots, min(i), max(i) + 1) for b, i in indices.items() if owner.can_read(b)]
+        is_known |= if_unknown and len(spans) < len(indices)
+        claim = (self._open_latches[device], 0) if latch is None else (latch, 1)
+        with torch.cuda.device(device):
+            for span in spans or [(flags, 0, 0)]:
+                launcher_for(device, "finitewatch_flag")(
+                    (1, 1, 1), flags, index, *span, kinds, int(is_known), *claim, _FLAG_BLOCK
+                )
+        return flag
+
+    def is_unset(self, flag: Reading) -> bool:
+        """As far as the host knows now."""
+        return flag.counts is not None and not flag.counts.invalid
+
+    def has_flags(self, device: torch.device) -> bool:
+        return (
+            device.type == "cuda"
+            and self.fits_graph(device, torch.float32, 1)
+            and isinstance(self._counter(device, torch.float32), TritonCounter)
+        )
+
+    def fits_graph(self, device: torch.device, dtype: torch.dtype, tensors: int) -> bool:
+        """A capture has fixed room, and cannot wait for the check of a dtype's first census."""
+        graph = self.graph
+        fits = graph is None or (
+            graph.slots.device == device
+            and (device, dtype) in self._counters
+            and graph.has_room(tensors + 1)
+            and graph.tables.has_room(_WORDS_PER_TENSOR * tensors)
+        )
+        self.is_graph_partial |= not fits
+        return fits
+
+    def begin_graph(self) -> None:
+        """Before the capture begins. Until `end_graph`, launches become part of the graph."""
+        device = torch.device("cuda", torch.cuda.current_device())
+        self._counter(device, torch.float32)
+        self.graph = self._slots(device).graph = GraphBlock(device)
+        self.is_graph_partial, tables_for(device).reserved = False, self.graph.tables
+
+    def end_graph(self) -> GraphBlock:
+        """After the capture has ended."""
+        graph, self.graph = self.graph, None
+        assert graph is not None
+        device = graph.slots.device
+        self._devices[device].graph = tables_for(device).reserved = None
+        if graph.readings:
+            graph.tables.upload()
+        return graph
+
+    def after_replay(self, graph: GraphBlock) -> dict[Reading, Reading]:
+        """This replay's reading for each that was taken during the capture."""
+        collected = self._devices[graph.slots.device].collect(graph)
+        return dict(zip(graph.readings, collected, strict=True))
 
     def seal(self) -> None:
-        for device in list(self._open):
-            self._seal(device)
+        for slots in self._devices.values():
+            slots.seal()
 
     def poll(self) -> bool:
         """Whether every sealed reading now has its counts."""
-        while self._sealed and self._sealed[0].arrived.query():
-            block = self._sealed.popleft()
-            slots = block.host[: len(block.readings)].tolist()
-            for reading, slot in zip(block.readings, slots, strict=True):
-                reading.counts = decode_slot(slot, reading.dtype)
-            block.readings, block.streams = [], {}
-            self._free[block.slots.device].append(block)
-        return not self._sealed
+        return sum(not slots.poll() for slots in self._devices.values()) == 0
 
-    def _reserve(self, device: torch.device, readings: list[Reading]) -> tuple[_Block, int]:
-        block = self._open.get(device)
-        if block is not None and len(block.readings) + len(readings) > _SLOTS:
-            self._seal(device)
-            block = None
-        if block is None:
-            free = self._free[device]
-            block = self._open[device] = free.pop() if free else _Block(device)
-        handle = torch._C._cuda_getCurrentRawStream(device.index)
-        if handle not in block.streams:
-            block.streams[handle] = torch.cuda.current_stream(device)
-            block.streams[handle].wait_event(block.arrived)  # a new block may not be zeroed yet
-        block.readings += readings
-        return block, len(block.readings) - len(readings)
+    def _count_many(self, tensors: list[torch.Tensor], flag: Reading | None) -> list[Reading]:
+        device, dtype = tensors[0].device, tensors[0].dtype
+        readings, owner = [Reading(_NAMES[dtype]) for _ in tensors], self._slots(device)
+        slots, first = owner.reserve(readings)
+        block, index = (flag and flag.place) or (None, 0)
+        place = (block.slots, index) if block and owner.can_read(block) else None
+        with torch.cuda.device(device):
+            self._counter(device, dtype).count_many(tensors, slots, first, place)
+        return readings
 
-    def _seal(self, device: torch.device) -> None:
-        block = self._open.pop(device)
-        if device not in self._side_streams:
-            self._side_streams[device] = torch.cuda.Stream(device)
-        side = self._side_streams[device]
-        for stream in block.streams.values():
-            side.wait_stream(stream)
-        # Or leaving the stream would make a context on device 0, which may not be this rank's.
-        with torch.cuda.device(device), torch.cuda.stream(side):
-            block.host.copy_(block.slots, non_blocking=True)
-            block.slots.zero_()
-            block.arrived.record()
-        self._sealed.append(block)
+    def _slots(self, device: torch.device) -> DeviceSlots:
+        if device not in self._devices:
+            self._devices[device] = DeviceSlots(device)
+            self._open_latches[device] = new_latch(device)
+        return self._devices[device]
+
+    def _counter(self, device: torch.device, dtype: torch.dtype) -> PlainCounter:
+        if (counter := self._counters.get((device, dtype))) is None:
+            with torch.cuda.device(device):
+                counter = self._counters[device, dtype] = counter_for(device, dtype)
+        return counter
+
+
+def new_latch(device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros(1, dtype=torch.int64, device=device)
 
 
 def _is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
+
+
+def _is_plain_and_dense(tensor: torch.Tensor) -> bool:
+    return type(tensor) in _PLAIN and _is_strided(tensor) and is_dense(tensor)

@@ -115,21 +115,27 @@ def finitewatch_census(
     _count_span(data, slot, start, elements, MASK, LARGEST, SPECIALS, BLOCK)
 
 
-@triton.jit(do_not_specialize=["slot_index"])
+@triton.jit(do_not_specialize=["slot_index", "flag_index"])
 def finitewatch_census_many(
     table: tl.tensor,
     slots: tl.tensor,
     slot_index: tl.int64,
+    flags: tl.tensor,
+    flag_index: tl.int64,
     ELEMENT: tl.constexpr,
     MASK: tl.constexpr,
     LARGEST: tl.constexpr,
     SPECIALS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A row of programs per tensor. `table` has each one's address (aligned) and length."""
+    """A row of programs per tensor. `table` has each one's address (aligned) and length.
+
+    With a `flag_index` of 0 or more, nothing is read unless that slot of `flags` is set.
+    """
     tensor = tl.program_id(1)
     data = tl.multiple_of(tl.load(table + 2 * tensor).to(tl.pointer_type(ELEMENT)), 16)
     elements = tl.load(table + 2 * tensor + 1)
+    elements *= tl.load(flags + 4 * flag_index, flag_index >= 0, other=1)
     slot = slots + 4 * (slot_index + tensor)
     start = tl.program_id(0).to(tl.int64) * BLOCK
     while start < elements:
@@ -187,3 +193,49 @@ def finitewatch_census_strided(
         )
     else:
         _count_block(bits, slot, MASK, LARGEST, SPECIALS)
+
+
+@triton.jit(do_not_specialize=["flag_index", "first", "stop", "kinds", "is_known", "claim"])
+def finitewatch_flag(
+    flags: tl.tensor,
+    flag_index: tl.int64,
+    slots: tl.tensor,
+    first: tl.int64,
+    stop: tl.int64,
+    kinds: tl.int64,
+    is_known: tl.int64,
+    latch: tl.tensor,
+    claim: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Sets a flag if a slot from `first` to `stop` has counted one of the first `kinds` kinds.
+
+    The flag is set only while `latch` is 0, and `latch` is then raised to `claim`.
+    """
+    lanes = tl.arange(0, BLOCK)
+    found = is_known
+    start = 4 * first
+    while start < 4 * stop:
+        is_count = (start + lanes < 4 * stop) & (lanes % 4 < kinds)
+        found += tl.max(tl.load(slots + start + lanes, is_count, other=0))
+        start += BLOCK
+    if found > 0:  # noqa: SIM102 (Triton evaluates both sides of `and`)
+        if tl.atomic_max(latch, claim) == 0:
+            tl.store(flags + 4 * flag_index, 1)
+
+
+@triton.jit(do_not_specialize=["flag_index"])
+def finitewatch_copy_if(
+    table: tl.tensor, flags: tl.tensor, flag_index: tl.int64, BLOCK: tl.constexpr
+) -> None:
+    """A row of programs per span. `table` has its source, its target and its 8-byte words."""
+    if tl.load(flags + 4 * flag_index) != 0:
+        row = table + 3 * tl.program_id(1)
+        source = tl.load(row).to(tl.pointer_type(tl.int64))
+        target = tl.load(row + 1).to(tl.pointer_type(tl.int64))
+        words = tl.load(row + 2)
+        start = tl.program_id(0).to(tl.int64) * BLOCK
+        while start < words:
+            lanes = start + tl.arange(0, BLOCK)
+            tl.store(target + lanes, tl.load(source + lanes, lanes < words), lanes < words)
+            start += tl.num_programs(0) * BLOCK

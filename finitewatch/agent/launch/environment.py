@@ -2,11 +2,9 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-
-from finitewatch.agent.options import DEEP, EXPECT, PROFILE
 
 _SITE = Path(__file__).parent / "site"
 _TASK_COUNTS = ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "WORLD_SIZE", "PET_NNODES")
@@ -14,24 +12,16 @@ _LAUNCHERS = ("srun", "mpirun", "mpiexec")
 
 
 def job_environment(
-    environ: Mapping[str, str],
-    endpoint: str,
-    job_id: str,
-    deep: str | None,
-    profile: bool,
-    expect: Sequence[str],
+    environ: Mapping[str, str], variables: Mapping[str, str | None]
 ) -> dict[str, str]:
+    """`variables` are those that `Options` and the client read. None leaves one as it is."""
     specs = filter(None, map(find_spec, ("zmq", "pyarrow", "numpy")))
     libraries = dict.fromkeys(str(Path(spec.origin or "").parent.parent) for spec in specs)
     return {
         **environ,
         "PYTHONPATH": os.pathsep.join(filter(None, (str(_SITE), environ.get("PYTHONPATH")))),
         "FINITEWATCH_LIBRARIES": os.pathsep.join((sys.implementation.cache_tag, *libraries)),
-        "FINITEWATCH_ENDPOINT": endpoint,
-        "FINITEWATCH_JOB_ID": job_id,
-        **({DEEP: deep} if deep else {}),
-        **({} if profile else {PROFILE: "0"}),
-        **({EXPECT: "\n".join(expect)} if expect else {}),
+        **{name: value for name, value in variables.items() if value is not None},
     }
 
 

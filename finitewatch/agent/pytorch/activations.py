@@ -1,9 +1,9 @@
 """Probes what goes into and comes out of each module.
 
 Reading a tensor is most of the cost, so none is read that another vouches for. The input of a
-bounded module, such as ReLU, vouches for its output. The CPU answers at once, so there the
-tensors around built-in modules are only held, unless an overflow is near, until a later one shows
-whether they matter.
+bounded module, such as ReLU, vouches for its output. The tensors around built-in modules are only
+held, unless an overflow is near, and are read if a later one is invalid. The CPU tells that at
+once. A GPU gets a launch that reads them under that condition.
 """
 
 import weakref
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from finitewatch.agent.census.counts import Reading
 from finitewatch.agent.census.torch_layouts import version_of
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import readable
@@ -33,6 +34,7 @@ class Activations:
         self._prober = prober
         self._seen: dict[int, tuple[Callable[[], object], int, Probe]] = {}
         self._held: dict[Probe, _Held] = {}
+        self._witnesses: list[Reading] = []  # still unanswered, and taken while any was held
 
     def take_input(
         self, call: Call, caller: Call | None, place: str, tensor: torch.Tensor, into: Pass
@@ -68,24 +70,21 @@ class Activations:
         if not self._may_wait(call, tensor, into):
             self._read(probe, into)
 
-    def end_call(self, call: Call) -> None:
+    def end_call(self, call: Call, into: Pass) -> None:
         if not call.depth:
             self._seen.clear()
-            self._held.clear()
+            self._let_go(list(self._held), into)
         elif self._held and not call.layer.is_safe:
-            self._held = {k: v for k, v in self._held.items() if k.order < call.first_order}
+            self._let_go([each for each in self._held if each.order >= call.first_order], into)
 
     def read_held(self, into: Pass) -> None:
-        held, self._held = self._held, {}
-        for probe, tensor, version in held.values():
-            if version == version_of(tensor) and (values := readable(tensor)) is not None:
-                self._prober.take(probe, values, into)
+        held, self._held, self._witnesses = list(self._held.values()), {}, []
+        self._prober.take_many(_unchanged(held), into)
 
     def _may_wait(self, call: Call, tensor: torch.Tensor, into: Pass) -> bool:
         layer = call.layer
         return bool(
-            self._prober.answers_at_once(tensor)
-            and tensor.requires_grad  # so that autograd holds most of them anyway
+            tensor.requires_grad  # so that autograd holds most of them anyway
             and call.depth
             and layer.is_safe
             and not (layer.takes_masks or into.is_near_overflow or self._prober.trace)
@@ -106,8 +105,18 @@ class Activations:
             return
         if self._prober.take(probe, values, into).counts.invalid:
             self.read_held(into)
-        elif len(self._held) >= _MAX_HELD - 1:
-            self._held = dict(list(self._held.items())[-_STILL_HELD:])
+        elif self._held:
+            if probe.reading.counts is None:
+                self._witnesses.append(probe.reading)
+            if len(self._held) >= _MAX_HELD - 1:
+                self._let_go(list(self._held)[:-_STILL_HELD], into)
+
+    def _let_go(self, probes: list[Probe], into: Pass) -> None:
+        held = [self._held.pop(probe) for probe in probes]
+        if self._witnesses:
+            self._prober.take_many(_unchanged(held), into, only_if=self._witnesses)
+            if not self._held:
+                self._witnesses = []
 
     def _known(self, tensor: torch.Tensor) -> Probe | None:
         seen = self._seen.get(id(tensor))
@@ -120,3 +129,11 @@ class Activations:
         version = version_of(tensor)
         self._seen[id(tensor)] = weakref.ref(tensor), version, probe
         return version
+
+
+def _unchanged(held: list[_Held]) -> list[tuple[Probe, torch.Tensor]]:
+    return [
+        (probe, values)
+        for probe, tensor, version in held
+        if version == version_of(tensor) and (values := readable(tensor)) is not None
+    ]

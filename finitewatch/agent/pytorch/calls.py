@@ -6,7 +6,7 @@ overflow is near.
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ import torch
 from finitewatch.agent.pytorch.activations import Activations
 from finitewatch.agent.pytorch.nested import tensors_in
 from finitewatch.agent.pytorch.prober import Prober
+from finitewatch.agent.pytorch.readable import unbatched
+from finitewatch.agent.pytorch.wrapping import uncompiled
 from finitewatch.agent.steps.probes import Call, Layer, Pass, Tap
 
 _MAX_TAPS = 100_000
@@ -28,6 +30,7 @@ class _Hook:
     def __init__(self, report: Callable[[Tap, Any], None], tap: Tap, index: int | None) -> None:
         self._report, self._tap, self._index = report, tap, index
 
+    @uncompiled
     def __call__(self, gradients: Any) -> None:
         if not torch.compiler.is_compiling():
             self._report(self._tap, gradients if self._index is None else gradients[self._index])
@@ -40,7 +43,8 @@ class Calls:
         self.stack: list[Call] = []
         self._activations = Activations(prober)
         self._taps: dict[tuple[int, int, int], Tap] = {}
-        self._leaf_hooks: list[Any] = []
+        self._leaf_hooks: list[tuple[Tap, Any]] = []
+        self.entered: set[Layer] = set()  # in this turn
         self.untapped: dict[Layer, Layer] = {}  # built-in modules, and whose code used their output
 
     def enter(
@@ -60,9 +64,7 @@ class Calls:
         )
         named = [*enumerate(args), *kwargs.items()] if kwargs else enumerate(args)
         for key, value in named:
-            for path, tensor in tensors_in(value):
-                if isinstance(tensor, torch.nn.Parameter):
-                    continue
+            for path, tensor in _activations_in(value):
                 if not is_repeat:
                     self._activations.take_input(
                         call, caller, f"argument {key!r}{path}", tensor, into
@@ -71,15 +73,15 @@ class Calls:
                 if tap := self._tap(tensor, outer_scope, into, may_add=not layer.is_safe):
                     tap.consumers.append(call)
         self.stack.append(call)
+        if layer.model_id:  # not one made on the fly, of which there is no end
+            self.entered.add(layer)
         return call
 
     def leave(self, call: Call, output: Any, into: Pass, *, is_repeat: bool) -> None:
         del self.stack[call.depth :]
         scope = self.stack[-1].scope if self.stack else None
         is_at_a_border = not (call.layer.is_safe and call.has_input_gradient and scope)
-        for path, tensor in tensors_in(output):
-            if isinstance(tensor, torch.nn.Parameter):
-                continue
+        for path, tensor in _activations_in(output):
             if not is_repeat:
                 self._activations.take_output(call, f"output{path}", tensor, into)
             may_add = is_at_a_border or tensor.dtype is torch.float16 or into.is_near_overflow
@@ -90,18 +92,27 @@ class Calls:
                 self.untapped.pop(call.layer, None)
             elif scope and tensor.requires_grad:
                 self.untapped[call.layer] = scope
-        self._activations.end_call(call)
+        self._activations.end_call(call, into)
 
     def unwind(self, call: Call, into: Pass) -> None:
         del self.stack[call.depth :]
         self._activations.read_held(into)  # the module may have raised on a NaN
-        self._activations.end_call(call)
+        self._activations.end_call(call, into)
 
     def forget_graphs(self) -> None:
         self._taps.clear()
         self.untapped.clear()
+        self.entered.clear()
         while self._leaf_hooks:
-            self._leaf_hooks.pop().remove()
+            self._leaf_hooks.pop()[1].remove()
+
+    def forget_reached(self) -> None:
+        """After a backward pass. In a pipeline, those of other micro-batches are still to come."""
+        self._taps.clear()
+        for tap, handle in self._leaf_hooks:
+            if tap.is_reached:
+                handle.remove()
+        self._leaf_hooks = [each for each in self._leaf_hooks if not each[0].is_reached]
 
     def _tap(
         self, tensor: torch.Tensor, scope: Layer | None, into: Pass, *, may_add: bool
@@ -114,14 +125,22 @@ class Calls:
         key = number, tensor.output_nr, threading.get_ident()
         if key in self._taps or not may_add:
             return self._taps.get(key)
-        if len(self._taps) >= _MAX_TAPS:
+        if len(self._taps) + len(self._leaf_hooks) >= _MAX_TAPS:
             self.forget_graphs()
         tap = self._taps[key] = Tap(into, scope)
         if node is None:
-            self._leaf_hooks.append(tensor.register_hook(_Hook(self._on_gradient, tap, None)))
+            self._leaf_hooks.append(
+                (tap, tensor.register_hook(_Hook(self._on_gradient, tap, None)))
+            )
             return tap
         # On the node, not the tensor: it survives an in-place operator, and pickling skips it.
         hook = _Hook(self._on_gradient, tap, key[1])
         node.register_prehook(hook)
         into.graph[1:] = [weakref.ref(hook)]
         return tap
+
+
+def _activations_in(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for path, tensor in tensors_in(value):
+        if not isinstance(tensor, torch.nn.Parameter):
+            yield path, unbatched(tensor)

@@ -1,7 +1,8 @@
 """Probes what a rank passes to others and what it gets from them, which is no origin.
 
 The methods of `ProcessGroup` are wrapped, since PyTorch tells the functions of `torch.distributed`
-apart by identity. DDP reduces in C++ and does not come by here.
+apart by identity. DTensor and compiled code use the functional collectives, which are operators,
+so those get a kernel of ours in front of their own. DDP reduces in C++ and does not come by here.
 """
 
 import weakref
@@ -10,8 +11,9 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from finitewatch.agent.pytorch.patches import wrap
+from finitewatch.agent.pytorch.isolated import is_isolated
 from finitewatch.agent.pytorch.session import Session
+from finitewatch.agent.pytorch.wrapping import uncompiled, wrap
 
 # The position of the tensors that each method sends, and of those that it receives.
 _METHODS: dict[str, tuple[int | None, int | None]] = {
@@ -34,12 +36,71 @@ _METHODS: dict[str, tuple[int | None, int | None]] = {
     "scatter": (1, 0),
 }
 
+_FUNCTIONAL = (
+    *("all_reduce", "all_reduce_", "all_reduce_coalesced", "all_reduce_coalesced_"),
+    *("all_gather_into_tensor", "all_gather_into_tensor_coalesced", "all_gather_into_tensor_out"),
+    *("reduce_scatter_tensor", "reduce_scatter_tensor_coalesced", "reduce_scatter_tensor_out"),
+    *("all_to_all_single", "broadcast", "broadcast_"),
+)
+_MAX_UNAWAITED = 4096
+_libraries: list[Any] = []  # a kernel stays registered as long as its library lives
+
 _Receipts = list[tuple[str, Any]]  # the operation, and the tensors that it fills
 
 
 def patch_collectives(session: Session) -> None:
     if not torch.distributed.is_available():
         return
+    _patch_groups(session)
+    _patch_functional(session)
+
+
+def _patch_functional(session: Session) -> None:
+    operators, library = (
+        torch.ops._c10d_functional,
+        torch.library.Library("_c10d_functional", "IMPL"),
+    )
+    composite = torch._C.DispatchKey.CompositeExplicitAutograd
+    unawaited: dict[int, str] = {}  # the operation, by its result's storage
+
+    def patch(name: str) -> None:
+        operator, operation = getattr(operators, name).default, name.strip("_")
+
+        @uncompiled
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            if is_isolated():
+                raise RuntimeError(f"{operation} needs the other ranks")
+            if operation != "broadcast":  # only the root's tensor is written yet
+                session.tell("sent", operation, args[0])
+            result = operator._op_dk(composite, *args, **kwargs)
+            if len(unawaited) > _MAX_UNAWAITED:
+                unawaited.clear()
+            for tensor in result if isinstance(result, list) else [result]:
+                unawaited[torch._C._storage_address(tensor)] = operation
+            return result
+
+        register(name, kernel)
+
+    @uncompiled
+    def wait(tensor: torch.Tensor) -> Any:
+        result = operators.wait_tensor.default._op_dk(composite, tensor)
+        if operation := unawaited.pop(torch._C._storage_address(tensor), None):
+            session.tell("received", operation, result)
+        return result
+
+    def register(name: str, kernel: Any) -> None:
+        if torch._C._dispatch_has_kernel_for_dispatch_key(f"_c10d_functional::{name}", composite):
+            for device in ("CPU", "CUDA"):
+                library.impl(name, kernel, device)
+
+    for name in _FUNCTIONAL:
+        if hasattr(operators, name):
+            patch(name)
+    register("wait_tensor", wait)
+    _libraries.append(library)
+
+
+def _patch_groups(session: Session) -> None:
     group, work_type = torch.distributed.ProcessGroup, torch.distributed.Work
     awaited: dict[int, tuple[object, _Receipts]] = {}
     batches: dict[int, _Receipts] = {}  # by group; a batch has one Work for all
@@ -49,6 +110,8 @@ def patch_collectives(session: Session) -> None:
 
         @wrap(group, name)
         def _(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_isolated():
+                raise RuntimeError(f"{operation} needs the other ranks")
             if is_compiling() or len(args) <= max(sent or 0, received or 0):
                 return original(self, *args, **kwargs)
             sends, receives = sent is not None, received is not None

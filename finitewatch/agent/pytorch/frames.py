@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -23,11 +24,33 @@ def _stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_of_job(file: str) -> bool:
+    return not file.startswith((_OURS, _TORCH))
+
+
+def find(file: str, function: str) -> FrameType | None:
+    codes = ((frame, frame.f_code) for frame in _stack())
+    return next(
+        (f for f, code in codes if (code.co_filename, code.co_name) == (file, function)), None
+    )
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    variables = frame.f_locals
+    found = dict(variables)
+    # Before Python 3.13 this is a copy, which would keep the job's tensors alive.
+    is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.gettrace() is None:
+        for name in found.keys() & frame.f_code.co_varnames:
+            del variables[name]
+    return found
+
+
 def job_frames(most: int = _DEPTH) -> list[FrameType]:
     """Innermost first."""
     frames = []
     for frame in _stack():
-        if not frame.f_code.co_filename.startswith((_OURS, _TORCH)):
+        if is_of_job(frame.f_code.co_filename):
             frames.append(frame)
             if len(frames) == most:
                 break
@@ -52,17 +75,11 @@ def losses_in(frames: list[FrameType], since: int) -> list[torch.Tensor]:
     """
     found = {}
     for frame in frames:
-        variables = frame.f_locals
-        for value in list(variables.values()):
+        for value in variables_of(frame).values():
             if not issubclass(type(value), torch.Tensor | dict | list | tuple):
                 continue
             for _, tensor in tensors_in(value, depth=3):
                 node = tensor.grad_fn
                 if node is not None and tensor.numel() == 1 and node._sequence_nr() >= since:
                     found[node._sequence_nr()] = tensor
-        # Before Python 3.13 this is a copy, which would keep the job's tensors alive.
-        is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-        if is_copy and sys.gettrace() is None:
-            for name in [k for k in variables if k in frame.f_code.co_varnames]:
-                del variables[name]
     return [found[number] for number in sorted(found)]

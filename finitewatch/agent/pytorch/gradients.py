@@ -1,46 +1,70 @@
 """Probes the gradients of a backward pass.
 
-The CPU answers at once, so there two large reads wait until something else shows that they are
-needed: the gradient of the model's output, and those of built-in modules' weights.
+Two large reads are made only if something else shows that they are needed: the gradient of the
+model's output, and those of the weights.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from finitewatch.agent.census.counts import Reading
+from finitewatch.agent.pytorch.calls import Calls
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import readable
 from finitewatch.agent.pytorch.weights import Slot, Weights
-from finitewatch.agent.steps.probes import Layer, Pass, Probe, ProbeKind, Tap
+from finitewatch.agent.steps import blind_spots
+from finitewatch.agent.steps.probes import GraphResult, Layer, Pass, Probe, ProbeKind, Tap
 
 _LARGE = 1 << 20  # elements
+_LEAVING = "gradient that leaves compiled code"
 
 
 class Gradients:
-    def __init__(self, prober: Prober, weights: Weights, untapped: Mapping[Layer, Layer]) -> None:
+    def __init__(self, prober: Prober, weights: Weights, calls: Calls) -> None:
         self._prober = prober
         self._weights = weights
-        self._untapped = untapped
-        self._taps_reached = 0
+        self._calls = calls
+        self._is_first = False
         self._first: tuple[Probe, torch.Tensor] | None = None
+        self._is_first_followed = False
         self._put_off: dict[Slot, Probe] = {}
+        self._has_left_graph = False
+        self.has_compiled_code = False
 
     def begin_backward(self) -> None:
-        self._taps_reached, self._first = -1, None
+        self._is_first, self._first, self._is_first_followed = True, None, False
+        self._has_left_graph = False
 
     def take_tapped(self, tap: Tap, gradient: Any, into: Pass) -> None:
         tap.of_pass.is_reached = tap.is_reached = True
         if (values := readable(gradient)) is None:
             return
         probe = Probe(ProbeKind.GRADIENT, "backward", None, "gradient of an activation", tap)
-        self._taps_reached += 1
-        is_large = values.numel() >= _LARGE and self._prober.answers_at_once(values)
-        may_wait = is_large and not into.is_near_overflow
-        if self._taps_reached == 0 and may_wait and self._prober.trace is None:
+        is_first, self._is_first = self._is_first, False
+        may_wait = values.numel() >= _LARGE and not into.is_near_overflow
+        if is_first and may_wait and self._prober.trace is None:
             probe.order, self._first = self._prober.next_order(), (probe, values)
         else:
             tap.reading = self._prober.take(probe, values, into).reading
+            # Another output's gradient does not follow from the first one.
+            is_output = tap.scope is None and not tap.consumers
+            self._vouch_for_first(None if is_output else [tap.reading], into)
+
+    def take_leaving(
+        self, result: GraphResult, layer: Layer, gradients: Iterable[Any], into: Pass
+    ) -> list[Reading]:
+        """Those of a compiled graph's inputs, its weights among them."""
+        pairs = [
+            (Probe(ProbeKind.GRADIENT, "backward", layer, _LEAVING, graph_result=result), values)
+            for gradient in gradients
+            if (values := readable(gradient)) is not None
+        ]
+        self._prober.take_many(pairs, into)
+        readings, self._has_left_graph = [probe.reading for probe, _ in pairs], True
+        self._vouch_for_first(readings, into)
+        return readings
 
     def take_local(self, slot: Slot, gradient: Any, into: Pass) -> None:
         if (values := readable(gradient)) is not None:
@@ -48,27 +72,26 @@ class Gradients:
 
     def end_backward(self, into: Pass, *, expects_update: bool) -> None:
         """An update shows a bad gradient in the weights, if no scaler or loop may skip it."""
-        is_suspect = (
-            ProbeKind.GRADIENT in into.kinds
-            or ProbeKind.LOSS in into.kinds
-            or into.is_near_overflow
-        )
-        if self._first is not None and (is_suspect or not self._taps_reached):
-            self._prober.take(*self._first, into)
-        self._first, self._taps_reached, self._put_off = None, 0, {}
+        prober, kinds = self._prober, (ProbeKind.GRADIENT, ProbeKind.LOSS)
+        is_suspect = into.is_near_overflow or not into.kinds.isdisjoint(kinds)
+        if self._first is not None and (is_suspect or not self._is_first_followed):
+            prober.take(*self._first, into)
+        self._first, self._is_first, self._put_off = None, False, {}
         may_wait = expects_update and not is_suspect and ProbeKind.GRADIENT not in into.kinds
-        pairs = []
+        pairs, already_read = [], []
         for slot, values in self._weights.gradients():
-            probe = self._probe(
-                ProbeKind.REDUCED_GRADIENT if slot.hooked else ProbeKind.WEIGHT_GRADIENT, slot
-            )
-            probe.order = self._prober.next_order()
+            kind = ProbeKind.REDUCED_GRADIENT if slot.hooked else ProbeKind.WEIGHT_GRADIENT
+            probe = self._probe(kind, slot)
+            probe.order = prober.next_order()
             is_safe = slot.layer is not None and slot.layer.is_safe
-            if may_wait and is_safe and self._prober.answers_at_once(values):
+            if may_wait and (is_safe or probe.gap) and prober.answers_at_once(values):
                 self._put_off[slot] = probe
+            elif probe.gap and self._has_left_graph and not slot.hooked:
+                already_read.append((probe, values))
             else:
                 pairs.append((probe, values))
-        self._prober.take_many(pairs, into)
+        prober.take_many(already_read, into, only_if=prober.gradients[:])
+        prober.take_many(pairs, into)
 
     def after_update(self, into: Pass) -> None:
         if self._put_off and ProbeKind.WEIGHT in into.kinds:
@@ -78,7 +101,19 @@ class Gradients:
             ]
             self._prober.take_many(pairs, into)
 
+    def _vouch_for_first(self, later: list[Reading] | None, into: Pass) -> None:
+        """The CPU can keep it to the end of the pass. A GPU's memory is needed before that."""
+        if self._first is None:
+            return
+        if self._prober.answers_at_once(self._first[1]):
+            self._is_first_followed |= bool(later)
+            return
+        first, self._first = self._first, None
+        self._prober.take_many([first], into, only_if=later and [*self._prober.losses, *later])
+
     def _probe(self, kind: ProbeKind, slot: Slot) -> Probe:
         # A built-in module only passes on what the code that used its output has made.
-        layer = slot.layer and self._untapped.get(slot.layer, slot.layer)
-        return Probe(kind, "backward", layer, f"gradient of {slot.name}", slot)
+        layer = slot.layer and self._calls.untapped.get(slot.layer, slot.layer)
+        is_hidden = self.has_compiled_code and slot.layer not in self._calls.entered
+        gap = blind_spots.NOT_RERUN if is_hidden else None
+        return Probe(kind, "backward", layer, f"gradient of {slot.name}", slot, gap=gap)

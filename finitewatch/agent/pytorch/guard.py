@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._C import DisableTorchFunction, _DisableFuncTorch, _DisableTorchDispatch
 from torch._C._dynamo.eval_frame import set_eval_frame
 
+from finitewatch.agent.pytorch.isolated import is_isolated
 from finitewatch.agent.pytorch.reporter import Reporter
 from finitewatch.agent.pytorch.windows import Windows
+from finitewatch.agent.pytorch.wrapping import uncompiled
 from finitewatch.agent.steps import blind_spots
 
 _log = logging.getLogger("finitewatch")
@@ -28,10 +31,12 @@ class Guard:
         self._let_go = let_go
         self._lock = threading.RLock()  # each device has a thread for its backward pass
         self.is_busy = self.is_off = False
+        self.is_recording_graph = False
 
+    @uncompiled
     def call(self, method: Callable[..., Any], *args: Any) -> Any:
         """Unseen by the compiler, the profiler and the job's modes. None if now is no time."""
-        if self.is_off:
+        if self.is_off or is_isolated():
             return None
         compiler = set_eval_frame(None)
         try:
@@ -43,7 +48,7 @@ class Guard:
                     self.is_busy = True
                     if was_recording:  # our own operators are not the job's
                         torch.autograd._enable_record_function(False)
-                    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                    with DisableTorchFunction(), _DisableTorchDispatch(), _DisableFuncTorch():
                         return method(*args)
                 finally:
                     if was_recording or self._windows.is_open:
@@ -58,6 +63,7 @@ class Guard:
             set_eval_frame(compiler)
 
     def hook(self, method: Callable[..., None]) -> Callable[..., None]:
+        @uncompiled
         def guarded(*args: Any) -> None:
             if not torch.compiler.is_compiling():
                 self.call(method, *args)
@@ -75,16 +81,14 @@ class Guard:
                 self._lock.release()
 
     def _is_blind(self) -> bool:
-        if torch._C._are_functorch_transforms_active():
-            self._reporter.blind_spot(blind_spots.TRANSFORMED)
-        elif torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing():
-            self._reporter.blind_spot(blind_spots.GRAPHED)
-        elif torch._C._get_tracing_state() is None:
-            return False
-        return True
+        """A launch or a query of ours would become part of a trace, or would break a capture."""
+        if torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing():
+            return not self.is_recording_graph
+        return torch._C._get_tracing_state() is not None
 
     def _turn_off(self, error: Exception) -> None:
         self.is_off = True
+        _log.debug("finitewatch failed", exc_info=error)
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{Path(place.filename).name}:{place.lineno}"
         note = f"watching is off after an error at {where}: {error!r:.300}"

@@ -9,24 +9,22 @@ from typing import Any
 import torch
 
 from finitewatch.agent.pytorch import frames
-from finitewatch.agent.pytorch.nested import tensors_in
+from finitewatch.agent.pytorch.passes import Passes
 from finitewatch.agent.pytorch.prober import Prober
-from finitewatch.agent.pytorch.readable import readable
 from finitewatch.agent.pytorch.reporter import Reporter
 from finitewatch.agent.pytorch.weights import Weights
 from finitewatch.agent.pytorch.windows import Windows
-from finitewatch.agent.steps import blind_spots
-from finitewatch.agent.steps.judge import Judge
-from finitewatch.agent.steps.probes import Layer, Pass, Probe, ProbeKind
-from finitewatch.agent.steps.turns import MAX_PASSES, Turn, Turns
+from finitewatch.agent.steps.judge import Judge, Row
+from finitewatch.agent.steps.probes import Pass, ProbeKind
+from finitewatch.agent.steps.turns import MAX_PASSES, Turn
 
 _INTERLUDE_SECONDS = 1.0
 _INTERLUDE_PASSES = 256
 _MAX_LOSS_SEARCHES = 64  # in one turn, which may call a recurrent cell thousands of times
-_DRAIN_SECONDS = 2.0
+_DRAIN_POLLS = 2000  # a millisecond apart
 
 
-class Loop:
+class Loop(Passes):
     def __init__(
         self,
         *,
@@ -38,40 +36,27 @@ class Loop:
         optimizers: Callable[[], list[Any]],
         knows_all_optimizers: bool,
         on_close: Callable[[], None],
+        on_stray_loss: Callable[[], None],
+        send: Callable[[Turn, list[Row]], None],
     ) -> None:
-        self._prober, self._weights, self._judge = prober, weights, judge
+        super().__init__(prober)
+        self._weights, self._judge = weights, judge
         self._windows, self._reporter = windows, reporter
         self._optimizers, self._knows_all_optimizers = optimizers, knows_all_optimizers
-        self._on_close = on_close
-        self.turns = Turns()
+        self._on_close, self._on_stray_loss, self._send = on_close, on_stray_loss, send
+        self.gap: str | None = None  # why any origin is uncertain
         self._closed: deque[Turn] = deque()
         self._closed_at = self._flushed_at = time.monotonic()
         self._stepped: set[int] = set()  # optimizers, in this turn
-        self._was_updated = False
-        self.awaits_scaler = self.was_last_updated = False
+        self._was_updated = self._is_held = False
         self._frames: list[FrameType] = []  # of the latest pass, while its loss may be in them
         self._frames_since = self._loss_searches = 0
 
-    @property
-    def current(self) -> Pass:
-        passes = self.turns.passes
-        return passes[-1] if passes else self.turns.add(Pass(None, self._prober.order))
-
-    def take(
-        self, kind: ProbeKind, phase: str, label: str, value: Any, layer: Layer | None = None
-    ) -> None:
-        for _, tensor in tensors_in(value):
-            if (values := readable(tensor)) is not None:
-                self._prober.take(Probe(kind, phase, layer, label), values, self.current)
-
-    def take_loss(self, value: Any) -> None:
-        self.current.has_loss = True
-        self.take(ProbeKind.LOSS, "loss", "loss", value)
-
-    def begin_pass(self, *, in_training_mode: bool = False) -> None:
-        turns, site = self.turns, frames.site_of(frames.job_frames())
+    def begin_pass(self, *, in_training_mode: bool = False, index: int = 0) -> None:
+        """`index` tells apart the passes that one line begins by replaying a CUDA graph."""
+        turns, site = self.turns, frames.site_of(frames.job_frames()) + index
         self._reporter.follow_rank()
-        if turns.recurs(site):
+        if turns.recurs(site) and not self._is_held:
             is_full = len(turns.passes) >= MAX_PASSES and not self._optimizers()
             if turns.has_backward and (is_full or self._has_used_gradients(or_weights=True)):
                 self._close(len(turns.passes))
@@ -79,12 +64,14 @@ class Loop:
                 self._search_for_loss()
                 self._close_skipped_turns()
                 self._close_interlude()
-        self.report()
+        if self._prober.has_copy:
+            self.report()
+        self._prober.forget_witnesses()
         is_training = turns.begins_training(site) or (in_training_mode and bool(self._stepped))
         if torch.is_grad_enabled() if is_training else not turns.step:
             prober = self._prober
             self._windows.at_pass(
-                is_training=is_training, probes=prober.order, devices=prober.devices
+                is_training=is_training, probes=prober.order, devices=prober.readings.devices
             )
         last = turns.passes[-1] if turns.passes else None
         follows = bool(last and (last.graph or last.follows_a_model) and not last.has_backward)
@@ -104,10 +91,13 @@ class Loop:
         self._windows.after_forward()
         if self.current.graph and self.current.in_training_mode:
             self._frames = frames.job_frames()
+        # Here a GPU has work queued, even in a job that waits for it once a step.
+        self.report(is_between_passes=False)
 
     def before_loss(self) -> None:
         turns, self._frames = self.turns, []
-        if turns.has_backward and self._has_used_gradients(or_weights=False):
+        may_close = turns.has_backward and not self._is_held
+        if may_close and self._has_used_gradients(or_weights=False):
             self._close(turns.before_a_new_lap())
         # With no module in view, as in a compiled step, each backward pass begins a lap.
         if not any(each.graph for each in turns.passes):
@@ -118,7 +108,14 @@ class Loop:
         self.turns.note_backward()
         if not self._optimizers():
             self._windows.close()
-        self._close_skipped_turns()
+        if not self._is_held:
+            self._close_skipped_turns()
+
+    def hold_turn(self, is_held: bool) -> None:
+        """While it is held, every pass belongs to the same turn."""
+        if is_held:
+            self.begin_pass()
+        self._is_held = is_held
 
     def note_step(self, optimizer: Any, *, has_updated: bool) -> None:
         self._was_updated |= has_updated
@@ -141,20 +138,20 @@ class Loop:
             self._close(len(turns.passes))
         turns.step, turns.step_source = step, "job"
 
-    def report(self) -> None:
-        self._prober.poll()
+    def report(self, *, is_between_passes: bool = True) -> None:
+        self._prober.poll(is_between_passes=is_between_passes)
         while self._closed and not any(each.unfolded for each in self._closed[0].passes):
-            self._reporter.client.send_tensor_records(self._judge.records(self._closed.popleft()))
-            if blind_spots.has_compiled():
-                self._reporter.blind_spot(blind_spots.COMPILED)
+            self._send_next()
 
     def drain(self) -> None:
         self._windows.close(for_good=True)
         self._search_for_loss()
         self._close_skipped_turns(is_final=True)
         self._close(len(self.turns.passes), is_last=True)
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        while self._closed and time.monotonic() < deadline:
+        self._prober.seal()
+        for _ in range(_DRAIN_POLLS):  # not by the clock, since a rerun may take longer
+            if not self._closed:
+                break
             time.sleep(0.001)
             self.report()
 
@@ -164,7 +161,11 @@ class Loop:
         if passes := turns.take(len(turns.passes)):
             self._closed.append(Turn(passes, turns.step, turns.step_source, is_last=True))
         while self._closed:
-            self._reporter.client.send_tensor_records(self._judge.records(self._closed.popleft()))
+            self._send_next()
+
+    def _send_next(self) -> None:
+        turn = self._closed.popleft()
+        self._send(turn, self._judge.records(turn))
 
     def _has_used_gradients(self, *, or_weights: bool) -> bool:
         if self._stepped or (self._knows_all_optimizers and or_weights and not self._optimizers()):
@@ -179,6 +180,7 @@ class Loop:
             if losses := frames.losses_in(held, self._frames_since):
                 self.current.has_loss = True
                 self.take(ProbeKind.STRAY_LOSS, "loss", "loss", losses)
+                self._on_stray_loss()
             self._weights.check_buffers(self._prober, self.current)
 
     def _close_skipped_turns(self, *, is_final: bool = False) -> None:
@@ -203,7 +205,9 @@ class Loop:
         turns, was_updated = self.turns, False
         is_whole = count == len(turns.passes)
         if is_whole:
-            self._weights.check_rest(self._prober, self.current)
+            # Outside `functional_call` a module holds weights that the job does not train.
+            if not (is_last and self.current.is_functional):
+                self._weights.check_rest(self._prober, self.current)
             self._windows.at_turn()
             self._on_close()
             self._frames = []
@@ -219,6 +223,7 @@ class Loop:
                 is_last=is_last,
                 seconds=seconds,
                 profiled_seconds=self._windows.take_seconds(),
+                gap=self.gap,
             )
         )
         turns.step += 1

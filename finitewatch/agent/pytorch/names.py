@@ -3,6 +3,7 @@
 No module or parameter is kept alive from here.
 """
 
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from torch import nn
 
 from finitewatch.agent.steps.probes import Layer
 
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "split_gm")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _BOUNDED = (
     *(nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity, nn.Flatten),
@@ -76,11 +77,14 @@ class Names:
         self.add_model(outermost)
         return self._layers.get(module) or Layer(None, type(module).__name__, "")
 
+    def outermost(self, module: nn.Module) -> nn.Module:
+        return self._parents.outermost(module)
+
     def add_model(self, outermost: nn.Module) -> None:
-        model, is_model = type(_unwrapped(outermost)).__name__, _has_parameters(outermost)
-        for name, module in _walk(outermost, "", set()):
+        model, is_model = _class_of(outermost).__name__, _has_parameters(outermost)
+        for name, module in walk(outermost, "", set()):
             if self._layers.get(module) is None:
-                kind = type(_unwrapped(module))
+                kind = _class_of(module)
                 is_loss = isinstance(module, nn.modules.loss._Loss)
                 layer = Layer(
                     name if is_model else None,
@@ -97,26 +101,39 @@ class Names:
                 self._on_new(module, layer)
 
 
-def _walk(module: nn.Module, name: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+def walk(module: nn.Module, name: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
     seen.add(id(module))
     yield name, module
     for key, child in module._modules.items():
         if child is not None and id(child) not in seen:
             path = name if _is_wrapping(module, key) else f"{name}.{key}".removeprefix(".")
-            yield from _walk(child, path, seen)
+            yield from walk(child, path, seen)
 
 
 def _is_wrapping(module: nn.Module, key: str) -> bool:
+    if isinstance(module, torch.fx.GraphModule) and re.fullmatch(r"submod_\d+", key):
+        return True  # a stage of a pipeline that was split by tracing
     return key in _WRAPPED or (key == "module" and isinstance(module, _PARALLEL))
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     inner = (child for key, child in module._modules.items() if _is_wrapping(module, key))
-    return module if (child := next(inner, None)) is None else _unwrapped(child)
+    return module if (child := next(inner, None)) is None else unwrapped(child)
+
+
+def _class_of(module: nn.Module) -> type:
+    """`fully_shard` gives a module a new class, such as FSDPBlock for Block."""
+    kind = type(unwrapped(module))
+    is_made = kind.__module__.startswith("torch.distributed") and len(kind.__bases__) == 2
+    return (
+        kind.__bases__[1]
+        if is_made and kind.__name__.endswith(kind.__bases__[1].__name__)
+        else kind
+    )
 
 
 def _has_parameters(module: nn.Module) -> bool:
-    return any(each._parameters for _, each in _walk(module, "", set()))
+    return any(each._parameters for _, each in walk(module, "", set()))
 
 
 def _is_safe(kind: type) -> bool:

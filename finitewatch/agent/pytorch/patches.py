@@ -5,45 +5,33 @@ fast paths, and is traced by torch.compile. Each wrapper steps aside while the c
 """
 
 import functools
+import inspect
 import os
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from finitewatch.agent.pytorch.collectives import patch_collectives
+from finitewatch.agent.pytorch.compiled.patches import patch_compiler
+from finitewatch.agent.pytorch.pipelines import patch_pipelines
 from finitewatch.agent.pytorch.session import Session
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def uncompiled(function: _Function) -> _Function:
-    """After a graph break, torch.compile would take the wrapper for code of the job's."""
-    action = eval_frame._FrameAction
-    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)
-    return function
-
-
-def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    def replace(wrapper: Callable[..., Any]) -> None:
-        setattr(owner, name, functools.wraps(getattr(owner, name))(uncompiled(wrapper)))
-
-    return replace
+from finitewatch.agent.pytorch.wrapping import uncompiled, wrap
 
 
 def install(session: Session) -> None:
-    from finitewatch.agent.pytorch.collectives import patch_collectives
-
-    uncompiled(Session.tell)
     _patch_modules(session)
     _patch_backward(session)
     _patch_optimizers(session)
     _patch_scaler(session)
     _patch_profilers(session)
+    _patch_cuda_graphs(session)
     patch_collectives(session)
+    patch_compiler(session)
+    patch_pipelines(session)
+    if session.options.capture or session.options.replay:
+        _patch_compiled_functions(session)
     os.register_at_fork(before=session.before_fork, after_in_child=session.after_fork)
 
 
@@ -52,13 +40,13 @@ def _patch_modules(session: Session) -> None:
 
     @wrap(torch.nn.Module, "__call__")
     def _(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or eval_frame.get_eval_frame_callback() is not None:
+        if is_compiling():
             return original(self, *args, **kwargs)
         call = session.enter(self, args, kwargs)
         if call is None:
             return original(self, *args, **kwargs)
         try:
-            output = original(self, *args, **kwargs)
+            output = original(self, *(call.args or args), **kwargs)
         except BaseException:
             tell("unwind", call)
             raise
@@ -84,6 +72,81 @@ def _patch_backward(session: Session) -> None:
             return original(tensors, grad_tensors, *args, **kwargs)
         finally:
             session.tell("end_backward")
+
+    run = torch.autograd._engine_run_backward
+
+    @wrap(torch.autograd, "_engine_run_backward")
+    def _run(*args: Any, **kwargs: Any) -> Any:
+        """`autograd.grad` comes by here, with the outputs, their gradients and the inputs."""
+        inputs = () if is_compiling() else args[4] if len(args) > 4 else kwargs.get("inputs", ())
+        if not (inputs and session.tell("begin_grad", *args[:2], inputs)):
+            return run(*args, **kwargs)
+        gradients: Any = ()
+        try:
+            gradients = run(*args, **kwargs)
+            return gradients
+        finally:
+            session.tell("end_grad", inputs, gradients)
+
+
+def _patch_compiled_functions(session: Session) -> None:
+    """A compiled training step gets its batch before any module does."""
+    original = torch.compile
+    if session.options.replay:
+        torch.compiler.set_stance("force_eager")
+
+    @wrap(torch, "compile")
+    def _(model: Any = None, **options: Any) -> Any:
+        if model is None:
+            return functools.partial(torch.compile, **options)
+        compiled = original(model, **options)
+        if is_compiling() or not inspect.isroutine(model) or model.__name__ == "_call_impl":
+            return compiled
+
+        @functools.wraps(compiled)
+        @uncompiled
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return compiled(*args, **kwargs)
+            name = model.__qualname__
+            given = session.tell("enter_function", name, args, kwargs, start=True)
+            try:
+                return compiled(*(given or args), **kwargs)
+            finally:
+                if given is not None:
+                    session.tell("leave_function")
+
+        return function
+
+
+def _patch_cuda_graphs(session: Session) -> None:
+    graph = torch.cuda.CUDAGraph
+    begin, end, replay = graph.capture_begin, graph.capture_end, graph.replay
+
+    @wrap(graph, "capture_begin")
+    def _begin(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        session.tell("begin_capture")
+        try:
+            begin(self, *args, **kwargs)
+        except BaseException:
+            session.tell("end_capture", None)
+            raise
+
+    @wrap(graph, "capture_end")
+    def _end(self: Any) -> None:
+        captured = None
+        try:
+            end(self)
+            captured = self
+        finally:
+            session.tell("end_capture", captured)
+
+    @wrap(graph, "replay")
+    def _replay(self: Any) -> None:
+        recording = session.tell("before_replay", self)
+        replay(self)
+        if recording is not None:
+            session.tell("after_replay", recording)
 
 
 def _patch_optimizers(session: Session) -> None:

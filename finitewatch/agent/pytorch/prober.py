@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from finitewatch.agent.census.copies import Copy
 from finitewatch.agent.census.counts import Counts, Reading, headroom
 from finitewatch.agent.census.of_torch import count_tensor
 from finitewatch.agent.census.readings import Readings
@@ -13,6 +14,8 @@ from finitewatch.agent.steps.probes import Cause, Pass, Probe, ProbeKind, Tighte
 
 _KEPT_PER_PASS = 512
 _POLL_EVERY = 4096
+_NOTHING = Counts()
+_LOSSES = (ProbeKind.LOSS, ProbeKind.STRAY_LOSS)
 _HAVE_HEADROOM = (ProbeKind.ACTIVATION, ProbeKind.WEIGHT)  # a scaler keeps gradients near the limit
 
 
@@ -22,66 +25,107 @@ class Prober:
     ) -> None:
         self._is_declared = is_declared
         self._on_weight = on_weight  # says whether it has just turned non-finite
-        self._readings = Readings()
-        self.answers_at_once = self._readings.answers_at_once
+        self.readings = Readings()
+        self.answers_at_once = self.readings.answers_at_once
         self._waiting: deque[tuple[Probe, Pass]] = deque()
         self.order = 0
         self.trace: Callable[[torch.Tensor], Cause | None] | None = None
+        # While a CUDA graph is captured, this gets the probes, and none is folded.
+        self.record: Callable[[Probe], None] | None = None
+        # The latest losses and gradients, for work that is needed only if one is invalid.
+        self.losses: list[Reading] = []
+        self.gradients: list[Reading] = []
 
     def take(self, probe: Probe, tensor: torch.Tensor, into: Pass) -> Probe:
-        if self.trace is None:
-            reading = self._readings.take(tensor)
+        if self.trace is None or self.record:
+            reading = self.readings.take(tensor)
         else:  # --deep waits for the device anyway, and so outlives an assert there
             reading = Reading(dtype_name(tensor), count_tensor(tensor))
-        self._add(probe, tensor, reading, into)
+        self._add_taken(probe, tensor, reading, into)
         return probe
 
-    def take_many(self, pairs: Sequence[tuple[Probe, torch.Tensor]], into: Pass) -> None:
+    def take_many(
+        self,
+        pairs: Sequence[tuple[Probe, torch.Tensor]],
+        into: Pass,
+        only_if: Sequence[Reading] | None = None,
+    ) -> None:
+        """With `only_if`, the tensors are read only if one of those readings is invalid."""
         if self.trace is not None:
             for probe, tensor in pairs:
                 self.take(probe, tensor, into)
-            return
-        readings = self._readings.take_many([tensor for _, tensor in pairs])
-        for (probe, tensor), reading in zip(pairs, readings, strict=True):
-            self._add(probe, tensor, reading, into)
+        elif pairs:
+            readings = self.readings.take_many([tensor for _, tensor in pairs], only_if)
+            for (probe, tensor), reading in zip(pairs, readings, strict=True):
+                probe.is_conditional = only_if is not None
+                if not (probe.is_conditional and reading.counts == _NOTHING):
+                    self._add_taken(probe, tensor, reading, into)
 
-    @property
-    def devices(self) -> list[torch.device]:
-        return self._readings.devices
+    def when_copied(self, copy: Copy, then: Callable[[Pass], None], into: Pass) -> None:
+        """Calls `then` once the copy is known to have been made, before its turn is judged."""
+        self.add(Probe(ProbeKind.COPY, "", None, "", then, copy.flag), into)
+
+    def add(self, probe: Probe, into: Pass) -> None:
+        """For a probe that has its reading."""
+        if self.record is not None:
+            self.record(probe)
+        elif probe.reading.counts is None or self._waiting:
+            into.unfolded += 1
+            self._waiting.append((probe, into))
+            if not len(self._waiting) % _POLL_EVERY:  # in a call that lasts, such as generation
+                self.poll(is_between_passes=False)
+        else:
+            self._fold(probe, into)
 
     def next_order(self) -> int:
         self.order += 1
         return self.order
 
-    def seal(self) -> None:
-        self._readings.seal()
+    def forget_witnesses(self) -> None:
+        self.losses, self.gradients = [], []
 
-    def poll(self) -> None:
+    def seal(self) -> None:
+        self.readings.seal()
+
+    @property
+    def has_copy(self) -> bool:
+        """Whether folding has stopped at a copy, to wait for the end of a pass."""
+        probe = self._waiting[0][0] if self._waiting else None
+        return bool(probe and probe.kind is ProbeKind.COPY and probe.counts.invalid)
+
+    def poll(self, *, is_between_passes: bool) -> None:
+        """A copy leads to a rerun, which needs the memory that a pass's activations hold."""
         if self._waiting:
-            self._readings.poll()
+            self.readings.poll()
         while self._waiting and self._waiting[0][0].reading.counts is not None:
+            if not is_between_passes and self.has_copy:
+                return
             probe, into = self._waiting.popleft()
             into.unfolded -= 1
             self._fold(probe, into)
 
-    def _add(self, probe: Probe, tensor: torch.Tensor, reading: Reading, into: Pass) -> None:
+    def _add_taken(self, probe: Probe, tensor: torch.Tensor, reading: Reading, into: Pass) -> None:
         probe.reading, probe.elements = reading, tensor.numel()
         if probe.order < 0:
             probe.order = self.next_order()
         if self.trace is not None:
             probe.cause = self.trace(tensor)
-        if reading.counts is None or self._waiting:
-            into.unfolded += 1
-            self._waiting.append((probe, into))
-            if not len(self._waiting) % _POLL_EVERY:  # in a call that lasts, such as generation
-                self.poll()
-        else:
-            self._fold(probe, into)
+        if probe.phase == "backward":
+            self.gradients.append(reading)
+        elif probe.kind in _LOSSES:
+            self.losses.append(reading)
+        self.add(probe, into)
 
     def _fold(self, probe: Probe, into: Pass) -> None:
         counts, kind = probe.counts, probe.kind
         if kind is ProbeKind.SCALE:
             into.loss_scale = counts.abs_max
+            return
+        if kind is ProbeKind.COPY:
+            if counts.invalid:
+                probe.subject(into)
+            return
+        if probe.is_conditional and counts == _NOTHING:
             return
         into.elements += probe.elements
         is_news = kind is not ProbeKind.WEIGHT or self._on_weight(probe, into)

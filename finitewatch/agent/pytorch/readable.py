@@ -3,23 +3,44 @@
 from typing import Any
 
 import torch
+from torch._C import _functorch
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
+def unbatched(tensor: torch.Tensor) -> torch.Tensor:
+    """Under `vmap`, the tensor of the whole batch, which is the one that autograd knows."""
+    while _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the wrappers of `torch.func`, and of a distributed tensor only this rank's shard."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor if type(tensor) in _PLAIN else getattr(tensor, "_local_tensor", tensor)
+
+
 def readable(value: Any) -> torch.Tensor | None:
     """The tensor that holds this rank's values, if there are any that can be NaN."""
+    if not isinstance(value, torch.Tensor):
+        return None
+    value = local(value)
     if type(value) not in _PLAIN:
-        value = getattr(value, "_local_tensor", value) if isinstance(value, torch.Tensor) else None
-        if value is None or isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+        if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
             return None
         if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None  # a fake tensor, or a wrapper that runs code of its own
     dtype = value.dtype
     if dtype not in _DTYPES and not (dtype.is_complex or "float8" in str(dtype)):
         return None
-    if not (value.is_cpu or value.is_cuda) or value._is_zerotensor():
+    if (
+        not (value.is_cpu or value.is_cuda)
+        or value._is_zerotensor()
+        or torch._is_functional_tensor(value)
+    ):
         return None
     if value.layout is not torch.strided or value.is_nested:
         return value

@@ -3,13 +3,15 @@
 import logging
 import os
 import socket
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from finitewatch.agent.client.client import OwnClient
 from finitewatch.agent.client.identity import launcher_fields
 from finitewatch.agent.options import Options
-from finitewatch.wire.tensor_records import Record
+from finitewatch.wire.tensor_records import Record, Row
 
 _log = logging.getLogger("finitewatch")
 
@@ -21,11 +23,30 @@ class Reporter:
         self._options = options
         self._blind_spots: set[str] = set()
         self._position = _position()
-        self.client = self._connect()
+        self.job_id, self.rank = "", 0
+        self._client = self._connect()
 
     @property
     def is_distributed(self) -> bool:
         return self._position is not None and self._position[1] > 1
+
+    @property
+    def world_size(self) -> int:
+        return 1 if self._position is None else self._position[1]
+
+    def send_tensor_records(self, rows: Sequence[Row]) -> None:
+        if self._client is not None:
+            self._client.send_tensor_records(rows)
+
+    def send_kernel_records(self, records: Any) -> None:
+        if self._client is not None:
+            self._client.send(records)
+
+    def close(self, exit_code: int | None) -> None:
+        if self._client is not None:
+            if exit_code is not None:
+                self._client.set_exit_code(exit_code)
+            self._client.close()
 
     def configure(self, options: Options) -> None:
         before, self._options = self._options, options
@@ -43,26 +64,33 @@ class Reporter:
     def blind_spot(self, note: str, *, on_every_rank: bool = False) -> None:
         if note not in self._blind_spots:
             self._blind_spots.add(note)
-            self.client.send_tensor_records([{"record": Record.BLIND_SPOT, "note": note}])
+            self.send_tensor_records([{"record": Record.BLIND_SPOT, "note": note}])
             if on_every_rank or self._position is None or self._position[0] == 0:
                 _log.warning("finitewatch: %s", note)
 
     def _reconnect(self) -> None:
-        before, self.client = self.client, self._connect()
-        before.abandon()
+        before, self._client = self._client, self._connect()
+        if before is not None:
+            before.abandon()
 
-    def _connect(self) -> OwnClient:
+    def _connect(self) -> OwnClient | None:
+        """None in a replay, which is no run of the job and must page nobody."""
         self._knows_gpu = torch.cuda.is_initialized()
         # Every task of a launcher has its rank in the environment, and one process alone is rank 0.
         stated = launcher_fields(os.environ, socket.gethostname(), os.getpid())["rank"]
         rank, world_size = self._position or (stated or 0, None)
-        return OwnClient(
+        self.rank = rank
+        if self._options.replay:
+            return None
+        client = OwnClient(
             self._options.endpoint,
             job_id=self._options.job_id,
             rank=rank,
             world_size=world_size,
             buffer_bytes=_BUFFER_BYTES,
         )
+        self.job_id = client.job_id
+        return client
 
 
 def _position() -> tuple[int, int] | None:

@@ -11,6 +11,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 
 from finitewatch.agent.options import Options
 from finitewatch.agent.pytorch.names import Parents
+from finitewatch.agent.pytorch.wrapping import uncompiled
 
 if TYPE_CHECKING:
     from finitewatch.agent.pytorch.watcher import Watcher
@@ -30,17 +31,24 @@ class Session:
         self._starting = threading.RLock()
         self._may_start = True
         self._job_profiles = False
+        self._gap: str | None = None
 
+    @uncompiled
     def enter(self, module: Any, args: Any, kwargs: Any) -> Any:
-        watcher = self.watcher
-        if watcher is None:
-            if not (module._parameters or module._modules):
-                return None
-            if next(module.parameters(), None) is None or (watcher := self._start()) is None:
-                return None
-        watcher.switch_modes()
-        return watcher.guard.call(watcher.enter, module, args, kwargs)
+        compiler = set_eval_frame(None)
+        try:
+            watcher = self.watcher
+            if watcher is None:
+                if not (module._parameters or module._modules):
+                    return None
+                if next(module.parameters(), None) is None or (watcher := self._start()) is None:
+                    return None
+            watcher.switch_modes()
+            return watcher.guard.call(watcher.enter, module, args, kwargs)
+        finally:
+            set_eval_frame(compiler)
 
+    @uncompiled
     def tell(self, event: str, *args: Any, start: bool = False) -> Any:
         compiler = set_eval_frame(None)
         try:
@@ -54,8 +62,14 @@ class Session:
         finally:
             set_eval_frame(compiler)
 
+    @uncompiled
     def add_optimizer(self, optimizer: Any) -> None:
         self._optimizers[id(optimizer)] = optimizer
+
+    def note_gap(self, note: str) -> None:
+        """For code that cannot be watched, which may come before there is a watcher."""
+        self._gap = note
+        self.tell("note_gap", note)
 
     def stand_aside(self) -> None:
         self._job_profiles = True
@@ -91,6 +105,8 @@ class Session:
                     lambda: list(self._optimizers.values()),
                     knows_all_optimizers=self._is_from_the_start,
                 )
+                if self._gap is not None:
+                    self.watcher.note_gap(self._gap)
                 if self._job_profiles:
                     self.watcher.windows.stand_aside()
         except Exception as error:

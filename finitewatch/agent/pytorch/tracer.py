@@ -1,4 +1,4 @@
-"""`--deep`: counts the result of every operator, and remembers which one began each invalid tensor.
+"""Counts the result of every operator, and remembers which one began each invalid tensor.
 
 Blame follows the data: an operator whose input was already invalid hands on that input's cause.
 """
@@ -19,8 +19,17 @@ from finitewatch.agent.pytorch.readable import readable
 from finitewatch.agent.steps.probes import Cause, Layer, Probe
 
 _MAX_REMEMBERED = 1_000_000
+COLLECTIVES = (
+    "c10d",
+    "_c10d_functional",
+    "c10d_functional",
+    "_c10d_functional_autograd",
+    "_dtensor",
+)
+_NOT_TRACED = (*COLLECTIVES, "profiler", "prim", "fsdp")
 _UNWRITTEN = ("empty", "new_empty", "resize_", "set_")
 
+_Inherited = list[tuple[Cause, Counts]]  # of each invalid input
 _Place = tuple[str | None, int | None, Layer | None]  # file, line and module
 
 
@@ -42,6 +51,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
         self._masks: set[tuple[str, str | None, int | None]] = set()
         self._order = 0
         self.is_on = False
+        self.on_operator: Callable[[Any, Any, dict[str, Any], Any], None] | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -75,7 +85,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload) or func.namespace != "aten":
+        if not isinstance(func, torch._ops.OpOverload) or func.namespace in _NOT_TRACED:
             return func(*args, **kwargs)
         inherited = self._guarded(self._before, func, args, kwargs)
         result = func(*args, **kwargs)
@@ -83,7 +93,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
             self._guarded(self._after, func, args, kwargs, result, inherited)
         return result
 
-    def _before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Cause] | None:
+    def _before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> _Inherited | None:
         if len(self._places) + len(self._causes) > _MAX_REMEMBERED:
             self.forget()
         # The node of this operator, if it has one, was made on the way here.
@@ -92,42 +102,56 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
             self._places[number] = self._place()
         if func.is_view and func.overloadpacket.__name__ != "lift_fresh":
             return None
-        inputs = _readable_in((args, kwargs)) if self._causes else ()
-        causes = [(self.cause_of(tensor), tensor) for tensor in inputs]
-        return [cause for cause, tensor in causes if cause and count_tensor(tensor).invalid]
+        return self._inherited((args, kwargs))
+
+    def _inherited(self, inputs: Any) -> _Inherited:
+        tensors = _readable_in(inputs) if self._causes else ()
+        causes = [(cause, count_tensor(each)) for each in tensors if (cause := self.cause_of(each))]
+        return [(cause, counts) for cause, counts in causes if counts.invalid]
 
     def _after(
-        self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, inherited: list[Cause]
+        self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, inherited: _Inherited
     ) -> None:
+        if self.on_operator is not None:
+            self.on_operator(func, args, kwargs, result)
         name = func.overloadpacket.__name__
-        written = {id(each): each for each in _readable_in((result, _mutated(func, args, kwargs)))}
-        for tensor in written.values():
+        is_given = name == "lift_fresh" or _has_neginf((*args, *kwargs.values()))
+        for tensor in _distinct((result, _mutated(func, args, kwargs))):
             counts = Counts() if name.startswith(_UNWRITTEN) else count_tensor(tensor)
-            key = _storage(tensor)
             if counts.invalid:
-                earlier = [cause for cause in inherited if not cause.is_mask]
-                if counts.is_at_most_neginf:
-                    earlier = earlier or inherited
-                is_given = name == "lift_fresh" or _has_neginf((*args, *kwargs.values()))
-                self._causes[key] = (
-                    min(earlier, key=lambda cause: (cause.is_declared, cause.order))
-                    if earlier
-                    else self._cause(func, tensor, counts, is_given)
-                )
-            elif key in self._causes and (not func._schema.is_mutable or _is_whole(tensor)):
-                del self._causes[key]
+                self._blame(str(func.overloadpacket), tensor, counts, inherited, is_given)
+            elif not func._schema.is_mutable or _is_whole(tensor):
+                self._causes.pop(_storage(tensor), None)
 
-    def _cause(self, func: Any, tensor: torch.Tensor, counts: Counts, is_given: bool) -> Cause:
+    def _blame(
+        self, op: str, tensor: torch.Tensor, counts: Counts, inherited: _Inherited, is_given: bool
+    ) -> None:
+        earlier = [each for each in inherited if not each[0].is_mask]
+        if counts.is_at_most_neginf:
+            earlier = earlier or inherited
+
+        def precedence(each: tuple[Cause, Counts]) -> tuple[bool, bool, int]:
+            """An input with only -Inf may be a mask that is not known as one."""
+            return each[0].is_declared, each[1].is_at_most_neginf, each[0].order
+
+        cause = min(earlier, key=precedence)[0] if earlier else None
+        self._set_cause(tensor, cause or self._cause(op, tensor, counts, is_given))
+
+    def _set_cause(self, tensor: torch.Tensor, cause: Cause) -> None:
+        self._causes[_storage(tensor)] = cause
+
+    def _cause(self, op: str, tensor: torch.Tensor, counts: Counts, is_given: bool) -> Cause:
         self._order += 1
         node = torch._C._current_autograd_node()
         if node is not None and not torch.is_grad_enabled():
             op, phase = node.name().rpartition("::")[2], "backward"
             file, line, layer = self._places.get(node._sequence_nr(), (None, None, None))
         else:
-            op = str(func.overloadpacket)
             phase = "optimizer" if is_in_optimizer_step() else self._position()[0]
             file, line, layer = self._place()
-        is_mask = counts.is_at_most_neginf and (is_given or (op, file, line) in self._masks)
+        is_known = is_given or (op, file, line) in self._masks
+        is_log_of_mask = counts.abs_max == 0 and counts.neginf < tensor.numel()
+        is_mask = counts.is_at_most_neginf and (is_known or is_log_of_mask)
         found = counts, dtype_name(tensor), tensor.numel()
         is_declared = self._is_declared(phase, layer)
         return Cause(op, file, line, layer, phase, *found, self._order, is_mask, is_declared)
@@ -144,6 +168,10 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
 
 def _readable_in(values: Any) -> Iterator[torch.Tensor]:
     return (each for _, tensor in tensors_in(values) if (each := readable(tensor)) is not None)
+
+
+def _distinct(values: Any) -> list[torch.Tensor]:
+    return list({id(each): each for each in _readable_in(values)}.values())
 
 
 def _mutated(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

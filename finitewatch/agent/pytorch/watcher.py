@@ -3,21 +3,36 @@
 The events are called through `guard`.
 """
 
+import functools
+import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from finitewatch.agent.census.copies import Copier
+from finitewatch.agent.census.counts import Counts, Reading
+from finitewatch.agent.memory import available_bytes
 from finitewatch.agent.options import Options
 from finitewatch.agent.pytorch.calls import Calls
+from finitewatch.agent.pytorch.capture.hooks import StepHooks
+from finitewatch.agent.pytorch.capture.recorder import Recorder
+from finitewatch.agent.pytorch.capture.replayer import Replayer
+from finitewatch.agent.pytorch.capture.state import call_name
+from finitewatch.agent.pytorch.compiled.calls import GraphCall, GraphCalls
+from finitewatch.agent.pytorch.compiled.graph import CompiledGraph
+from finitewatch.agent.pytorch.cuda_graphs import Recording
 from finitewatch.agent.pytorch.exits import Exits
 from finitewatch.agent.pytorch.gradients import Gradients
 from finitewatch.agent.pytorch.guard import Guard
 from finitewatch.agent.pytorch.loop import Loop
 from finitewatch.agent.pytorch.names import Names, Parents
 from finitewatch.agent.pytorch.nested import tensors_in
+from finitewatch.agent.pytorch.passes import Passes
 from finitewatch.agent.pytorch.prober import Prober
+from finitewatch.agent.pytorch.readable import unbatched
 from finitewatch.agent.pytorch.reporter import Reporter
 from finitewatch.agent.pytorch.tracer import OperatorTracer
 from finitewatch.agent.pytorch.weights import Slot, Weights
@@ -25,7 +40,10 @@ from finitewatch.agent.pytorch.windows import Windows
 from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.declared import Declared
 from finitewatch.agent.steps.judge import Judge
-from finitewatch.agent.steps.probes import Call, Layer, ProbeKind, Tap
+from finitewatch.agent.steps.probes import Call, Layer, Probe, ProbeKind, Tap
+
+_DEVICES = ("cpu", "cuda", "meta")
+_SHARE_OF_MEMORY = 0.25  # of what the host has free, for all the GPUs of a machine together
 
 
 class Watcher:
@@ -47,20 +65,39 @@ class Watcher:
         self._names = Names(parents, self._new_module)
         self._prober = Prober(self._weights.judge, self._declared.has_probe)
         self._calls = Calls(self._prober, self.guard.hook(self._gradient))
-        self._gradients = Gradients(self._prober, self._weights, self._calls.untapped)
+        self._gradients = Gradients(self._prober, self._weights, self._calls)
         self._deep = OperatorTracer(self.guard.call, self._position, self._declared.has_operator)
-        self._loop = Loop(
+        judge = Judge(self._learn)
+        self._graphs = GraphCalls(
+            prober=self._prober,
+            calls=self._calls,
+            gradients=self._gradients,
+            names=self._names,
+            copier=self._new_copier(),
+            hook=self.guard.hook,
+            passes=lambda: self._loop,
+            is_declared=self._declared.has_operator,
+            is_diverged=lambda: judge.is_diverged,
+            blind_spot=self._reporter.blind_spot,
+        )
+        self._hooks = self._new_hooks(judge)
+        self._running_loop = Loop(
             prober=self._prober,
             weights=self._weights,
-            judge=Judge(self._deep.learn),
+            judge=judge,
             windows=self.windows,
             reporter=self._reporter,
             optimizers=optimizers,
             knows_all_optimizers=knows_all_optimizers,
             on_close=self._forget_turn,
+            on_stray_loss=self._before_update,
+            send=self._hooks.send,
         )
+        self._loop: Passes = self._running_loop  # or a recording, while a CUDA graph is captured
+        self._recordings: weakref.WeakKeyDictionary[Any, Recording] = weakref.WeakKeyDictionary()
+        self._transformed: dict[int, Slot] = {}
         self._is_scaler_stepping = self._is_loss_scaled = self._is_in_backward = False
-        self._has_trained = False
+        self._has_trained = self._is_paused = self._is_in_stage = False
         self._trainers: set[Layer] = set()  # modules whose `forward` holds the training loop
         self.exits = Exits(self._finish)
 
@@ -72,28 +109,29 @@ class Watcher:
             self.windows.close(for_good=True)
         self._names.add_model(model)
 
-    def enter(self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call | None:
+    def note_gap(self, note: str) -> None:
+        self._running_loop.gap = note
+        self._reporter.blind_spot(note)
+
+    def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         stack, is_repeat = self._calls.stack, _is_in_autograd()
-        if is_repeat and not (self._is_in_backward and torch.is_grad_enabled()):
+        if not self._may_enter(module, is_repeat):
             return None
-        if not (is_repeat or self._is_on_own_thread() or self._may_take_over(module)):
-            if next(module.parameters(), None) is not None:
-                self._reporter.blind_spot(blind_spots.THREADED)
-            return None
-        if isinstance(module, torch.fx.GraphModule) and not (module._parameters or module._modules):
-            return None  # torch.compile's own
         layer = self._names.of(module, stack[-1].layer if stack else None)
         if layer in self._trainers:
             return None
-        if self.windows.is_open and not is_repeat:
-            self.windows.at_call()
+        given = None
         if not (stack or is_repeat):
-            inputs = tensors_in((args, kwargs))
-            if not (layer.is_model or any(tensor.requires_grad for _, tensor in inputs)):
+            if not (layer.is_model or _any_requires_grad((args, kwargs))):
                 return None  # a transform of the data
             self._loop.begin_pass(in_training_mode=module.training)
-            self._weights.note_call(layer)
-        return self._calls.enter(layer, args, kwargs, self._loop.current, is_repeat=is_repeat)
+            if layer.is_model and not self._hooks.is_in_function:
+                name = call_name(f"{layer.model}.{layer.name}".rstrip("."))
+                given = self._hooks.at_batch(name, args, kwargs, self._running_loop.turns.step)
+            self._note_model(module, layer)
+        call = self._calls.enter(layer, args, kwargs, self._loop.current, is_repeat=is_repeat)
+        call.args = None if given is args else given
+        return call
 
     def leave(self, call: Call, output: Any) -> None:
         if call.layer in self._trainers:
@@ -101,10 +139,115 @@ class Watcher:
         is_repeat = _is_in_autograd()
         self._calls.leave(call, output, self._loop.current, is_repeat=is_repeat)
         if not (call.depth or is_repeat):
+            self._hooks.after_model()
             self._loop.end_forward()
 
     def unwind(self, call: Call) -> None:
         self._calls.unwind(call, self._loop.current)
+
+    def enter_function(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, ...] | None:
+        """Of a compiled function, and only where steps are captured or replayed."""
+        is_inside = self._hooks.is_in_function or self._calls.stack or self._is_in_backward
+        if is_inside or not self._is_on_own_thread():
+            return None
+        self._hooks.is_in_function = True
+        return self._hooks.at_batch(call_name(name), args, kwargs, self._running_loop.turns.step)
+
+    def leave_function(self) -> None:
+        self._hooks.is_in_function = False
+
+    def enter_graph(self, graph: CompiledGraph, args: Sequence[Any]) -> GraphCall | None:
+        is_repeat, models = _is_in_autograd(), graph.models()
+        if not self._may_enter(next(iter(models.modules), None), is_repeat):
+            return None
+        layers = [(module, self._names.of(module, None)) for module in models.modules]
+        layers = [(module, layer) for module, layer in layers if layer.is_model]
+        if not (self._calls.stack or is_repeat):
+            if not (layers or (torch.is_grad_enabled() and _any_requires_grad(args))):
+                return None  # a transform of the data, or the optimizer's update
+            self._loop.begin_pass(in_training_mode=any(module.training for module, _ in layers))
+            for module, layer in layers:
+                self._note_model(module, layer)
+        self._hooks.at_compiled_code(self._loop.current)
+        may_rerun = torch.is_grad_enabled() or self._has_trained  # a server needs no host memory
+        return self._graphs.enter(
+            graph,
+            args,
+            models.roots,
+            has_model=bool(layers),
+            is_repeat=is_repeat,
+            may_rerun=may_rerun,
+        )
+
+    def leave_graph(self, call: GraphCall, outputs: Any) -> None:
+        is_repeat = _is_in_autograd()
+        self._graphs.leave(call, outputs, is_repeat=is_repeat)
+        if not (call.call.depth or is_repeat):
+            self._loop.end_forward()
+
+    def unwind_graph(self, call: GraphCall) -> None:
+        self._graphs.running = None
+        self.unwind(call.call)
+
+    def begin_capture(self) -> None:
+        if self._loop is self._running_loop and (self._is_on_own_thread() or self._is_in_backward):
+            self.windows.close()
+            self._loop, self.guard.is_recording_graph = Recording(self._prober), True
+            self._loop.was_last_updated = self._running_loop.was_last_updated
+
+    def end_capture(self, graph: Any) -> None:
+        """`graph` is None if the capture has failed."""
+        recording, self._loop, self.guard.is_recording_graph = self._loop, self._running_loop, False
+        if isinstance(recording, Recording):
+            recording.finish()
+            if graph is not None:
+                self._recordings[graph] = recording
+            if self._prober.readings.is_graph_partial:
+                self.note_gap(blind_spots.GRAPH_PARTIAL)
+
+    def before_replay(self, graph: Any) -> Recording | None:
+        if not (self._is_on_own_thread() or self._is_in_backward):
+            return None
+        if (recording := self._recordings.get(graph)) is None:
+            if self._graphs.running is None and not self._is_in_backward:
+                self.note_gap(blind_spots.GRAPH_UNSEEN)
+        elif recording.events and self._loop is self._running_loop:
+            if self._is_outermost:
+                recording.before_replay(self._running_loop)
+            return recording
+        return None
+
+    def after_replay(self, recording: Recording) -> None:
+        loop = self._running_loop
+        recording.after_replay(loop, self.optimizer_stepped, is_outermost=self._is_outermost)
+
+    def in_schedule(self, is_inside: bool) -> None:
+        self._running_loop.hold_turn(is_inside)
+
+    def in_shape_inference(self, is_inside: bool) -> None:
+        self._is_paused = is_inside
+
+    def in_stage_backward(self, is_inside: bool) -> None:
+        self._is_in_stage = is_inside
+        if self._is_in_backward and not is_inside:
+            self.end_backward()
+
+    def begin_grad(self, outputs: Any, gradients: Any, inputs: Any) -> bool:
+        """`autograd.grad` is a backward pass under `torch.func.grad` of weights, and in a stage."""
+        is_of_weights = not self._transformed.keys().isdisjoint(map(id, inputs))
+        if not (is_of_weights or self._is_in_stage):
+            return False
+        is_loss = all(isinstance(each, torch.Tensor) and each.numel() == 1 for each in outputs)
+        return self.begin_backward(outputs, None if is_loss else gradients) and is_of_weights
+
+    def end_grad(self, inputs: Any, gradients: Any) -> None:
+        for tensor, gradient in reversed(list(zip(inputs, gradients, strict=False))):
+            if (slot := self._transformed.get(id(tensor))) is not None:
+                self._gradients.take_local(slot, gradient, self._loop.current)
+        self._transformed = {}
+        self.end_backward()
 
     def begin_backward(self, tensors: Any, gradients: Any) -> bool:
         is_foreign = not (self._is_on_own_thread() or _is_in_autograd())
@@ -136,7 +279,8 @@ class Watcher:
         self._calls.stack.clear()
         expects_update = self._loop.was_last_updated and not self._deep.is_on
         self._gradients.end_backward(self._loop.current, expects_update=expects_update)
-        self._calls.forget_graphs()
+        self._calls.forget_reached()
+        self._before_update()
         self._loop.end_backward()
 
     def optimizer_stepped(self, optimizer: Any) -> None:
@@ -144,8 +288,9 @@ class Watcher:
             if self._calls.stack:
                 self._trainers.update(call.layer for call in self._calls.stack)
                 self._calls.unwind(self._calls.stack[0], self._loop.current)
-            self._weights.check_updated(optimizer, self._prober, self._loop.current)
-            self._gradients.after_update(self._loop.current)
+            if self._loop is self._running_loop:  # or it is done after each replay
+                self._weights.check_updated(optimizer, self._prober, self._loop.current)
+                self._gradients.after_update(self._loop.current)
             self._loop.note_step(optimizer, has_updated=not self._is_scaler_stepping)
             self._loop.close_if_all_have_stepped()
 
@@ -181,11 +326,11 @@ class Watcher:
         self._exchanged(ProbeKind.RECEIVED, operation, tensors)
 
     def set_step(self, step: int) -> None:
-        self._loop.set_step(step)
+        self._running_loop.set_step(step)
 
     def switch_modes(self) -> None:
         """Not through the guard, which would undo it on its way out."""
-        deep, turns = self._deep, self._loop.turns
+        deep, turns = self._deep, self._running_loop.turns
         if not (self._options.deep or deep.is_on) or self._calls.stack or self.guard.is_busy:
             return
         if self._is_on_own_thread() and not _is_in_autograd():
@@ -193,18 +338,80 @@ class Watcher:
             is_wanted = any(
                 n in self._options.deep for n in (turns.step, turns.step + turns.is_training)
             )
-            deep.switch(is_wanted and not self.guard.is_off)
+            deep.switch(is_wanted and not (self.guard.is_off or self.guard.is_recording_graph))
             self._prober.trace = deep.cause_of if deep.is_on else None
 
     def _exchanged(self, kind: ProbeKind, operation: str, tensors: Any) -> None:
-        if not (self._is_on_own_thread() or self._is_in_backward):
+        if self._is_paused or not (self._is_on_own_thread() or self._is_in_backward):
             return
         self.windows.has_pipeline |= operation in ("send", "recv")
         if operation == "recv" and not (self._calls.stack or self._is_in_backward):
             self._loop.begin_pass()
         phase, layer = self._position()
         label = f"tensor {'received by' if kind is ProbeKind.RECEIVED else 'passed to'} {operation}"
-        self._loop.take(kind, "forward" if phase == "loss" else phase, label, tensors, layer)
+        phase, graph = "forward" if phase == "loss" else phase, self._graphs.active
+        self._loop.take(kind, phase, label, tensors, layer, graph.result(phase) if graph else None)
+
+    @property
+    def _is_outermost(self) -> bool:
+        return not (self._calls.stack or self._is_in_backward)
+
+    def _may_enter(self, module: Any, is_repeat: bool) -> bool:
+        """`is_repeat` is for checkpointing's second forward pass."""
+        if self._is_paused or (
+            is_repeat and not (self._is_in_backward and torch.is_grad_enabled())
+        ):
+            return False
+        if not (
+            is_repeat
+            or self._is_on_own_thread()
+            or (module is not None and self._may_take_over(module))
+        ):
+            if module is not None and next(module.parameters(), None) is not None:
+                self._reporter.blind_spot(blind_spots.THREADED)
+            return False
+        if self.windows.is_open and not is_repeat:
+            self.windows.at_call()
+        # Compiled code calls modules of its own.
+        is_bare_graph = isinstance(module, torch.fx.GraphModule) and not module._modules
+        return self._graphs.running is None and not (is_bare_graph and not module._parameters)
+
+    def _note_model(self, module: Any, layer: Layer) -> None:
+        self._weights.note_call(layer)
+        if layer.is_model:
+            self._hooks.at_model(self._names.outermost(module), self._loop.current)
+        if torch._C._functorch.maybe_current_level() is not None:
+            self._transformed = self._weights.transformed()
+            self._loop.current.is_functional = bool(self._transformed)
+
+    def _before_update(self) -> None:
+        witnesses = [*self._prober.losses, *self._prober.gradients]
+        self._hooks.before_update(witnesses, self._loop.turns.passes)
+
+    def _new_copier(self) -> Copier:
+        def limit() -> int:
+            if self._options.copy_bytes is not None:
+                return self._options.copy_bytes
+            gpus = torch.cuda.device_count() if torch.cuda._initialized else 1
+            sharing = max(gpus, int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
+            return int(_SHARE_OF_MEMORY * available_bytes() / sharing)
+
+        return Copier(self._prober.readings, functools.cache(limit))
+
+    def _new_hooks(self, judge: Judge) -> StepHooks:
+        options, reporter = self._options, self._reporter
+        if options.replay:
+            replayer = Replayer(reporter, options.replay)
+            self._deep.on_operator = lambda *op: replayer.at_operator(self._position()[0], *op)
+            return replayer
+        if options.capture:
+            copier = self._new_copier()
+            return Recorder(reporter, options, self._prober, copier, lambda: judge.is_diverged)
+        return StepHooks(reporter)
+
+    def _learn(self, healthy: Sequence[Probe]) -> None:
+        self._deep.learn(healthy)
+        self._graphs.learn(healthy)
 
     def _is_on_own_thread(self) -> bool:
         return threading.get_ident() == self._thread
@@ -229,8 +436,12 @@ class Watcher:
 
     def _new_module(self, module: Any, layer: Layer) -> None:
         self._weights.add_module(module, layer)
-        for note in blind_spots.of_module(module):
-            self._reporter.blind_spot(note)
+        if isinstance(module, torch.jit.ScriptModule):
+            self._reporter.blind_spot(blind_spots.SCRIPTED)
+        if any(
+            p is not None and p.device.type not in _DEVICES for p in module._parameters.values()
+        ):
+            self._reporter.blind_spot(blind_spots.OTHER_DEVICE)
 
     def _gradient(self, tap: Tap, gradient: Any) -> None:
         self._gradients.take_tapped(tap, gradient, self._loop.current)
@@ -240,18 +451,27 @@ class Watcher:
 
     def _forget_turn(self) -> None:
         self._calls.forget_graphs()
+        self._graphs.forget_turn()
         self._deep.forget()
 
     def _let_go(self) -> None:
         self._calls.stack.clear()
         self._forget_turn()
-        self._loop.let_go()
+        self._running_loop.let_go()
 
     def _finish(self, exit_code: int | None) -> None:
-        self.guard.call_last(self._loop.drain)
-        if exit_code is not None:
-            self._reporter.client.set_exit_code(exit_code)
-        self._reporter.client.close()
+        def drain() -> None:
+            passes = self._running_loop.turns.passes
+            if exit_code and passes:  # it may have died on a NaN, before any loss
+                self._hooks.before_update([Reading("", Counts(nan=1))], passes)
+            self._running_loop.drain()
+
+        self.guard.call_last(drain)
+        self._reporter.close(exit_code)
+
+
+def _any_requires_grad(values: Any) -> bool:
+    return any(unbatched(tensor).requires_grad for _, tensor in tensors_in(values))
 
 
 def _is_in_autograd() -> bool:

@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._C._functorch import is_gradtrackingtensor
 
 from finitewatch.agent.census.torch_layouts import version_of
 from finitewatch.agent.pytorch.prober import Prober
-from finitewatch.agent.pytorch.readable import readable
+from finitewatch.agent.pytorch.readable import readable, unbatched
 from finitewatch.agent.steps.probes import Layer, Pass, Probe, ProbeKind
 from finitewatch.wire.tensor_records import MAX_TEXT_CHARS
 
@@ -128,6 +129,11 @@ class Weights:
                 self._witness = owner, key, tensor._version, id(gradient), gradient._version
                 pairs.append((slot, values))
         return pairs[::-1]
+
+    def transformed(self) -> dict[int, Slot]:
+        """By id, the tensors that stand in for weights inside `torch.func.grad` just now."""
+        tensors = ((slot, unbatched(tensor)) for _, _, slot, tensor in self._tensors())
+        return {id(tensor): slot for slot, tensor in tensors if is_gradtrackingtensor(tensor)}
 
     def were_gradients_used(self, *, or_weights_changed: bool) -> bool:
         """Since the last backward pass. Between micro-batches nothing touches them."""

@@ -148,7 +148,7 @@ class Windows:
     def _send(self, results: Any) -> None:
         operators, kernels = read_events(results.events())
         for records in kernel_records(operators, kernels, on_device=bool(self._devices)):
-            self._reporter.client.send(records)
+            self._reporter.send_kernel_records(records)
 
 
 def read_events(events: Any) -> tuple[list[Operator], list[Kernel]]:

@@ -28,6 +28,9 @@ class Expectations:
         return [probe for probe in found if not self._is_expected(probe, is_loss_finite)]
 
     def _is_expected(self, probe: Probe, is_loss_finite: bool) -> bool:
+        if probe.graph_result and (cause := probe.cause):
+            is_mask = probe.counts.is_at_most_neginf and probe.kind in _FORWARD
+            return cause.is_declared or (is_mask and (cause.is_mask or is_loss_finite))
         if probe.kind not in _FORWARD:
             return probe.kind is ProbeKind.GRADIENT and _key(probe) in self._others
         if _key(probe) in self._others:
@@ -67,8 +70,6 @@ def _looks_like_a_mask(probe: Probe) -> bool:
         return True
     return any(
         (call.layer.takes_masks and probe.counts.neginf > 1)
-        or (
-            call.outputs and all(each.elements and not each.counts.invalid for each in call.outputs)
-        )
+        or (call.outputs and all(each.is_read and not each.counts.invalid for each in call.outputs))
         for call in probe.subject or ()
     )

@@ -1,29 +1,25 @@
 """What the watcher cannot see, in the words that it reports them with."""
 
-import sys
-from collections.abc import Iterator
-from typing import Any
-
-import torch
-
-COMPILED = "modules inside torch.compile are not watched; what enters and leaves them may be"
+COMPILED_UNSEEN = "code that was compiled before watching began, or ahead of time, is not watched"
 SCRIPTED = "modules inside TorchScript are not watched; what enters and leaves them is"
-GRAPHED = "CUDA graphs are not watched"
+GRAPH_UNSEEN = "a CUDA graph that was captured before watching began is not watched"
+GRAPH_PARTIAL = "some tensors inside a CUDA graph are not watched"
 THREADED = "modules that run on other threads than the training loop's are not watched"
-TRANSFORMED = "modules inside torch.func transforms are not watched"
 OTHER_DEVICE = "only tensors on the CPU and on CUDA or ROCm devices are watched"
 DEVICE_FAILED = "the GPU failed, and took the last counts with it; --deep reads them in time"
 
-_DEVICES = ("cpu", "cuda", "meta")
+# Why an origin is uncertain.
+NOT_RERUN = "it began inside compiled code, which was not run again"
+NOT_REPEATED = (
+    "it began inside compiled code, and did not recur when that ran eagerly. It may depend on "
+    "random numbers or on the compiler's rounding, or it was transient"
+)
+AFTER_COLLECTIVE = (
+    "compiled code was run again on this rank alone, with stand-ins for other ranks' values"
+)
+INPUTS_CHANGED = "compiled code was run again after it had overwritten some of its inputs"
+UNNAMED_MODULE = "it began inside compiled code, in a module whose name is not known"
 
 
-def has_compiled() -> bool:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return "stats" in counters and counters["stats"]["unique_graphs"] > 0
-
-
-def of_module(module: Any) -> Iterator[str]:
-    if isinstance(module, torch.jit.ScriptModule):
-        yield SCRIPTED
-    if any(p is not None and p.device.type not in _DEVICES for p in module._parameters.values()):
-        yield OTHER_DEVICE
+def not_rerun(reason: object) -> str:
+    return f"{NOT_RERUN}: {reason}"

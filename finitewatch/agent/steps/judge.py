@@ -13,13 +13,12 @@ from finitewatch.agent.census.counts import Counts
 from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.blame import Expectations, layer_to_blame
 from finitewatch.agent.steps.declared import not_passed_on
-from finitewatch.agent.steps.probes import Layer, Probe, ProbeKind
+from finitewatch.agent.steps.probes import Cause, Layer, Probe, ProbeKind
 from finitewatch.agent.steps.turns import Turn
 from finitewatch.wire.tensor_records import KINDS, MAX_COUNT, Record, Role
 
 Row = dict[str, Any]
 
-_UNSEEN = "no module was in view"
 _TRACED_TURNS = 2  # of a fault. Later ones travel as totals.
 _GRADIENTS = {ProbeKind.WEIGHT_GRADIENT, ProbeKind.REDUCED_GRADIENT}
 _LOSSES = {ProbeKind.LOSS, ProbeKind.STRAY_LOSS}
@@ -42,6 +41,11 @@ class Judge:
         self._turn = self._bad_losses = self._skips = self._damaged = 0
         self._buffers: str | None = None
         self._fault: _Fault | None = None
+
+    @property
+    def is_diverged(self) -> bool:
+        """Whether the turns that follow will only repeat a fault whose origin is known."""
+        return (self._damaged > 0 and self._buffers is None) or self._bad_losses > _TRACED_TURNS
 
     def records(self, turn: Turn) -> list[Row]:
         found, declared = _take_found(turn)
@@ -99,9 +103,9 @@ class Judge:
                 shared["only_buffers"] = int(is_sound)
             first_order = turn.passes[0].first_order
             suspects = [] if is_uneventful else news or found or gradients
-            rows = [_row(p, role, first_order) for p, role in self._telling(suspects)]
-            if not any(each.graph for each in turn.passes) and blind_spots.has_compiled():
-                rows = [row | {"note": _UNSEEN} for row in rows]
+            for probe, role in self._telling(suspects):
+                note = (probe.gap or turn.gap) if role is Role.ORIGIN else None
+                rows.append(_row(probe, role, first_order) | {"note": note})
         self._turn += 1
         rows = [row | shared for row in rows] + _totals(turn, rows)
         return [*rows, self._summary(turn) | shared]
@@ -154,7 +158,41 @@ def _take_found(turn: Turn) -> tuple[list[Probe], list[Probe]]:
         each.found, each.declared = [], []  # a gradient's probe leads back to its pass
     if declared:
         found = not_passed_on(found, declared)
+    _fill_recorded(turn, found)
+    _add_causes([probe for probe in found if probe.graph_result], turn)
     return sorted(found, key=lambda probe: probe.order), declared
+
+
+def _fill_recorded(turn: Turn, found: list[Probe]) -> None:
+    """Blame looks at a probe's neighbours, which for a CUDA graph are the recorded probes.
+
+    They get the counts of the replay that had the most invalid tensors.
+    """
+    replays = [readings for each in turn.passes for readings in each.replayed] if found else []
+    invalid = {probe.reading for probe in found}
+    worst = max(replays, key=lambda each: len(invalid.intersection(each.values())), default={})
+    for recorded, reading in worst.items():
+        recorded.counts = reading.counts
+
+
+def _add_causes(results: list[Probe], turn: Turn) -> None:
+    """From the reruns of compiled code. A later rerun may have found what an earlier one missed."""
+    reruns = [each.reruns for each in turn.passes if each.reruns] if results else []
+    for probe in results:
+        assert probe.graph_result is not None
+        call, label, _ = probe.graph_result
+        keys = (call, label), (call, "backward" if probe.phase == "backward" else "forward")
+        found = [each[key] for key in keys for each in reruns if key in each]
+        causes = [each for each in found if isinstance(each, Cause)]
+        if not probe.counts.is_at_most_neginf:
+            causes = [each for each in causes if not each.explains_only_neginf]
+        probe.cause = causes[0] if causes else None
+        if probe.cause is None or probe.cause.is_declared:
+            probe.gap = next(
+                (each for each in found if isinstance(each, str)), blind_spots.NOT_RERUN
+            )
+        else:
+            probe.gap = probe.cause.gap
 
 
 def _has_nan_activation(news: list[Probe]) -> bool:
@@ -175,9 +213,10 @@ def _row(probe: Probe, role: Role, first_order: int) -> Row:
     cause = None if probe.cause is None or probe.cause.is_declared else probe.cause
     if cause is not None and role is Role.ORIGIN and probe.phase != "input":
         line = {"op": cause.op, "file": cause.file, "line": cause.line}
-        if cause.phase == "input" and probe.phase != "loss":  # a weight, written between turns
+        is_earlier = cause.phase == "input" and not probe.graph_result
+        if is_earlier and probe.phase != "loss":  # a weight, written between turns
             return row | line | _place(layer) | counts._asdict()
-        if cause.phase == "input":  # such as a label, which no module was given
+        if is_earlier:  # such as a label, which no module was given
             layer, row["tensor"] = None, "input"
         else:
             row |= line

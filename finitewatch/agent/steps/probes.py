@@ -27,6 +27,7 @@ class ProbeKind(Enum):
     RECEIVED = auto()
     WEIGHT = auto()
     SCALE = auto()
+    COPY = auto()  # invalid if tensors were copied for a closer look
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -55,6 +56,8 @@ class Cause:
     order: int
     is_mask: bool
     is_declared: bool  # an input is known to be only once a module is given it
+    gap: str | None = None  # why it may be wrong
+    explains_only_neginf: bool = False  # of a rerun, whose result had nothing worse
 
 
 @dataclass(slots=True, eq=False)
@@ -70,6 +73,7 @@ class Call:
     has_input_gradient: bool = False
     outputs: list["Probe"] = field(default_factory=list)
     output_taps: list["Tap"] = field(default_factory=list)
+    args: tuple[Any, ...] | None = None  # what a replay gives it in place of the job's
 
 
 @dataclass(slots=True, eq=False)
@@ -94,10 +98,25 @@ class Probe:
     elements: int = 0
     order: int = -1  # set when it is taken, unless it stands for an earlier moment
     cause: Cause | None = None
+    is_conditional: bool = False  # read only if another tensor was invalid
+    graph_result: "GraphResult | None" = None  # if compiled code made the tensor
+    gap: str | None = None  # why the tensor's module may not be the one that made the values
 
     @property
     def counts(self) -> Counts:
         return self.reading.counts or Counts()
+
+    @property
+    def is_read(self) -> bool:
+        return self.elements > 0 and not (self.is_conditional and self.counts == Counts())
+
+
+class GraphResult(NamedTuple):
+    """A tensor that has left compiled code. Only a rerun of that code can tell its cause."""
+
+    call: int  # numbers the calls of compiled graphs
+    label: str  # of an output, or the phase for any other tensor
+    graph: Any
 
 
 class Tightest(NamedTuple):
@@ -133,6 +152,12 @@ class Pass:
     is_reached: bool = False  # by a backward pass
     has_loss: bool = False
     has_backward: bool = False
+    is_functional: bool = False  # its weights were given to `functional_call`
+    # For each `GraphResult`'s call and label, the cause or why there is none.
+    reruns: dict[tuple[int, str], Cause | str] = field(default_factory=dict)
+    # For each replay of a CUDA graph, its reading for each that was taken during the capture.
+    replayed: list[dict[Reading, Reading]] = field(default_factory=list)
+    recorded: list[Any] = field(default_factory=list)  # for `--capture`
 
     @property
     def is_near_overflow(self) -> bool:

@@ -24,6 +24,7 @@ class Turn:
     is_last: bool = False
     seconds: float = 0.0
     profiled_seconds: float = 0.0
+    gap: str | None = None  # why any origin in it is uncertain
 
 
 class Turns:

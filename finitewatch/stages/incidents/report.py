@@ -19,7 +19,10 @@ _SITE = (
     *("step", "phase", "model", "module", "module_type", "tensor", "dtype", "op", "file", "line"),
     *(*KINDS, "elements"),
 )
-_ORIGIN = ("step_source", "rank", "node", "gpu_uuid", *_SITE, "metric", "kernel", "cause")
+_ORIGIN = (
+    *("step_source", "rank", "node", "gpu_uuid", *_SITE),
+    *("metric", "kernel", "cause", "note", "capture"),
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,10 @@ from finitewatch.wire.tensor_records import KINDS, Role
 
 MAX_SECONDS = 1e9
 PLACE = ("step", "phase", "model", "module", "module_type", "tensor", "dtype")
-SITE = ("role", "turn", "order", *PLACE, "op", "file", "line", *KINDS, "elements", "note")
+SITE = (
+    *("role", "turn", "order", *PLACE, "op", "file", "line", *KINDS, "elements"),
+    *("note", "capture"),
+)
 HEADROOM = ("headroom", "abs_max", "dtype", "module", "tensor")
 NAMED_ROLES = [role.value for role in Role if role is not Role.COUNTED]
 

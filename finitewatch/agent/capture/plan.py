@@ -1,0 +1,45 @@
+"""The files through which `finitewatch replay` and the replayed job talk to each other."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+_OUTCOME = "outcome.json"
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    folder: str  # of the captured step
+    rank: int  # that made the first invalid value
+    world_size: int
+    is_replicated: bool
+    device: str
+    at_step: int | None  # of the replayed job; None for its first
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(**json.loads(path.read_text()))
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    origin: dict[str, Any] | None  # as a tensor record; None if the step had no fault
+    is_scaler_overflow: bool  # its only fault is one that a new loss scaler makes on purpose
+    gaps: list[str]  # what could not be restored
+    loss_gaps: list[str]  # the same, for what only the loss reads
+    drew_random_numbers: bool
+    has_other_generator: bool  # one that was not restored
+
+    def write(self, plan_path: Path) -> None:
+        partial = plan_path.with_name("outcome.partial")
+        partial.write_text(json.dumps(asdict(self)))
+        partial.replace(plan_path.with_name(_OUTCOME))
+
+    @classmethod
+    def read(cls, plan_path: Path) -> Self | None:
+        path = plan_path.with_name(_OUTCOME)
+        return cls(**json.loads(path.read_text())) if path.exists() else None

@@ -1,0 +1,48 @@
+"""Where the watcher lets a step be saved or restored. This base does neither."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from finitewatch.agent.census.counts import Reading
+from finitewatch.agent.pytorch.reporter import Reporter
+from finitewatch.agent.steps.judge import Row
+from finitewatch.agent.steps.probes import Pass
+from finitewatch.agent.steps.turns import Turn
+
+
+class StepHooks:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self.is_in_function = False  # a compiled one, whose arguments are the batch
+
+    def at_batch(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], step: int
+    ) -> tuple[Any, ...]:
+        """A model or a compiled function is about to be called. Returns its arguments."""
+        return args
+
+    def at_model(self, model: nn.Module, into: Pass) -> None:
+        """After `at_batch`, and before the model first runs in a pass."""
+
+    def at_compiled_code(self, into: Pass) -> None:
+        """It is about to run."""
+
+    def after_model(self) -> None:
+        """An outermost call has returned."""
+
+    def before_update(self, witnesses: Sequence[Reading], passes: Sequence[Pass]) -> None:
+        """The step is bad if a witness is invalid, and the weights are still those it ran with."""
+
+    def send(self, turn: Turn, rows: list[Row]) -> None:
+        self._reporter.send_tensor_records(rows)
+
+
+def origin_in(rows: Sequence[Row]) -> Row | None:
+    return next((row for row in rows if row.get("role") in ("origin", "received")), None)
+
+
+def is_scaler_overflow(rows: Sequence[Row]) -> bool:
+    summary = rows[-1]
+    return bool(summary.get("loss_scale") and not (summary["bad_losses"] or summary["damaged"]))

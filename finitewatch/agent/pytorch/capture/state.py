@@ -1,0 +1,108 @@
+"""What a step depends on, by names that are the same in every run of a job."""
+
+import random
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from finitewatch.agent.pytorch import frames
+from finitewatch.agent.pytorch.names import unwrapped, walk
+from finitewatch.agent.pytorch.nested import tensors_in
+from finitewatch.agent.pytorch.random_state import set_torch_states, torch_states
+from finitewatch.agent.pytorch.readable import local
+
+SCALARS = (bool, int, float, str)
+_MAX_VARIABLE_BYTES = 64 << 20  # a larger tensor is a data set, not a batch
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+
+
+def call_name(name: str) -> str:
+    """A call that evaluates is not the one that trains."""
+    return name if torch.is_grad_enabled() else f"{name} without gradients"
+
+
+def arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors that no earlier call has made, and the plain values."""
+    found: dict[str, Any] = {}
+    for key, value in (*enumerate(args), *kwargs.items()):
+        if type(value) in SCALARS:
+            found[argument_name(key)] = value
+        found |= {argument_name(key) + path: tensor for path, tensor in _data_in(value)}
+    return found
+
+
+def argument_name(key: object) -> str:
+    return f"argument {key!r}"
+
+
+def variables() -> dict[str, torch.Tensor]:
+    """The tensors in the calling functions' variables, where a loop keeps its labels."""
+    found: dict[str, torch.Tensor] = {}
+    for frame in frames.job_frames():
+        for name, value in frames.variables_of(frame).items():
+            if issubclass(type(value), torch.Tensor | Mapping | list | tuple) and name[:2] != "__":
+                for path, tensor in _data_in(value, depth=2):
+                    if tensor.nbytes <= _MAX_VARIABLE_BYTES:
+                        found.setdefault(f"variable {name}{path} of {frame.f_code.co_name}", tensor)
+    return found
+
+
+def weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{name}.{key}".removeprefix("."): local(tensor)
+        for name, module in walk(model, "", set())
+        for key, tensor in module._parameters.items()
+        if tensor is not None and is_plain(local(tensor))
+    }
+
+
+def attributes(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]:
+    """Buffers, other tensors and plain values, each with its full name, module and own name."""
+    for name, module in walk(model, "", set()):
+        if unwrapped(module) is module:
+            own = [(k, v) for k, v in vars(module).items() if k not in _OF_EVERY_MODULE]
+            for key, value in (*module._buffers.items(), *own):
+                if isinstance(value, torch.Tensor) and value.grad_fn is None:
+                    value = local(value)
+                    is_wanted = is_plain(value)
+                else:
+                    is_wanted = value is None or type(value) in SCALARS
+                if is_wanted:
+                    yield f"{name}.{key}".removeprefix("."), module, key, value
+
+
+def random_states() -> dict[str, Any]:
+    states: dict[str, Any] = {"torch": torch_states(), "python": random.getstate()}
+    if (numpy := sys.modules.get("numpy.random")) is not None:
+        kind, keys, *rest = numpy.get_state()
+        states["numpy"] = kind, keys.tolist(), *rest
+    return states
+
+
+def set_random_states(states: Mapping[str, Any]) -> None:
+    set_torch_states(states["torch"])
+    random.setstate(states["python"])
+    if "numpy" in states and (numpy := sys.modules.get("numpy.random")) is not None:
+        numpy.set_state(states["numpy"])
+
+
+def device_name() -> str:
+    """Each model of GPU divides the drawing of random numbers among its threads differently."""
+    return str(torch.cuda.get_device_name()) if torch.cuda._initialized else "cpu"
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return False
+    is_special = tensor.is_nested or tensor.is_quantized or not (tensor.is_cpu or tensor.is_cuda)
+    return not is_special and (tensor.data_ptr() != 0 or not tensor.numel())
+
+
+def _data_in(value: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    for path, tensor in tensors_in(value, depth=depth):
+        plain = local(tensor)
+        if plain.grad_fn is None and not isinstance(tensor, nn.Parameter) and is_plain(plain):
+            yield path, plain

@@ -1,0 +1,123 @@
+"""What is kept of a graph that Dynamo has traced: its operators, with their modules and lines."""
+
+import ast
+import copy
+import operator
+import re
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+
+from finitewatch.agent.pytorch import frames
+
+# Dynamo names a module by how the frame reaches it, as in `L['self'].blocks.0.gate`.
+_ROOT = re.compile(r"([LG])\['([^']+)'\]")
+_STEP = re.compile(r"\.([^.\[]+)|\[(-?\d+|'[^']*')\]")
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
+_OF_A_MODULE = ("._parameters[", "._buffers[")
+
+Root = tuple[str, str]  # L for a local variable or G for a global one, and its name
+
+
+class ModulePath(NamedTuple):
+    root: Root
+    steps: tuple[tuple[bool, Any], ...]  # whether each is an attribute, and its name or key
+
+    def follow(self, roots: Mapping[Root, object]) -> nn.Module | None:
+        """One graph serves every block of a class, so this depends on the call."""
+        try:
+            value: Any = roots[self.root]
+            for is_attribute, key in self.steps:
+                value = getattr(value, key) if is_attribute else operator.getitem(value, key)
+        except (AttributeError, LookupError, TypeError):
+            return None
+        return value if isinstance(value, nn.Module) else None
+
+
+class Place(NamedTuple):
+    """Where an operator stands in the job's code."""
+
+    modules: tuple[ModulePath | None, ...]  # outermost first; None for one that has no path
+    file: str | None
+    line: int | None
+
+
+class Models(NamedTuple):
+    roots: dict[Root, object]
+    modules: list[nn.Module]  # those that the graph's own code calls
+
+
+class CopiedGraph:
+    """Has none of the fake tensors that the original keeps alive."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.graph = copy.deepcopy(module.graph)
+        self.places: dict[fx.Node, Place] = {}
+        self.attributes: dict[str, Any] = {}
+        self.subgraphs: dict[int, CopiedGraph] = {}  # by the id of their module
+        for node in self.graph.nodes:
+            self.places[node], node.meta = _place(node.meta), {}
+            if node.op == "get_attr":
+                value = self.attributes[node.target] = operator.attrgetter(node.target)(module)
+                if isinstance(value, fx.GraphModule):
+                    self.subgraphs[id(value)] = CopiedGraph(value)
+
+    def paths(self, depth: int | None) -> list[ModulePath]:
+        own = [path for place in self.places.values() for path in place.modules[:depth] if path]
+        return own + [path for each in self.subgraphs.values() for path in each.paths(depth)]
+
+
+class CompiledGraph(CopiedGraph):
+    def __init__(self, module: fx.GraphModule, code: CodeType) -> None:
+        super().__init__(module)
+        self._function = code.co_filename, code.co_name  # of the frame that calls it
+        self.roots = {path.root for path in self.paths(None)}
+        # A variable may hold several models, but a path's first step leads to only one.
+        self._paths = list({(p.root, p.steps[:1]): p for p in self.paths(1)}.values())
+        self.data: dict[int, str] = {}  # the inputs that no module owns, and their names
+        self.mutated: list[int] = []
+        for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            argument, example = node.meta.get("grapharg"), node.meta.get("example_value")
+            if not isinstance(example, torch.Tensor):
+                continue
+            name = argument.source.name if argument and argument.source else node.name
+            is_number = argument and argument.pass_arg_as_tensor
+            if not (is_number or any(mark in name for mark in _OF_A_MODULE)):
+                self.data[index] = _ROOT.sub(r"\2", name)
+            if not example.is_inference() and example._version:
+                self.mutated.append(index)
+        # What healthy steps have shown, so that it causes no rerun.
+        self.has_masks = False
+        self.invalid_phases: set[str] = set()
+        self.harmless: set[tuple[str, str | None, int | None]] = set()  # operator, file and line
+
+    def models(self) -> Models:
+        """As the frame that is calling the graph now has them."""
+        frame = frames.find(*self._function) if self.roots else None
+        if frame is None:
+            return Models({}, [])
+        is_local = any(scope == "L" for scope, _ in self.roots)
+        scopes = {"L": frames.variables_of(frame) if is_local else {}, "G": frame.f_globals}
+        roots = {(scope, name): scopes[scope].get(name) for scope, name in self.roots}
+        modules = (path.follow(roots) for path in self._paths)
+        return Models(roots, [module for module in modules if module is not None])
+
+
+def _place(meta: Mapping[str, Any]) -> Place:
+    modules = tuple(_parse(name) for name, _ in meta.get("nn_module_stack", {}).values())
+    lines = _FRAME.findall(meta.get("stack_trace") or "")
+    file, line = next((each for each in reversed(lines) if frames.is_of_job(each[0])), (None, 0))
+    return Place(modules, file, int(line) or None)
+
+
+def _parse(name: str) -> ModulePath | None:
+    if (root := _ROOT.match(name)) is None:
+        return None
+    steps = list(_STEP.finditer(name, root.end()))
+    if root[0] + "".join(step[0] for step in steps) != name:
+        return None
+    keys = ((bool(step[1]), step[1] or ast.literal_eval(step[2])) for step in steps)
+    return ModulePath((root[1], root[2]), tuple(keys))

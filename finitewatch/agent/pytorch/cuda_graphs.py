@@ -1,0 +1,105 @@
+"""Watches inside `torch.cuda.graph`.
+
+A capture runs the job's Python code once, and the censuses launched then become part of the graph.
+A replay runs no Python code. So what the watcher saw during the capture is recorded, and is told
+to the loop again after each replay, with that replay's counts.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from finitewatch.agent.census.counts import Reading
+from finitewatch.agent.census.slots import GraphBlock
+from finitewatch.agent.pytorch.loop import Loop
+from finitewatch.agent.pytorch.passes import Passes
+from finitewatch.agent.pytorch.prober import Prober
+from finitewatch.agent.steps.probes import Pass, Probe, ProbeKind
+
+
+class _BackwardEnded(NamedTuple):
+    pass
+
+
+class _Stepped(NamedTuple):
+    optimizer: Any
+
+
+class Recording(Passes):
+    """Takes the loop's place while a graph is captured."""
+
+    def __init__(self, prober: Prober) -> None:
+        super().__init__(prober)
+        self.events: list[Pass | Probe | _BackwardEnded | _Stepped] = []
+        self.block: GraphBlock | None = None
+        self._first_order = self._last_order = prober.order
+        prober.forget_witnesses()
+        prober.readings.begin_graph()
+        prober.record = self.events.append
+
+    def finish(self) -> None:
+        self._prober.record, self._last_order = None, self._prober.order
+        self._prober.forget_witnesses()
+        self.block = self._prober.readings.end_graph()
+
+    def begin_pass(self, *, in_training_mode: bool = False) -> None:
+        new = Pass(len(self.events), self._prober.order, in_training_mode=in_training_mode)
+        self.events.append(self.turns.add(new))
+
+    def end_forward(self) -> None:
+        """A replay's loss cannot be looked for in the job's variables."""
+
+    def before_loss(self) -> None:
+        """The loop learns of it from the replay."""
+
+    def end_backward(self) -> None:
+        self.turns.note_backward()
+        self.events.append(_BackwardEnded())
+
+    def note_step(self, optimizer: Any, *, has_updated: bool) -> None:
+        self.events.append(_Stepped(optimizer))
+
+    def close_if_all_have_stepped(self) -> None:
+        """A capture is no step: nothing has run."""
+
+    def before_replay(self, loop: Loop) -> None:
+        """The turn before may end here, and its weights must be read before they change."""
+        if isinstance(first := self.events[0], Pass):
+            loop.begin_pass(in_training_mode=first.in_training_mode)
+
+    def after_replay(
+        self, loop: Loop, stepped: Callable[[Any], None], *, is_outermost: bool
+    ) -> None:
+        assert self.block is not None
+        readings = self._prober.readings.after_replay(self.block)
+        shift = self._prober.order - self._first_order
+        self._prober.order += self._last_order - self._first_order
+        loop.current.replayed.append(readings)
+        for index, event in enumerate(self.events):
+            if isinstance(event, Probe):
+                if (reading := readings.get(event.reading)) is not None:  # or it was on the CPU
+                    loop.current.has_loss |= event.kind is ProbeKind.LOSS
+                    self._prober.add(_of_replay(event, reading, shift), loop.current)
+            elif isinstance(event, _BackwardEnded):
+                loop.end_backward()
+            elif isinstance(event, _Stepped):
+                stepped(event.optimizer)
+            elif is_outermost:
+                if index:
+                    loop.begin_pass(in_training_mode=event.in_training_mode, index=index)
+                new = loop.current
+                new.graph, new.is_reached = event.graph, event.is_reached
+                new.reruns, new.recorded = dict(event.reruns), list(event.recorded)
+        loop.report(is_between_passes=is_outermost)
+
+
+def _of_replay(probe: Probe, reading: Reading, shift: int) -> Probe:
+    """Its subject stays the recorded one, and leads to the recorded probes around it."""
+    return Probe(
+        *(probe.kind, probe.phase, probe.layer, probe.label, probe.subject),
+        reading=reading,
+        elements=probe.elements,
+        order=probe.order + shift,
+        is_conditional=probe.is_conditional,
+        graph_result=probe.graph_result,
+        gap=probe.gap,
+    )

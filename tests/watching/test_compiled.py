@@ -1,0 +1,110 @@
+"""Compiled, graphed and transformed jobs name the origin that the eager job does."""
+
+import pytest
+
+from tests.jobs.parts import line_of
+from tests.rig.job_cases import BLIND, DAMAGE, JOBS, case, check
+
+GATE = "blocks.1.gate"
+WAYS = (
+    *("model", "block", "loss", "step", "function", "model+break", "model+dropout"),
+    *("model+checkpoint", "block+checkpoint", "block+reentrant"),
+)
+ON_A_GPU = ("overhead", "graph", "graph+model", "graph+block", "graph+last", "callables")
+
+
+@pytest.fixture
+def train(watch):
+    def run(*arguments, **environ):
+        return watch(*arguments, script="compiled.py", **environ)[0]
+
+    return run
+
+
+def check_gate(report, phase, *, has_line=True):
+    origin = check(report, case("", DAMAGE, 4, phase, GATE))
+    assert report["training"]["blind_spots"] == []
+    if has_line:
+        assert (origin["file"], origin["line"]) == line_of(f"{phase} gate")
+        assert origin["op"] == {"forward": "aten.exp", "backward": "SqrtBackward0"}[phase]
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("way", ["eager", *WAYS])
+def test_the_module_is_named_and_graphs_losses_and_generators_stay(train, way, phase):
+    check_gate(train("train", way, phase), phase, has_line=way != "eager")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("way", "phase"), [("model", "backward"), ("block", "forward"), ("model+last", "forward")]
+)
+def test_it_is_the_same_when_counts_come_late_as_a_gpu_s_do(train, way, phase):
+    check_gate(train("train", way, phase, LATE_READINGS="1"), phase)
+
+
+def test_it_is_the_same_under_inductor(train):
+    check_gate(train("train", "block+dropout", "backward", JOB_BACKEND="inductor"), "backward")
+
+
+@pytest.mark.parametrize("way", ["model", "step"])
+def test_it_is_the_same_under_deep(train, way):
+    check_gate(train("train", way, "forward", FINITEWATCH_DEEP="0-"), "forward")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize("way", ON_A_GPU)
+def test_it_is_the_same_inside_cuda_graphs(train, way, phase):
+    report = train("train", way, phase, JOB_DEVICE="cuda")
+    check_gate(report, phase, has_line=way in ("overhead", "graph+model", "graph+block"))
+
+
+@pytest.mark.parametrize(
+    "way", ["model", "block", *(pytest.param(each, marks=pytest.mark.gpu) for each in ON_A_GPU[:3])]
+)
+def test_masks_are_quiet_and_no_healthy_step_waits_for_a_gpu(train, way):
+    report = train("train", way, "none", **({"JOB_DEVICE": "cuda"} if way in ON_A_GPU else {}))
+    assert (report["incidents"], report["training"]["step"]) == ([], 7)
+
+
+@pytest.mark.parametrize("way", ["model", "step"])
+def test_a_bad_batch_is_not_blamed_on_the_model(train, way):
+    check(train("train", way, "input"), case("", DAMAGE, 4, "input"))
+
+
+@pytest.mark.parametrize("way", ["eager", "model", "loss"])
+def test_a_bad_label_is_not_blamed_on_a_mask(train, way):
+    check(train("train", way, "loss"), case("", "invalid_loss", 4, "loss", state="recovered"))
+
+
+def test_an_output_that_always_has_nan_hides_no_later_fault(train):
+    check_gate(train("missing_values"), "forward")
+
+
+@pytest.mark.parametrize(
+    ("way", "phase"),
+    [("vmap", "backward"), ("grad", "forward"), ("vjp", "backward"), ("compiled", "backward")],
+)
+def test_the_module_is_named_inside_torch_func(train, way, phase):
+    check_gate(train("transformed", way, phase), phase, has_line=way == "compiled")
+
+
+def test_a_fault_that_does_not_recur_eagerly_is_uncertain(train):
+    origin = check(train("transient"), case("", DAMAGE, 4, "forward", "", doubts=BLIND))
+    assert "did not recur" in origin["note"]
+
+
+def test_without_room_for_a_copy_the_origin_is_uncertain_and_says_why(train):
+    report = train("train", "block", "backward", FINITEWATCH_COPY_LIMIT="0")
+    origin = check(report, case("", DAMAGE, 4, "backward", "blocks.1", doubts=BLIND))
+    assert "--copy-limit" in origin["note"]
+    assert "--copy-limit" in report["training"]["blind_spots"][0]
+
+
+def test_code_compiled_before_watching_is_a_blind_spot(forks, daemon):
+    environ = {"FINITEWATCH_ENDPOINT": daemon.endpoint, "FINITEWATCH_JOB_ID": "late"}
+    forks.run(JOBS / "compiled.py", "compiled_before_watching", watched=False, **environ)
+    origin = daemon.report("late")["incidents"][0]["origin"]
+    assert (origin["step"], origin["certain"]) == (4, False)
+    assert "before watching began" in origin["note"]
