@@ -84,8 +84,9 @@ def compile_(target, **options):
 
 def as_cuda_graph(step):
     """Its warm-up is three steps of training."""
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
+    side, graph = torch.cuda.Stream() if DEVICE == "cuda" else None, torch.cuda.CUDAGraph()
+    if side is not None:
+        side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         for _ in range(3):
             step()
@@ -206,6 +207,24 @@ def transient():
     net.blocks[1].gate.forward = flaky
     model, x = compile_(net), torch.ones(4, 8, device=DEVICE)
     _fit(model, lambda _: model(x)[:, 1:].square().mean())
+
+
+def wide_output(way, fault):
+    """Its output is large enough to be read only after a bad loss, which ignores its first row."""
+    net = Net()
+    net.head = nn.Linear(8, 300_000)
+    net.forward = lambda x: net.head(net.blocks[1].gate(x))
+    model = compile_(net.to(DEVICE)) if way == "model" else net.to(DEVICE)
+
+    def loss_at(step):
+        x = torch.ones(4, 8, device=DEVICE, requires_grad=True)
+        if step == BAD_STEP and fault == "head":
+            net.head.weight.data[0] = 3e38
+        elif step == BAD_STEP:
+            x.data[int(fault == "loss")] = 1e4
+        return model(x).square()[1:].mean()
+
+    _fit(model, loss_at)
 
 
 def compiled_before_watching():

@@ -117,7 +117,7 @@ def _gated(rank, layout, fault):
     for module in (*net.blocks, net) if "fsdp" in ways else ():
         fully_shard(module, mesh=mesh)
     if "ddp" in ways:
-        model = nn.parallel.DistributedDataParallel(net)
+        model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
     if "model" in ways:
         model = compiled.compile_(model)
     x, labels = torch.ones(4, 8), torch.ones(4).long()

@@ -1,6 +1,7 @@
 """Runs training scripts in forks of one process, which spares each the import of PyTorch."""
 
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -45,6 +46,7 @@ def _serve():
 
     import finitewatch.agent.pytorch.watcher  # noqa: F401
 
+    sys.path.append(str(Path(__file__).parents[2]))
     gc.freeze()  # or each fork copies the whole heap, and walks it at exit
     for line in sys.stdin:
         argv, watched, environ, folder = json.loads(line)
@@ -56,7 +58,9 @@ def _serve():
         os.environ.update(environ)
         sys.argv, sys.path[0] = argv, str(Path(argv[0]).parent)
         if "LATE_READINGS" in environ:
-            runpy.run_path(str(Path(__file__).with_name("late_readings.py")))["install"]()
+            importlib.import_module("tests.rig.late_readings").install()
+        if "SIMULATED_GRAPHS" in environ:
+            importlib.import_module("tests.rig.simulated_graphs").install()
         if watched:
             from finitewatch.agent.api import attach
 

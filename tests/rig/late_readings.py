@@ -22,8 +22,8 @@ class LateReadings(Readings):
         super().__init__()
         self._taken, self._travelling, self._arriving = [], [], []
 
-    def take(self, tensor):
-        return self._late(super().take(tensor))
+    def _take_on_cpu(self, tensors):
+        return [self._late(each) for each in super()._take_on_cpu(tensors)]
 
     def flag(self, witnesses, device, **options):
         return self._late(super().flag([_true(each) for each in witnesses], device, **options))

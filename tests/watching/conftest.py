@@ -16,7 +16,7 @@ def watch(forks, daemon):
         its_own = {
             key: value
             for key, value in environ.items()
-            if key in ("THEN_FAIL", "JOB_BACKEND", "JOB_DEVICE")
+            if key in ("THEN_FAIL", "JOB_BACKEND", "JOB_DEVICE", "SIMULATED_GRAPHS")
         }
         plain = forks.plain(JOBS / script, *arguments, **its_own)
         assert result.returncode == plain.returncode, result.stderr

@@ -52,6 +52,15 @@ def test_it_is_the_same_under_deep(train, way):
     check_gate(train("train", way, "forward", FINITEWATCH_DEEP="0-"), "forward")
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("way", "phase"),
+    [("graph", "forward"), ("graph+last", "backward"), ("graph+block", "backward")],
+)
+def test_it_is_the_same_inside_a_simulated_cuda_graph(train, way, phase):
+    check_gate(train("train", way, phase, SIMULATED_GRAPHS="1"), phase, has_line="block" in way)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize("way", ON_A_GPU)
@@ -76,6 +85,12 @@ def test_a_bad_batch_is_not_blamed_on_the_model(train, way):
 @pytest.mark.parametrize("way", ["eager", "model", "loss"])
 def test_a_bad_label_is_not_blamed_on_a_mask(train, way):
     check(train("train", way, "loss"), case("", "invalid_loss", 4, "loss", state="recovered"))
+
+
+@pytest.mark.parametrize("way", ["eager", "model"])
+@pytest.mark.parametrize(("fault", "module"), [("head", "head"), ("loss", GATE), ("ignored", GATE)])
+def test_a_large_output_that_waits_for_the_loss_hides_no_origin(train, way, fault, module):
+    check(train("wide_output", way, fault), case("", DAMAGE, 4, "forward", module))
 
 
 def test_an_output_that_always_has_nan_hides_no_later_fault(train):

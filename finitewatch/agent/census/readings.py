@@ -57,29 +57,23 @@ class Readings:
         return list(self._devices)
 
     def take(self, tensor: torch.Tensor) -> Reading:
+        if not tensor.is_cuda:
+            return self._take_on_cpu([tensor])[0]
         name = _NAMES.get(tensor.dtype)
         is_usual = name and type(tensor) in _PLAIN and _is_strided(tensor)
-        if tensor.is_cuda:
-            if tensor.is_sparse:  # coalescing would wait for the device
-                tensor = tensor.detach()._values()
-            reading, device = Reading(name or dtype_name(tensor)), tensor.device
-            if self.graph is not None and not self.fits_graph(device, tensor.dtype, 1):
-                return Reading(reading.dtype, Counts())
-            slots, index = self._slots(device).reserve([reading])
-            previous = torch.cuda._exchange_device(device.index)
-            try:
-                for part in [tensor] if is_usual else stored_values(tensor):
-                    self._counter(device, part.dtype).count(part, slots, index)
-            finally:
-                torch.cuda._maybe_exchange_device(previous)
-            return reading
-        if name and is_usual and tensor.is_cpu and tensor.is_contiguous() and tensor.numel():
-            # On the job's own threads, while the tensor is still in their caches.
-            low, high = torch.aminmax(tensor.detach())
-            abs_max = max(-low.item(), high.item())  # with a NaN, both are NaN
-            if math.isfinite(abs_max):
-                return Reading(name, Counts(0, 0, 0, abs_max))
-        return Reading(name or dtype_name(tensor), count_on_host(tensor))
+        if tensor.is_sparse:  # coalescing would wait for the device
+            tensor = tensor.detach()._values()
+        reading, device = Reading(name or dtype_name(tensor)), tensor.device
+        if self.graph is not None and not self.fits_graph(device, tensor.dtype, 1):
+            return Reading(reading.dtype, Counts())
+        slots, index = self._slots(device).reserve([reading])
+        previous = torch.cuda._exchange_device(device.index)
+        try:
+            for part in [tensor] if is_usual else stored_values(tensor):
+                self._counter(device, part.dtype).count(part, slots, index)
+        finally:
+            torch.cuda._maybe_exchange_device(previous)
+        return reading
 
     def take_many(
         self, tensors: Sequence[torch.Tensor], only_if: Sequence[Reading] | None = None
@@ -96,6 +90,11 @@ class Readings:
             flag = None if only_if is None else self.flag(only_if, device, if_unknown=True)
             if flag is not None and self.is_unset(flag):
                 readings |= {i: Reading(dtype_name(tensors[i]), Counts()) for i in indices}
+                continue
+            if device.type == "cpu":
+                readings.update(
+                    zip(indices, self._take_on_cpu([tensors[i] for i in indices]), strict=True)
+                )
                 continue
             is_fused = device.type == "cuda" and dtype in _NAMES
             if is_fused and self.fits_graph(device, dtype, len(indices)):
@@ -194,6 +193,17 @@ class Readings:
         """Whether every sealed reading now has its counts."""
         return sum(not slots.poll() for slots in self._devices.values()) == 0
 
+    def _take_on_cpu(self, tensors: list[torch.Tensor]) -> list[Reading]:
+        """On the job's own threads. The reads come in a row, since each empties the caches."""
+        quick = [each.detach() if _is_quick_to_read(each) else None for each in tensors]
+        extremes = [None if each is None else torch.aminmax(each) for each in quick]
+        readings = []
+        for tensor, pair in zip(tensors, extremes, strict=True):
+            abs_max = max(-pair[0].item(), pair[1].item()) if pair else math.nan  # NaN is in both
+            counts = Counts(0, 0, 0, abs_max) if math.isfinite(abs_max) else count_on_host(tensor)
+            readings.append(Reading(_NAMES.get(tensor.dtype) or dtype_name(tensor), counts))
+        return readings
+
     def _count_many(self, tensors: list[torch.Tensor], flag: Reading | None) -> list[Reading]:
         device, dtype = tensors[0].device, tensors[0].dtype
         readings, owner = [Reading(_NAMES[dtype]) for _ in tensors], self._slots(device)
@@ -224,6 +234,11 @@ def new_latch(device: torch.device) -> torch.Tensor:
 
 def _is_strided(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
+
+
+def _is_quick_to_read(tensor: torch.Tensor) -> bool:
+    is_usual = tensor.dtype in _NAMES and type(tensor) in _PLAIN and _is_strided(tensor)
+    return bool(is_usual and tensor.is_cpu and tensor.is_contiguous() and tensor.numel())
 
 
 def _is_plain_and_dense(tensor: torch.Tensor) -> bool:

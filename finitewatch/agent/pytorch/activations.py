@@ -14,6 +14,7 @@ import torch
 
 from finitewatch.agent.census.counts import Reading
 from finitewatch.agent.census.torch_layouts import version_of
+from finitewatch.agent.pytorch.final_outputs import FinalOutputs
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import readable
 from finitewatch.agent.steps.probes import Call, Pass, Probe, ProbeKind
@@ -30,7 +31,8 @@ class _Held(NamedTuple):
 
 
 class Activations:
-    def __init__(self, prober: Prober) -> None:
+    def __init__(self, prober: Prober, final_outputs: FinalOutputs) -> None:
+        self._final_outputs = final_outputs
         self._prober = prober
         self._seen: dict[int, tuple[Callable[[], object], int, Probe]] = {}
         self._held: dict[Probe, _Held] = {}
@@ -67,8 +69,15 @@ class Activations:
                 return
         if call not in probe.subject:
             call.outputs.append(probe)
-        if not self._may_wait(call, tensor, into):
-            self._read(probe, into)
+        if probe in self._held and not self._may_wait(call, tensor, into):
+            if self._final_outputs.hold(probe, tensor, into):
+                del self._held[probe]
+                if self._held:  # its input vouches for the others in its place
+                    self._read(next(reversed(self._held)), into)
+            else:
+                self._read(probe, into)
+        if not call.depth:
+            self._final_outputs.note(probe)
 
     def end_call(self, call: Call, into: Pass) -> None:
         if not call.depth:

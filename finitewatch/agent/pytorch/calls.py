@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from finitewatch.agent.pytorch.activations import Activations
+from finitewatch.agent.pytorch.final_outputs import FinalOutputs
 from finitewatch.agent.pytorch.nested import tensors_in
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import unbatched
@@ -41,7 +42,8 @@ class Calls:
         self._prober = prober
         self._on_gradient = on_gradient
         self.stack: list[Call] = []
-        self._activations = Activations(prober)
+        self.final_outputs = FinalOutputs(prober)
+        self._activations = Activations(prober, self.final_outputs)
         self._taps: dict[tuple[int, int, int], Tap] = {}
         self._leaf_hooks: list[tuple[Tap, Any]] = []
         self.entered: set[Layer] = set()  # in this turn
@@ -93,6 +95,14 @@ class Calls:
             elif scope and tensor.requires_grad:
                 self.untapped[call.layer] = scope
         self._activations.end_call(call, into)
+
+    def add_finished(self, layer: Layer, given: Any, output: Any, into: Pass) -> None:
+        """A call of a built-in module that has returned already."""
+        with torch.enable_grad():
+            call = self.enter(layer, (given,), {}, into, is_repeat=False)
+            self.leave(call, output, into, is_repeat=False)
+        if output is None and call.scope:
+            self.untapped[layer] = call.scope
 
     def unwind(self, call: Call, into: Pass) -> None:
         del self.stack[call.depth :]

@@ -5,14 +5,20 @@ A replay runs no Python code. So what the watcher saw during the capture is reco
 to the loop again after each replay, with that replay's counts.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from finitewatch.agent.census.counts import Reading
 from finitewatch.agent.census.slots import GraphBlock
+from finitewatch.agent.pytorch.final_outputs import FinalOutputs
+from finitewatch.agent.pytorch.guard import Guard
 from finitewatch.agent.pytorch.loop import Loop
 from finitewatch.agent.pytorch.passes import Passes
+from finitewatch.agent.pytorch.position import Position
 from finitewatch.agent.pytorch.prober import Prober
+from finitewatch.agent.pytorch.windows import Windows
+from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import Pass, Probe, ProbeKind
 
 
@@ -39,7 +45,8 @@ class Recording(Passes):
     def finish(self) -> None:
         self._prober.record, self._last_order = None, self._prober.order
         self._prober.forget_witnesses()
-        self.block = self._prober.readings.end_graph()
+        block = self._prober.readings.end_graph()
+        self.block = block if self.events else None
 
     def begin_pass(self, *, in_training_mode: bool = False) -> None:
         new = Pass(len(self.events), self._prober.order, in_training_mode=in_training_mode)
@@ -88,8 +95,72 @@ class Recording(Passes):
                     loop.begin_pass(in_training_mode=event.in_training_mode, index=index)
                 new = loop.current
                 new.graph, new.is_reached = event.graph, event.is_reached
-                new.reruns, new.recorded = dict(event.reruns), list(event.recorded)
+                new.reruns, new.unread = dict(event.reruns), event.unread
+                new.recorded = list(event.recorded)
         loop.report(is_between_passes=is_outermost)
+
+
+class CudaGraphs:
+    """The watcher's events for `torch.cuda.CUDAGraph`."""
+
+    def __init__(
+        self,
+        *,
+        at: Position,
+        prober: Prober,
+        guard: Guard,
+        windows: Windows,
+        outputs: FinalOutputs,
+        stepped: Callable[[Any], None],
+        note_gap: Callable[[str], None],
+        is_in_compiled_code: Callable[[], bool],
+    ) -> None:
+        self._at, self._prober, self._guard, self._windows = at, prober, guard, windows
+        self._outputs, self._stepped, self._note_gap = outputs, stepped, note_gap
+        self._is_in_compiled_code = is_in_compiled_code
+        self._recordings: weakref.WeakKeyDictionary[Any, Recording] = weakref.WeakKeyDictionary()
+
+    def begin_capture(self) -> None:
+        at = self._at
+        if at.is_in_step and not at.is_recording:
+            self._windows.close()
+            self._outputs.read()
+            at.loop.report(is_between_passes=False)  # what the warm-up showed decides what is read
+            at.passes, self._guard.is_recording_graph = Recording(self._prober), True
+            at.passes.was_last_updated = at.loop.was_last_updated
+
+    def before_end(self) -> None:
+        if self._at.is_in_step:
+            self._outputs.read()
+
+    def end_capture(self, graph: Any) -> None:
+        """`graph` is None if the capture has failed."""
+        at = self._at
+        if at.is_in_step and isinstance(recording := at.passes, Recording):
+            at.passes, self._guard.is_recording_graph = at.loop, False
+            recording.finish()
+            if graph is not None:
+                self._recordings[graph] = recording
+            if self._prober.readings.is_graph_partial:
+                self._note_gap(blind_spots.GRAPH_PARTIAL)
+
+    def before_replay(self, graph: Any) -> Recording | None:
+        at = self._at
+        if not at.is_in_step or at.is_recording:
+            return None
+        if (recording := self._recordings.get(graph)) is None:
+            if not (self._is_in_compiled_code() or at.is_in_backward):
+                self._note_gap(blind_spots.GRAPH_UNSEEN)
+            return None
+        if not recording.events:  # such as the graphs of mode="reduce-overhead"
+            return None
+        self._outputs.read()
+        if at.is_outermost:
+            recording.before_replay(at.loop)
+        return recording
+
+    def after_replay(self, recording: Recording) -> None:
+        recording.after_replay(self._at.loop, self._stepped, is_outermost=self._at.is_outermost)
 
 
 def _of_replay(probe: Probe, reading: Reading, shift: int) -> Probe:

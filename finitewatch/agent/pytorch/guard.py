@@ -32,6 +32,7 @@ class Guard:
         self._lock = threading.RLock()  # each device has a thread for its backward pass
         self.is_busy = self.is_off = False
         self.is_recording_graph = False
+        self.before_each: Callable[[], None] = lambda: None
 
     @uncompiled
     def call(self, method: Callable[..., Any], *args: Any) -> Any:
@@ -49,6 +50,7 @@ class Guard:
                     if was_recording:  # our own operators are not the job's
                         torch.autograd._enable_record_function(False)
                     with DisableTorchFunction(), _DisableTorchDispatch(), _DisableFuncTorch():
+                        self.before_each()
                         return method(*args)
                 finally:
                     if was_recording or self._windows.is_open:

@@ -42,6 +42,8 @@ def _patch_modules(session: Session) -> None:
     def _(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(self, *args, **kwargs)
+        if (quick := session.quick) is not None and quick.accepts(self, args, kwargs):
+            return quick.note(self, args[0], original(self, *args))
         call = session.enter(self, args, kwargs)
         if call is None:
             return original(self, *args, **kwargs)
@@ -66,12 +68,14 @@ def _patch_backward(session: Session) -> None:
 
     @wrap(torch.autograd, "backward")
     def _(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not session.tell("begin_backward", tensors, grad_tensors, start=True):
+        if is_compiling() or not session.tell(
+            "training.begin_backward", tensors, grad_tensors, start=True
+        ):
             return original(tensors, grad_tensors, *args, **kwargs)
         try:
             return original(tensors, grad_tensors, *args, **kwargs)
         finally:
-            session.tell("end_backward")
+            session.tell("training.end_backward")
 
     run = torch.autograd._engine_run_backward
 
@@ -79,14 +83,14 @@ def _patch_backward(session: Session) -> None:
     def _run(*args: Any, **kwargs: Any) -> Any:
         """`autograd.grad` comes by here, with the outputs, their gradients and the inputs."""
         inputs = () if is_compiling() else args[4] if len(args) > 4 else kwargs.get("inputs", ())
-        if not (inputs and session.tell("begin_grad", *args[:2], inputs)):
+        if not (inputs and session.tell("training.begin_grad", *args[:2], inputs)):
             return run(*args, **kwargs)
         gradients: Any = ()
         try:
             gradients = run(*args, **kwargs)
             return gradients
         finally:
-            session.tell("end_grad", inputs, gradients)
+            session.tell("training.end_grad", inputs, gradients)
 
 
 def _patch_compiled_functions(session: Session) -> None:
@@ -125,28 +129,29 @@ def _patch_cuda_graphs(session: Session) -> None:
 
     @wrap(graph, "capture_begin")
     def _begin(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        session.tell("begin_capture")
+        session.tell("cuda_graphs.begin_capture")
         try:
             begin(self, *args, **kwargs)
         except BaseException:
-            session.tell("end_capture", None)
+            session.tell("cuda_graphs.end_capture", None)
             raise
 
     @wrap(graph, "capture_end")
     def _end(self: Any) -> None:
         captured = None
+        session.tell("cuda_graphs.before_end")
         try:
             end(self)
             captured = self
         finally:
-            session.tell("end_capture", captured)
+            session.tell("cuda_graphs.end_capture", captured)
 
     @wrap(graph, "replay")
     def _replay(self: Any) -> None:
-        recording = session.tell("before_replay", self)
+        recording = session.tell("cuda_graphs.before_replay", self)
         replay(self)
         if recording is not None:
-            session.tell("after_replay", recording)
+            session.tell("cuda_graphs.after_replay", recording)
 
 
 def _patch_optimizers(session: Session) -> None:
@@ -162,7 +167,7 @@ def _patch_optimizers(session: Session) -> None:
     def after_step(optimizer: Any, *_: Any) -> None:
         if not is_compiling():
             session.add_optimizer(optimizer)
-            session.tell("optimizer_stepped", optimizer)
+            session.tell("training.optimizer_stepped", optimizer)
 
     register_optimizer_step_post_hook(after_step)
 
@@ -174,24 +179,24 @@ def _patch_scaler(session: Session) -> None:
     @wrap(scaler, "scale")
     def _scale(self: Any, outputs: Any) -> Any:
         if not is_compiling() and self._enabled:
-            session.tell("scaler_scales", outputs, start=True)
+            session.tell("training.scaler_scales", outputs, start=True)
         return scale(self, outputs)
 
     @wrap(scaler, "step")
     def _step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or not self._enabled:
             return step(self, optimizer, *args, **kwargs)
-        session.tell("scaler_steps", optimizer, True)
+        session.tell("training.scaler_steps", optimizer, True)
         try:
             return step(self, optimizer, *args, **kwargs)
         finally:
-            session.tell("scaler_steps", optimizer, False)
+            session.tell("training.scaler_steps", optimizer, False)
 
     @wrap(scaler, "update")
     def _update(self: Any, *args: Any, **kwargs: Any) -> None:
         update(self, *args, **kwargs)
         if not is_compiling() and self._enabled:
-            session.tell("scaler_updated", self._scale)
+            session.tell("training.scaler_updated", self._scale)
 
 
 def _patch_profilers(session: Session) -> None:

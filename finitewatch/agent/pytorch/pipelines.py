@@ -19,8 +19,8 @@ _EVENTS = {
     "stage": {
         ("PipelineStage", "_prepare_forward_infra"): "in_shape_inference",
         ("PipelineStage", "_prepare_backward_infra"): "in_shape_inference",
-        ("_PipelineStageBase", "backward_one_chunk"): "in_stage_backward",
-        ("_PipelineStageBase", "backward_weight_one_chunk"): "in_stage_backward",
+        ("_PipelineStageBase", "backward_one_chunk"): "training.in_stage_backward",
+        ("_PipelineStageBase", "backward_weight_one_chunk"): "training.in_stage_backward",
     },
 }
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import weakref
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +12,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 
 from finitewatch.agent.options import Options
 from finitewatch.agent.pytorch.names import Parents
+from finitewatch.agent.pytorch.quick import QuickCalls
 from finitewatch.agent.pytorch.wrapping import uncompiled
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class Session:
         self.options = options
         self.parents = Parents()
         self.watcher: Watcher | None = None
+        self.quick: QuickCalls | None = None
         self._is_from_the_start = is_from_the_start
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._starting = threading.RLock()
@@ -55,7 +58,7 @@ class Session:
             watcher = self.watcher or (self._start() if start else None)
             if watcher is None:
                 return None
-            result = watcher.guard.call(getattr(watcher, event), *args)
+            result = watcher.guard.call(attrgetter(event)(watcher), *args)
             if event != "leave":
                 watcher.switch_modes()
             return result
@@ -88,7 +91,7 @@ class Session:
             self.watcher.guard.is_off = True
             self.watcher.switch_modes()
             self.watcher.exits.after_fork()
-            self.watcher, self._may_start = None, True
+            self.watcher, self.quick, self._may_start = None, None, True
 
     def _start(self) -> "Watcher | None":
         # Another thread that trains waits here, or it would run unseen and unreported meanwhile.
@@ -105,6 +108,7 @@ class Session:
                     lambda: list(self._optimizers.values()),
                     knows_all_optimizers=self._is_from_the_start,
                 )
+                self.quick = self.watcher.quick
                 if self._gap is not None:
                     self.watcher.note_gap(self._gap)
                 if self._job_profiles:

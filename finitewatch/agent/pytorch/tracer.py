@@ -50,7 +50,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
         self._places: dict[int, _Place] = {}  # by autograd's sequence number
         self._masks: set[tuple[str, str | None, int | None]] = set()
         self._order = 0
-        self.is_on = False
+        self.is_on = self.is_functional = False
         self.on_operator: Callable[[Any, Any, dict[str, Any], Any], None] | None = None
 
     @classmethod
@@ -143,7 +143,8 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
     def _cause(self, op: str, tensor: torch.Tensor, counts: Counts, is_given: bool) -> Cause:
         self._order += 1
         node = torch._C._current_autograd_node()
-        if node is not None and not torch.is_grad_enabled():
+        # With gradients on, this is checkpointing's second forward pass, unless it is torch.func.
+        if node is not None and (self.is_functional or not torch.is_grad_enabled()):
             op, phase = node.name().rpartition("::")[2], "backward"
             file, line, layer = self._places.get(node._sequence_nr(), (None, None, None))
         else:

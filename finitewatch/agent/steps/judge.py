@@ -6,14 +6,14 @@ their own, so that a daemon which expects those buffers still learns where the n
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from finitewatch.agent.census.counts import Counts
+from finitewatch.agent.census.counts import Counts, Reading
 from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.blame import Expectations, layer_to_blame
 from finitewatch.agent.steps.declared import not_passed_on
-from finitewatch.agent.steps.probes import Cause, Layer, Probe, ProbeKind
+from finitewatch.agent.steps.probes import Cause, GraphResult, Layer, Probe, ProbeKind
 from finitewatch.agent.steps.turns import Turn
 from finitewatch.wire.tensor_records import KINDS, MAX_COUNT, Record, Role
 
@@ -160,6 +160,8 @@ def _take_found(turn: Turn) -> tuple[list[Probe], list[Probe]]:
         found = not_passed_on(found, declared)
     _fill_recorded(turn, found)
     _add_causes([probe for probe in found if probe.graph_result], turn)
+    if found:
+        found += _found_by_reruns(turn, {probe.graph_result for probe in found})
     return sorted(found, key=lambda probe: probe.order), declared
 
 
@@ -173,6 +175,19 @@ def _fill_recorded(turn: Turn, found: list[Probe]) -> None:
     worst = max(replays, key=lambda each: len(invalid.intersection(each.values())), default={})
     for recorded, reading in worst.items():
         recorded.counts = reading.counts
+
+
+def _found_by_reruns(turn: Turn, known: set[GraphResult | None]) -> list[Probe]:
+    """Outputs of compiled code that were never read, since the loss was finite."""
+    reruns = {key: value for each in turn.passes for key, value in each.reruns.items()}
+    found = []
+    for probe in (probe for each in turn.passes for probe in each.unread):
+        if (result := probe.graph_result) is not None and result not in known:
+            cause = reruns.get((result.call, result.label))
+            if isinstance(cause, Cause):
+                reading = Reading(cause.dtype, cause.counts)
+                found.append(replace(probe, reading=reading, cause=cause, gap=cause.gap))
+    return found
 
 
 def _add_causes(results: list[Probe], turn: Turn) -> None:

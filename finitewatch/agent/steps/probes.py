@@ -40,6 +40,7 @@ class Layer:
     is_bounded: bool = False  # its output is finite if its input is, and no larger or small
     may_write_input: bool = True
     model_id: int = 0
+    is_compiled: bool = False  # it stands for a graph that this module calls
     is_model: bool = True  # it, or a module that holds it, has parameters
 
 
@@ -157,6 +158,7 @@ class Pass:
     reruns: dict[tuple[int, str], Cause | str] = field(default_factory=dict)
     # For each replay of a CUDA graph, its reading for each that was taken during the capture.
     replayed: list[dict[Reading, Reading]] = field(default_factory=list)
+    unread: list[Probe] = field(default_factory=list)  # outputs that waited for the loss
     recorded: list[Any] = field(default_factory=list)  # for `--capture`
 
     @property

@@ -99,10 +99,12 @@ class GraphCalls:
         may_rerun: bool,
     ) -> GraphCall:
         """Among the calls of modules, the graph counts as more code of the module that calls it."""
-        layer = Layer(None, "compiled code", "", is_model=has_model)
+        layer = Layer(None, "compiled code", "", is_compiled=True, is_model=has_model)
         if stack := self._calls.stack:
             outer = stack[-1].layer
-            layer = Layer(outer.name, outer.type, outer.model, is_model=outer.is_model)
+            layer = Layer(
+                outer.name, outer.type, outer.model, is_compiled=True, is_model=outer.is_model
+            )
         data = {name: args[index] for index, name in graph.data.items()}
         call = self._calls.enter(layer, (), data, self._current(), is_repeat=is_repeat)
         self._thread = self._thread or IsolatedThread()
@@ -137,22 +139,17 @@ class GraphCalls:
         return self.running
 
     def leave(self, call: GraphCall, outputs: Any, *, is_repeat: bool) -> None:
-        self.running, graph = None, call.request.graph
+        self.running = None
         self._calls.leave(call.call, outputs, self._current(), is_repeat=is_repeat)
         made = [probe for probe in call.call.outputs if probe.layer is call.call.layer]
         for probe in made:
             probe.graph_result = call.result(probe.label)
         self._hook_backward(call, outputs)
         call.request = replace(call.request, has_differentiable_outputs=bool(call.exits))
-        if made and "forward" not in graph.invalid_phases:
-            witnesses = [probe.reading for probe in made]
-            # -Inf counts only once a healthy turn has shown that these outputs are no masks.
-            is_known = self._healthy_turns > self._first_calls.setdefault(
-                graph, self._healthy_turns
-            )
-            self._copy_if(
-                witnesses, call, "forward", counts_neginf=is_known and not graph.has_masks
-            )
+        final_outputs = self._calls.final_outputs
+        if waiting := [probe for probe in made if probe in final_outputs.waiting]:
+            final_outputs.after_reading.append(partial(self._check_outputs, call, waiting))
+        self._check_outputs(call, [probe for probe in made if probe not in waiting])
         if call.inputs and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
             # Checkpointing and offloading let go of activations, and so must this.
             call.inputs = [
@@ -185,6 +182,16 @@ class GraphCalls:
     def _layer_of(self, roots: dict[Root, object], path: ModulePath) -> Layer | None:
         module = path.follow(roots)
         return None if module is None else self._names.of(module, None)
+
+    def _check_outputs(self, call: GraphCall, probes: list[Probe]) -> None:
+        graph = call.request.graph
+        # -Inf counts only once a healthy turn has shown that these outputs are no masks.
+        is_known = self._healthy_turns > self._first_calls.setdefault(graph, self._healthy_turns)
+        if probes and "forward" not in graph.invalid_phases:
+            witnesses = [probe.reading for probe in probes]
+            self._copy_if(
+                witnesses, call, "forward", counts_neginf=is_known and not graph.has_masks
+            )
 
     def _hook_backward(self, call: GraphCall, outputs: Any) -> None:
         """Inductor makes one autograd node of a graph. Other backends, and DDP, make several."""

@@ -1,10 +1,11 @@
 """What is kept of a graph that Dynamo has traced: its operators, with their modules and lines."""
 
 import ast
+import contextlib
 import copy
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -16,7 +17,9 @@ from finitewatch.agent.pytorch import frames
 # Dynamo names a module by how the frame reaches it, as in `L['self'].blocks.0.gate`.
 _ROOT = re.compile(r"([LG])\['([^']+)'\]")
 _STEP = re.compile(r"\.([^.\[]+)|\[(-?\d+|'[^']*')\]")
+_GETATTR = re.compile(r"getattr\(([^()]*), '([^']*)'\)")
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
+_TAKING_GRADIENTS = ("_autograd_grad", "grad")
 _OF_A_MODULE = ("._parameters[", "._buffers[")
 
 Root = tuple[str, str]  # L for a local variable or G for a global one, and its name
@@ -79,20 +82,41 @@ class CompiledGraph(CopiedGraph):
         self._paths = list({(p.root, p.steps[:1]): p for p in self.paths(1)}.values())
         self.data: dict[int, str] = {}  # the inputs that no module owns, and their names
         self.mutated: list[int] = []
+        names = {getattr(node.target, "__name__", "") for node in self.graph.nodes}
+        self.takes_gradients = not names.isdisjoint(_TAKING_GRADIENTS)
+        self.weights: list[int] = []  # the inputs that `torch.func.grad` differentiates by
+        self.param_groups: list[dict[str, Any]] = []
+        differentiated = _differentiated(module.graph)
+        has_parameters = False
         for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
             argument, example = node.meta.get("grapharg"), node.meta.get("example_value")
             if not isinstance(example, torch.Tensor):
                 continue
             name = argument.source.name if argument and argument.source else node.name
             is_number = argument and argument.pass_arg_as_tensor
+            has_parameters |= _OF_A_MODULE[0] in name
+            if node in differentiated:
+                self.weights.append(index)
             if not (is_number or any(mark in name for mark in _OF_A_MODULE)):
                 self.data[index] = _ROOT.sub(r"\2", name)
             if not example.is_inference() and example._version:
                 self.mutated.append(index)
+        # Beside a model's own weights, those inputs are data, as in a physics-informed network.
+        self.weights = [] if has_parameters else self.weights
+        self.data = {index: name for index, name in self.data.items() if index not in self.weights}
         # What healthy steps have shown, so that it causes no rerun.
         self.has_masks = False
         self.invalid_phases: set[str] = set()
         self.harmless: set[tuple[str, str | None, int | None]] = set()  # operator, file and line
+
+    @contextlib.contextmanager
+    def showing_weights(self, args: Sequence[Any]) -> Iterator[None]:
+        """Meanwhile they can be read as an optimizer's are. No module holds them."""
+        self.param_groups = [{"params": [args[index] for index in self.weights]}]
+        try:
+            yield
+        finally:
+            self.param_groups = []
 
     def models(self) -> Models:
         """As the frame that is calling the graph now has them."""
@@ -106,6 +130,16 @@ class CompiledGraph(CopiedGraph):
         return Models(roots, [module for module in modules if module is not None])
 
 
+def _differentiated(graph: fx.Graph) -> set[fx.Node]:
+    found = set()
+    for node in graph.nodes:
+        if getattr(node.target, "__name__", "") == "_set_tensor_requires_grad":
+            while node.op != "placeholder" and node.all_input_nodes:
+                node = node.all_input_nodes[0]
+            found.add(node)
+    return found
+
+
 def _place(meta: Mapping[str, Any]) -> Place:
     modules = tuple(_parse(name) for name, _ in meta.get("nn_module_stack", {}).values())
     lines = _FRAME.findall(meta.get("stack_trace") or "")
@@ -114,6 +148,8 @@ def _place(meta: Mapping[str, Any]) -> Place:
 
 
 def _parse(name: str) -> ModulePath | None:
+    while _GETATTR.search(name):
+        name = _GETATTR.sub(r"\1.\2", name)
     if (root := _ROOT.match(name)) is None:
         return None
     steps = list(_STEP.finditer(name, root.end()))

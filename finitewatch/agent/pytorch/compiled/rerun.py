@@ -73,7 +73,7 @@ def rerun(request: Request, copies: Sequence[torch.Tensor]) -> dict[str, Cause]:
 class _Rerun(OperatorTracer):
     def __init__(self, request: Request) -> None:
         super().__init__(lambda work, *args: work(*args), self._where, request.is_declared)
-        self._request = request
+        self._request, self.is_functional = request, True  # checkpointing is left out here
         self._deadline = time.monotonic() + MAX_SECONDS
         self._node_place = Place((), None, None)
         self._outer_phase = request.first_phase
@@ -225,4 +225,12 @@ class _Interpreter(fx.Interpreter):  # type: ignore[misc]
 
 
 def _first(causes: Sequence[Cause]) -> Cause:
-    return min(causes, key=lambda cause: (cause.is_declared, cause.is_mask, cause.explains_only_neginf, cause.order))
+    return min(
+        causes,
+        key=lambda cause: (
+            cause.is_declared,
+            cause.is_mask,
+            cause.explains_only_neginf,
+            cause.order,
+        ),
+    )

@@ -1,0 +1,51 @@
+"""Where the job is just now, which all of the watcher's events share."""
+
+import threading
+
+import torch
+
+from finitewatch.agent.pytorch.calls import Calls
+from finitewatch.agent.pytorch.loop import Loop
+from finitewatch.agent.pytorch.passes import Passes
+from finitewatch.agent.steps.probes import Layer
+
+
+class Position:
+    def __init__(self, loop: Loop, calls: Calls) -> None:
+        self._calls = calls
+        self.loop = loop
+        self.passes: Passes = loop  # or a recording, while a CUDA graph is captured
+        self.thread = threading.get_ident()  # of the training loop
+        self.is_in_backward = self.has_trained = False
+        self.is_paused = False  # while a pipeline runs the model on made-up values
+        self.trainers: set[Layer] = set()  # modules whose `forward` holds the training loop
+
+    @property
+    def is_on_own_thread(self) -> bool:
+        return threading.get_ident() == self.thread
+
+    @property
+    def is_in_step(self) -> bool:
+        """Each GPU has a thread of its own for the backward pass."""
+        return self.is_on_own_thread or self.is_in_backward
+
+    @property
+    def is_outermost(self) -> bool:
+        return not (self._calls.stack or self.is_in_backward)
+
+    @property
+    def is_recording(self) -> bool:
+        return self.passes is not self.loop
+
+    def place(self) -> tuple[str, Layer | None]:
+        """The phase and the module."""
+        turns, stack = self.passes.turns, self._calls.stack
+        if stack:
+            return stack[-1].phase, stack[-1].layer
+        if self.is_in_backward or (turns.passes and turns.passes[-1].has_backward):
+            return "backward", None
+        return "loss" if turns.is_training else "input", None
+
+
+def is_in_autograd() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)

@@ -1,0 +1,66 @@
+"""Notes the calls of built-in modules, and leaves all else about them to the next event.
+
+After a large operator, the watcher's code is no longer in the processor's caches, and runs ten
+times slower. So a run of such calls is followed up in one go. Their tensors would only have been
+held until then anyway.
+"""
+
+import weakref
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch._C import _is_torch_function_mode_enabled
+
+from finitewatch.agent.pytorch.wrapping import uncompiled
+from finitewatch.agent.steps.probes import Layer
+
+_MAX_NOTED = 6
+
+
+class QuickCalls:
+    def __init__(self) -> None:
+        self._layers: dict[int, tuple[Layer, object]] = {}  # by the module's id
+        self._noted: list[tuple[Layer, Any, int, Any, int]] = []
+        self.thread: int | None = None  # on which calls may be noted just now
+
+    def add_module(self, module: Any, layer: Layer) -> None:
+        if layer.is_safe and not (layer.may_write_input or layer.takes_masks or module._modules):
+            key, layers = id(module), self._layers
+            layers[key] = layer, weakref.ref(module, lambda _: layers.pop(key, None))
+
+    @uncompiled
+    def accepts(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """This and `note` run outside the guard, so they do nothing that could fail."""
+        return (
+            self.thread == get_ident()
+            and id(module) in self._layers
+            and len(self._noted) < _MAX_NOTED
+            and len(args) == 1
+            and type(args[0]) is torch.Tensor
+            and not (kwargs or module._forward_hooks or module._forward_pre_hooks)
+            and module._compiled_call_impl is None
+            and "forward" not in module.__dict__
+            and not _is_torch_function_mode_enabled()
+            and torch.is_grad_enabled()
+            and args[0].requires_grad
+            and not args[0].is_inference()
+        )
+
+    @uncompiled
+    def note(self, module: Any, given: torch.Tensor, output: Any) -> Any:
+        version = output._version if type(output) is torch.Tensor else -1
+        self._noted.append((self._layers[id(module)][0], given, given._version, output, version))
+        return output
+
+    def take(self) -> list[tuple[Layer, Any, Any]]:
+        """Each call's input and output, or None for one that has been overwritten since."""
+        noted, self._noted, self.thread = self._noted, [], None
+        return [
+            (layer, _unchanged(given, before), _unchanged(output, after))
+            for layer, given, before, output, after in noted
+        ]
+
+
+def _unchanged(value: Any, version: int) -> Any:
+    return value if version < 0 or value._version == version else None

@@ -1,0 +1,140 @@
+"""The watcher's events for the loss, the backward pass, the optimizer and the loss scaler."""
+
+import threading
+from typing import Any
+
+import torch
+
+from finitewatch.agent.pytorch.calls import Calls
+from finitewatch.agent.pytorch.capture.hooks import StepHooks
+from finitewatch.agent.pytorch.gradients import Gradients
+from finitewatch.agent.pytorch.nested import tensors_in
+from finitewatch.agent.pytorch.position import Position, is_in_autograd
+from finitewatch.agent.pytorch.prober import Prober
+from finitewatch.agent.pytorch.reporter import Reporter
+from finitewatch.agent.pytorch.weights import Slot, Weights
+from finitewatch.agent.steps import blind_spots
+from finitewatch.agent.steps.probes import ProbeKind
+
+
+class Training:
+    def __init__(
+        self,
+        *,
+        at: Position,
+        prober: Prober,
+        calls: Calls,
+        gradients: Gradients,
+        weights: Weights,
+        hooks: StepHooks,
+        reporter: Reporter,
+    ) -> None:
+        self._at, self._prober, self._calls, self._gradients = at, prober, calls, gradients
+        self._weights, self._hooks, self._reporter = weights, hooks, reporter
+        self._transformed: dict[int, Slot] = {}
+        self._is_scaler_stepping = self._is_loss_scaled = self._is_in_stage = False
+
+    def note_transform(self) -> None:
+        """A model is being called inside a `torch.func` transform."""
+        self._transformed = self._weights.transformed()
+        self._at.passes.current.is_functional = bool(self._transformed)
+
+    def before_update(self) -> None:
+        witnesses = [*self._prober.losses, *self._prober.gradients]
+        self._hooks.before_update(witnesses, self._at.passes.turns.passes)
+
+    def in_stage_backward(self, is_inside: bool) -> None:
+        self._is_in_stage = is_inside
+        if self._at.is_in_backward and not is_inside:
+            self.end_backward()
+
+    def begin_grad(self, outputs: Any, gradients: Any, inputs: Any) -> bool:
+        """`autograd.grad` is a backward pass under `torch.func.grad` of weights, and in a stage."""
+        is_of_weights = not self._transformed.keys().isdisjoint(map(id, inputs))
+        if not (is_of_weights or self._is_in_stage):
+            return False
+        is_loss = all(isinstance(each, torch.Tensor) and each.numel() == 1 for each in outputs)
+        return self.begin_backward(outputs, None if is_loss else gradients) and is_of_weights
+
+    def end_grad(self, inputs: Any, gradients: Any) -> None:
+        for tensor, gradient in reversed(list(zip(inputs, gradients, strict=False))):
+            if (slot := self._transformed.get(id(tensor))) is not None:
+                self._gradients.take_local(slot, gradient, self._at.passes.current)
+        self._transformed = {}
+        self.end_backward()
+
+    def begin_backward(self, tensors: Any, gradients: Any) -> bool:
+        is_foreign = not (self._at.is_on_own_thread or is_in_autograd())
+        if self._at.has_trained and is_foreign:
+            self._weights.is_shared = True
+            self._reporter.blind_spot(blind_spots.THREADED)
+            return False
+        if self._at.is_in_backward or self._calls.stack:  # checkpointing, or a model's own business
+            self._weights.is_shared |= is_foreign
+            return False
+        self._at.thread, self._at.has_trained, loop = threading.get_ident(), True, self._at.passes
+        if not self._is_loss_scaled:
+            loop.before_loss()
+        if self._reporter.is_distributed and not loop.turns.has_backward:
+            self._weights.hook_parameters()
+        if next(tensors_in(gradients), None):
+            loop.take(ProbeKind.ACTIVATION, "forward", "output", tensors)
+            loop.take(ProbeKind.GRADIENT, "backward", "given gradient", gradients)
+        elif self._is_loss_scaled:
+            loop.take(ProbeKind.GRADIENT, "backward", "scaled loss", tensors)
+        else:
+            self._take_loss(tensors)
+        self._calls.final_outputs.read()
+        self._is_loss_scaled, self._at.is_in_backward = False, True
+        self._gradients.begin_backward()
+        return True
+
+    def end_backward(self) -> None:
+        self._at.is_in_backward = False
+        self._calls.stack.clear()
+        expects_update = self._at.passes.was_last_updated and self._prober.trace is None
+        self._gradients.end_backward(self._at.passes.current, expects_update=expects_update)
+        self._calls.forget_reached()
+        self.before_update()
+        self._at.passes.end_backward()
+
+    def optimizer_stepped(self, optimizer: Any) -> None:
+        if self._at.is_on_own_thread and not self._at.is_in_backward:
+            self._calls.final_outputs.read()
+            if self._calls.stack:
+                self._at.trainers.update(call.layer for call in self._calls.stack)
+                self._calls.unwind(self._calls.stack[0], self._at.passes.current)
+            if not self._at.is_recording:  # or it is done after each replay
+                self._weights.check_updated(optimizer, self._prober, self._at.passes.current)
+                self._gradients.after_update(self._at.passes.current)
+            self._at.passes.note_step(optimizer, has_updated=not self._is_scaler_stepping)
+            self._at.passes.close_if_all_have_stepped()
+
+    def scaler_scales(self, loss: Any) -> None:
+        if self._at.has_trained and not self._at.is_on_own_thread:
+            return
+        if not self._is_loss_scaled:
+            self._at.passes.before_loss()
+        if self._is_loss_scaled and self._at.passes.current.is_reached:
+            # `autograd.grad` has run, and a penalty may carry the scaler's overflow into this.
+            self._at.passes.take(
+                ProbeKind.GRADIENT, "backward", "loss with a gradient penalty", loss
+            )
+        else:
+            self._take_loss(loss)
+        self._is_loss_scaled = True
+
+    def scaler_steps(self, optimizer: Any, is_inside: bool) -> None:
+        """Optimizer hooks do not fire on a step that the scaler skips."""
+        self._is_scaler_stepping, self._at.passes.awaits_scaler = is_inside, True
+        if not is_inside:
+            self._at.passes.note_step(optimizer, has_updated=False)
+
+    def scaler_updated(self, scale: Any) -> None:
+        self._at.passes.awaits_scaler = self._is_loss_scaled = False
+        self._at.passes.take(ProbeKind.SCALE, "optimizer", "loss scale", scale)
+        self._at.passes.close_if_all_have_stepped()
+
+    def _take_loss(self, loss: Any) -> None:
+        self._at.passes.take_loss(loss)
+        self._calls.final_outputs.read(only_if=self._prober.losses)
