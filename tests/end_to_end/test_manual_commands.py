@@ -17,7 +17,17 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These never end, install something, or are synopses. Other tests cover what they do.
 NOT_RUN = re.compile(r"^pip |finitewatch serve|--watch|\[--|torchrun --")
-RUN = ["README", "analyze", "history", "incidents", "roofline", "tensors", "watching", "access"]
+RUN = [
+    "README",
+    "analyze",
+    "history",
+    "incidents",
+    "replay",
+    "roofline",
+    "tensors",
+    "watching",
+    "access",
+]
 
 
 def commands_of(page):

@@ -6,6 +6,7 @@ The faults are set through buffers, so that they cause no recompilation and reac
 import hashlib
 import math
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -240,6 +241,21 @@ def compiled_before_watching():
         return model(x)[:, 1:].square().mean()
 
     _fit(model, loss_at)
+
+
+def hidden(way, fault):
+    """A faulty block runs where no module call can be seen."""
+    net, x, labels = Net().to(DEVICE), torch.ones(4, 8, device=DEVICE), torch.ones(4).long()
+    if way == "scripted":
+        net.blocks[1] = torch.jit.trace(net.blocks[1], (x, x[:, :4]))
+    else:
+        net.call_block = lambda block, *args: ThreadPoolExecutor(1).submit(block, *args).result()
+
+    def loss_at(step):
+        plant(net, x, labels, fault, step == BAD_STEP)
+        return net(x)[:, 1:].square().mean()
+
+    _fit(net, loss_at)
 
 
 def missing_values():

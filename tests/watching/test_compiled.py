@@ -123,3 +123,16 @@ def test_code_compiled_before_watching_is_a_blind_spot(forks, daemon):
     origin = daemon.report("late")["incidents"][0]["origin"]
     assert (origin["step"], origin["certain"]) == (4, False)
     assert "before watching began" in origin["note"]
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward", "input"])
+@pytest.mark.parametrize(("way", "words"), [("scripted", "TorchScript"), ("threaded", "threads")])
+def test_a_module_that_cannot_be_seen_makes_the_origin_uncertain(train, way, words, phase):
+    report = train("hidden", way, phase)
+    origin = report["incidents"][0]["origin"]
+    assert (origin["step"], origin["phase"]) == (4, phase)
+    assert words in report["training"]["blind_spots"][0]
+    if (way, phase) == ("scripted", "input"):
+        assert origin["certain"]
+    else:
+        assert (origin["doubts"], words in origin["note"]) == (["blind_spot"], True)

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.jit import ScriptModule
 
+from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import Layer
 
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "split_gm")
@@ -96,6 +98,7 @@ class Names:
                     may_write_input=not _is_safe(kind) or bool(vars(module).get("inplace")),
                     model_id=id(outermost),
                     is_model=is_model,
+                    gap=blind_spots.SCRIPTED if isinstance(module, ScriptModule) else None,
                 )
                 self._layers.set(module, layer)
                 self._on_new(module, layer)

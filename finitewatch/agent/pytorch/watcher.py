@@ -278,8 +278,10 @@ class Watcher:
             or self._at.is_on_own_thread
             or (module is not None and self._may_take_over(module))
         ):
-            if module is not None and next(module.parameters(), None) is not None:
-                self._reporter.blind_spot(blind_spots.THREADED)
+            if module is not None and _has_weights(module):
+                # During a call of the model, the other thread may be running a part of it.
+                tell = self.note_gap if self._calls.stack else self._reporter.blind_spot
+                tell(blind_spots.THREADED)
             return False
         if self.windows.is_open and not is_repeat:
             self.windows.at_call()
@@ -349,12 +351,12 @@ class Watcher:
     def _new_module(self, module: Any, layer: Layer) -> None:
         self._weights.add_module(module, layer)
         self.quick.add_module(module, layer)
-        if isinstance(module, torch.jit.ScriptModule):
-            self._reporter.blind_spot(blind_spots.SCRIPTED)
+        if layer.gap:
+            self._reporter.blind_spot(layer.gap)
         if any(
             p is not None and p.device.type not in _DEVICES for p in module._parameters.values()
         ):
-            self._reporter.blind_spot(blind_spots.OTHER_DEVICE)
+            self.note_gap(blind_spots.OTHER_DEVICE)
 
     def _gradient(self, tap: Tap, gradient: Any) -> None:
         self._gradients.take_tapped(tap, gradient, self._at.passes.current)
@@ -384,6 +386,11 @@ class Watcher:
 
         self.guard.call_last(drain)
         self._reporter.close(exit_code)
+
+
+def _has_weights(module: Any) -> bool:
+    """The replicas that `nn.DataParallel` makes hold theirs as plain attributes."""
+    return "_is_replica" in vars(module) or next(module.parameters(), None) is not None
 
 
 def _any_requires_grad(values: Any) -> bool:

@@ -104,7 +104,7 @@ class Judge:
             first_order = turn.passes[0].first_order
             suspects = [] if is_uneventful else news or found or gradients
             for probe, role in self._telling(suspects):
-                note = (probe.gap or turn.gap) if role is Role.ORIGIN else None
+                note = (_gap(probe) or turn.gap) if role is Role.ORIGIN else None
                 rows.append(_row(probe, role, first_order) | {"note": note})
         self._turn += 1
         rows = [row | shared for row in rows] + _totals(turn, rows)
@@ -208,6 +208,11 @@ def _add_causes(results: list[Probe], turn: Turn) -> None:
             )
         else:
             probe.gap = probe.cause.gap
+
+
+def _gap(probe: Probe) -> str | None:
+    layer = layer_to_blame(probe) if probe.phase in ("forward", "backward") else None
+    return probe.gap or (layer.gap if layer else None)
 
 
 def _has_nan_activation(news: list[Probe]) -> bool:

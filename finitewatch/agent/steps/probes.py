@@ -42,6 +42,7 @@ class Layer:
     model_id: int = 0
     is_compiled: bool = False  # it stands for a graph that this module calls
     is_model: bool = True  # it, or a module that holds it, has parameters
+    gap: str | None = None  # why a fault that it is blamed for may have begun in another module
 
 
 @dataclass(slots=True)
