@@ -1,5 +1,6 @@
 """Runs training scripts in forks of one process, which spares each the import of PyTorch."""
 
+import atexit
 import gc
 import importlib
 import json
@@ -10,6 +11,17 @@ import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+
+_COMPILER_MODULES = (
+    *("networkx", "functorch.compile", "torch._dynamo.debug_utils", "torch._dynamo.testing"),
+    *("torch._inductor.compile_fx", "torch._inductor.pattern_matcher", "torch.export._trace"),
+    *(
+        "torch.distributed.fsdp",
+        "torch.distributed.pipelining",
+        "torch.distributed.tensor.parallel",
+    ),
+)
+_job = SimpleNamespace(has_returned=False)
 
 
 class ForkServer:
@@ -40,12 +52,27 @@ class ForkServer:
         self._process.communicate()
 
 
+def _import_ahead():
+    """What a job would import on first use, which takes longer than most jobs run."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a fork cannot use CUDA once it has started
+    for name in ("pandas", "torch._dynamo", "finitewatch.agent.pytorch.watcher"):
+        importlib.import_module(name)
+    if os.environ.get("JOB_DEVICE") != "cuda":
+        for name in _COMPILER_MODULES:
+            importlib.import_module(name)
+        sys.modules["torch._dynamo.trace_rules"].get_torch_obj_rule_map()
+
+
+def _exit_at_once():
+    """The last of a job's exit handlers. To free PyTorch's modules would take most of a second."""
+    if _job.has_returned:
+        sys.stdout.flush(), sys.stderr.flush()
+        os._exit(0)
+
+
 def _serve():
-    import pandas  # noqa: F401
-    import torch._dynamo  # noqa: F401
-
-    import finitewatch.agent.pytorch.watcher  # noqa: F401
-
+    atexit.register(_exit_at_once)
+    _import_ahead()
     sys.path.append(str(Path(__file__).parents[2]))
     gc.freeze()  # or each fork copies the whole heap, and walks it at exit
     for line in sys.stdin:
@@ -66,6 +93,7 @@ def _serve():
 
             attach()
         runpy.run_path(argv[0], run_name="__main__")
+        _job.has_returned = True
         return
 
 
