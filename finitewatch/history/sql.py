@@ -114,15 +114,21 @@ def _prepare(
         files = [
             paths[file] for file in sorted(paths, key=lambda f: f.last_ns) if file.table is table
         ]
+        empty = database.from_arrow(schema_of(table).empty_table())
         if not files:
-            database.from_arrow(schema_of(table).empty_table()).create_view(table)
+            empty.create_view(table)
             continue
         latest = ""
         if table in KEYS:
             keys, order = ", ".join(KEYS[table]), ", ".join(f"{name} DESC" for name in RECENCY)
             latest = f"QUALIFY row_number() OVER (PARTITION BY {keys} ORDER BY {order}) = 1"
         source = f"read_parquet({files}, union_by_name = true, hive_partitioning = false)"
-        database.execute(f"CREATE VIEW {table} AS SELECT * FROM {source} {latest}")
+        # An earlier release's files lack the columns that were added since.
+        declared = ", ".join(map('NULL::{} AS "{}"'.format, empty.types, empty.columns))
+        database.execute(
+            f"CREATE VIEW {table} AS SELECT * FROM {source} {latest} "
+            f"UNION ALL BY NAME SELECT {declared} WHERE false"
+        )
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from finitewatch.history.tables import FORMAT_VERSION
+from finitewatch.history.sql import select
+from finitewatch.history.tables import FORMAT_VERSION, SCHEMAS
 from tests.rig.daemon_process import DaemonProcess
 from tests.rig.stored import CONFIG, contents
 
@@ -30,6 +31,12 @@ def test_a_stored_folder_opens_whole(serve, tmp_path, version):
     assert expected["jobs"].keys() == {"committed", "diverged", "journalled"}
     assert all(expected["history"].values())
     assert as_far_as(contents(serve(config=CONFIG)), expected) == expected
+
+
+@pytest.mark.parametrize("table", SCHEMAS)
+def test_a_stored_table_has_the_columns_that_were_added_since(table):
+    with select(STORED / "v1" / "data", f"SELECT * FROM {table}") as (columns, _):
+        assert set(columns) >= set(SCHEMAS[table])
 
 
 def newer_manifest(folder):
