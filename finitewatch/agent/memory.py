@@ -3,7 +3,6 @@
 import contextlib
 from pathlib import Path
 
-_GROUPS = Path("/sys/fs/cgroup")
 # The folder, the limit, the use, and the part of the use that is reclaimed when memory runs short.
 _VERSIONS = {
     "": ("", "memory.max", "memory.current", "inactive_file"),
@@ -11,15 +10,15 @@ _VERSIONS = {
 }
 
 
-def available_bytes() -> int:
+def available_bytes(root: Path = Path("/")) -> int:
     """The least of what the machine has free and what each of our control groups has left."""
-    rooms = [_fields(Path("/proc/meminfo"))["MemAvailable:"] * 1024]
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    rooms = [_fields(root / "proc/meminfo")["MemAvailable:"] * 1024]
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers in _VERSIONS:
-            root, limit, use, cache = _VERSIONS[controllers]
+            folder, limit, use, cache = _VERSIONS[controllers]
             for path in (Path(name), *Path(name).parents):
-                group = _GROUPS / root / path.relative_to("/")
+                group = root / "sys/fs/cgroup" / folder / path.relative_to("/")
                 with contextlib.suppress(OSError, ValueError, KeyError):  # it has no limit
                     left = int((group / limit).read_text()) - int((group / use).read_text())
                     rooms.append(left + _fields(group / "memory.stat")[cache])
