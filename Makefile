@@ -20,6 +20,7 @@ bench: .venv/installed ## Measure one daemon against its targets (ARGS="stages c
 bench-watching: .venv/installed ## Measure the cost of a watched step, census and nan_to_num
 	.venv/bin/python benchmarks/tensors.py
 	.venv/bin/python benchmarks/step.py
+	.venv/bin/python benchmarks/step.py --modes eager --ways capture hooks detect_anomaly deep --rounds 2 --turns 20
 	.venv/bin/python benchmarks/outage.py
 
 bench-analyze: .venv/installed ## Measure analyze with AMD's panels (needs ../shared/captures)
