@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import closing
@@ -14,6 +15,10 @@ settings.register_profile(
     "thorough", settings.get_profile("quick"), derandomize=False, max_examples=2000
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# As in the commands: idle threads spin, and collections walk the many objects of formulas.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+gc.set_threshold(100_000)
 
 ROOT = Path(__file__).parent.parent
 _SLOW_FOLDERS = ("cluster", "deploy", "end_to_end", "watching")  # first, so that none ends alone
@@ -80,9 +85,9 @@ def forks():
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
     """One real daemon for all the tests of a file."""
-    from tests.rig.daemon_process import DaemonProcess
+    from tests.rig.daemon_process import DaemonWithoutPictures
 
-    process = DaemonProcess(tmp_path_factory.mktemp("daemon")).start()
+    process = DaemonWithoutPictures(tmp_path_factory.mktemp("daemon")).start()
     yield process
     process.kill()
 

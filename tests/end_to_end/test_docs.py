@@ -61,4 +61,5 @@ def test_links_between_pages_lead_somewhere():
             assert target.exists(), (page, file)
             if anchor:
                 headings = re.findall(r"^#+ (.+)", target.read_text(), re.M)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+                words = (re.sub(r"[^\w -]", "", heading.lower()) for heading in headings)
+                assert anchor in [each.replace(" ", "-") for each in words]

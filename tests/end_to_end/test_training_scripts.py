@@ -37,9 +37,14 @@ def lines(result):
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_each_script_gets_its_verdict_and_prints_the_same_losses(training, daemon, forks, name):
-    command = ["--to", daemon.endpoint, "--job-id", name, "--", sys.executable, training / name]
-    result = finitewatch("run", *command)
-    assert result.stderr == f"finitewatch: job {name} reports to the daemon at {daemon.endpoint}\n"
+    if SCRIPTS[name]["healthy"] or "ddp" in name:
+        options = "--to", daemon.endpoint, "--job-id", name
+        result = finitewatch("run", *options, "--", sys.executable, training / name)
+        said = f"finitewatch: job {name} reports to the daemon at {daemon.endpoint}\n"
+    else:  # a fork starts several times as fast
+        environ = {"FINITEWATCH_ENDPOINT": daemon.endpoint, "FINITEWATCH_JOB_ID": name}
+        result, said = forks.run(training / name, **environ), ""
+    assert result.stderr == said
     assert lines(result) == lines(forks.plain(training / name))
     check(daemon.report(name), SCRIPTS[name])
 

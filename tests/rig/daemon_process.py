@@ -29,6 +29,8 @@ def finitewatch(*arguments, **options):
 
 
 class DaemonProcess:
+    program = ("-m", "finitewatch")
+
     def __init__(self, folder, *, pack=None, config="", listen="tcp://127.0.0.1:0", data_dir=None):
         self.data_dir = data_dir or folder / "data"
         self.endpoint, self._http = listen, "127.0.0.1:0"
@@ -41,7 +43,7 @@ class DaemonProcess:
 
     def spawn(self):
         """A second time, it listens where it did the first."""
-        command = [sys.executable, "-m", "finitewatch", "serve", *self._options]
+        command = [sys.executable, *self.program, "serve", *self._options]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "--listen", self.endpoint, "--http", self._http], stderr=log
@@ -96,3 +98,14 @@ class DaemonProcess:
         status, body = self.get(f"/api/v1/jobs/{quote(job_id, safe='')}/{route}")
         assert status == 200, body
         return body
+
+
+class DaemonWithoutPictures(DaemonProcess):
+    """It writes no `latest.svg`, which for a test's short job takes longer than the job."""
+
+    program = (
+        "-c",
+        "from finitewatch.cli import app; app.make_lean_daemon(); "
+        "from finitewatch.exporters.roofline_files import RooflineFiles; "
+        "RooflineFiles._paint = lambda *_: None; app.main()",
+    )

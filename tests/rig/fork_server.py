@@ -75,6 +75,7 @@ def _serve():
     _import_ahead()
     sys.path.append(str(Path(__file__).parents[2]))
     gc.freeze()  # or each fork copies the whole heap, and walks it at exit
+    gc.set_threshold(100_000)
     for line in sys.stdin:
         argv, watched, environ, folder = json.loads(line)
         if pid := os.fork():

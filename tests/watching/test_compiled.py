@@ -1,5 +1,7 @@
 """Compiled, graphed and transformed jobs name the origin that the eager job does."""
 
+import os
+
 import pytest
 
 from tests.jobs.parts import line_of
@@ -32,7 +34,9 @@ def check_gate(report, phase, *, has_line=True):
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize("way", ["eager", *WAYS])
 def test_the_module_is_named_and_graphs_losses_and_generators_stay(train, way, phase):
-    check_gate(train("train", way, phase), phase, has_line=way != "eager")
+    # The `eager` backend compiles in half the time, but makes no backward graph.
+    backend = os.environ.get("JOB_BACKEND", "eager" if phase == "forward" else "aot_eager")
+    check_gate(train("train", way, phase, JOB_BACKEND=backend), phase, has_line=way != "eager")
 
 
 @pytest.mark.cpu_only
