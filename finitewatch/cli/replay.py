@@ -81,7 +81,8 @@ def _replay(
     from finitewatch.agent.launch.replay import run_replay
 
     first = ranks[0]
-    plan = Plan(str(folder), first.rank, first.world_size, first.is_replicated, first.device, None)
+    job = first.rank, first.world_size, first.is_replicated, first.device
+    plan = Plan(str(folder), *job, first.origin["phase"], at_step=None)
     say(f"finitewatch: replaying step {first.step} of rank {first.rank} from {folder}")
     outcome = run_replay(command, plan, first.expect)
     if isinstance(outcome, int):

@@ -15,6 +15,7 @@ class Plan:
     world_size: int
     is_replicated: bool
     device: str
+    phase: str  # in which the job's fault began
     at_step: int | None  # of the replayed job; None for its first
 
     def write(self, path: Path) -> None:

@@ -32,8 +32,10 @@ class Gradients:
         self._put_off: dict[Slot, Probe] = {}
         self._has_left_graph = False
         self.has_compiled_code = False
+        self._gap: str | None = None
 
-    def begin_backward(self) -> None:
+    def begin_backward(self, gap: str | None) -> None:
+        self._gap = gap
         self._is_first, self._first, self._is_first_followed = True, None, False
         self._has_left_graph = False
 
@@ -116,4 +118,5 @@ class Gradients:
         layer = slot.layer and self._calls.untapped.get(slot.layer, slot.layer)
         is_hidden = self.has_compiled_code and slot.layer not in self._calls.entered
         gap = blind_spots.NOT_RERUN if is_hidden else None
+        gap = self._gap or gap
         return Probe(kind, "backward", layer, f"gradient of {slot.name}", slot, gap=gap)

@@ -52,6 +52,10 @@ class Loop(Passes):
         self._frames: list[FrameType] = []  # of the latest pass, while its loss may be in them
         self._frames_since = self._loss_searches = 0
 
+    @property
+    def may_have_optimizer(self) -> bool:
+        return not self._knows_all_optimizers or bool(self._optimizers())
+
     def begin_pass(self, *, in_training_mode: bool = False, index: int = 0) -> None:
         """`index` tells apart the passes that one line begins by replaying a CUDA graph."""
         turns, site = self.turns, frames.site_of(frames.job_frames()) + index
@@ -168,7 +172,7 @@ class Loop(Passes):
         self._send(turn, self._judge.records(turn))
 
     def _has_used_gradients(self, *, or_weights: bool) -> bool:
-        if self._stepped or (self._knows_all_optimizers and or_weights and not self._optimizers()):
+        if self._stepped or (or_weights and not self.may_have_optimizer):
             return True
         was_used = self._weights.were_gradients_used(or_weights_changed=or_weights)
         return was_used and not frames.is_in_optimizer_step()  # L-BFGS makes many laps in one

@@ -98,7 +98,7 @@ class Names:
                     may_write_input=not _is_safe(kind) or bool(vars(module).get("inplace")),
                     model_id=id(outermost),
                     is_model=is_model,
-                    gap=blind_spots.SCRIPTED if isinstance(module, ScriptModule) else None,
+                    gap=_gap(module),
                 )
                 self._layers.set(module, layer)
                 self._on_new(module, layer)
@@ -133,6 +133,15 @@ def _class_of(module: nn.Module) -> type:
         if is_made and kind.__name__.endswith(kind.__bases__[1].__name__)
         else kind
     )
+
+
+def _gap(module: nn.Module) -> str | None:
+    if isinstance(module, torch.fx.GraphModule) and module._modules:
+        calls = (node for node in module.graph.nodes if node.op in ("call_function", "call_method"))
+        stacks = (node.meta.get("nn_module_stack", {}).values() for node in calls)
+        if any(path for stack in stacks for path, _ in stack):
+            return blind_spots.FLATTENED
+    return blind_spots.SCRIPTED if isinstance(module, ScriptModule) else None
 
 
 def _has_parameters(module: nn.Module) -> bool:

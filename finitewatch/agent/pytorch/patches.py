@@ -7,6 +7,7 @@ fast paths, and is traced by torch.compile. Each wrapper steps aside while the c
 import functools
 import inspect
 import os
+import sys
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from finitewatch.agent.pytorch.compiled.patches import patch_compiler
 from finitewatch.agent.pytorch.pipelines import patch_pipelines
 from finitewatch.agent.pytorch.session import Session
 from finitewatch.agent.pytorch.wrapping import uncompiled, wrap
+
+_OPERATORS = "torch._higher_order_ops"  # `torch.cond` and its like cannot run without the compiler
 
 
 def install(session: Session) -> None:
@@ -58,7 +61,7 @@ def _patch_modules(session: Session) -> None:
     @uncompiled
     def on_registration(parent: Any, _: str, child: Any) -> None:
         if not is_compiling() and child is not None:
-            session.parents.note(parent, child)
+            session.add_child(parent, child)
 
     torch.nn.modules.module.register_module_module_registration_hook(on_registration)
 
@@ -104,6 +107,8 @@ def _patch_compiled_functions(session: Session) -> None:
         if model is None:
             return functools.partial(torch.compile, **options)
         compiled = original(model, **options)
+        if session.options.replay and sys._getframe(1).f_globals["__name__"].startswith(_OPERATORS):
+            return torch.compiler.set_stance("default")(compiled)
         if is_compiling() or not inspect.isroutine(model) or model.__name__ == "_call_impl":
             return compiled
 

@@ -66,8 +66,20 @@ class Session:
             set_eval_frame(compiler)
 
     @uncompiled
+    def add_child(self, parent: Any, child: Any) -> None:
+        compiler = set_eval_frame(None)
+        try:
+            self.parents.note(parent, child)
+        finally:
+            set_eval_frame(compiler)
+
+    @uncompiled
     def add_optimizer(self, optimizer: Any) -> None:
-        self._optimizers[id(optimizer)] = optimizer
+        compiler = set_eval_frame(None)
+        try:
+            self._optimizers[id(optimizer)] = optimizer
+        finally:
+            set_eval_frame(compiler)
 
     def note_gap(self, note: str) -> None:
         """For code that cannot be watched, which may come before there is a watcher."""

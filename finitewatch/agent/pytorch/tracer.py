@@ -79,7 +79,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
         self._masks.update((c.op, c.file, c.line) for c in causes if c.counts.is_at_most_neginf)
 
     def cause_of(self, tensor: torch.Tensor) -> Cause | None:
-        return self._causes.get(_storage(tensor)) if self._causes else None
+        return self._causes.get(storage_of(tensor)) if self._causes else None
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -88,10 +88,13 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
         if not isinstance(func, torch._ops.OpOverload) or func.namespace in _NOT_TRACED:
             return func(*args, **kwargs)
         inherited = self._guarded(self._before, func, args, kwargs)
-        result = func(*args, **kwargs)
+        result = self._compute(func, args, kwargs)
         if inherited is not None:
             self._guarded(self._after, func, args, kwargs, result, inherited)
         return result
+
+    def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
 
     def _before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> _Inherited | None:
         if len(self._places) + len(self._causes) > _MAX_REMEMBERED:
@@ -121,7 +124,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
             if counts.invalid:
                 self._blame(str(func.overloadpacket), tensor, counts, inherited, is_given)
             elif not func._schema.is_mutable or _is_whole(tensor):
-                self._causes.pop(_storage(tensor), None)
+                self._causes.pop(storage_of(tensor), None)
 
     def _blame(
         self, op: str, tensor: torch.Tensor, counts: Counts, inherited: _Inherited, is_given: bool
@@ -138,7 +141,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
         self._set_cause(tensor, cause or self._cause(op, tensor, counts, is_given))
 
     def _set_cause(self, tensor: torch.Tensor, cause: Cause) -> None:
-        self._causes[_storage(tensor)] = cause
+        self._causes[storage_of(tensor)] = cause
 
     def _cause(self, op: str, tensor: torch.Tensor, counts: Counts, is_given: bool) -> Cause:
         self._order += 1
@@ -183,7 +186,7 @@ def _mutated(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     ]
 
 
-def _storage(tensor: torch.Tensor) -> int:
+def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
 
 

@@ -1,5 +1,6 @@
 """The watcher's events for the loss, the backward pass, the optimizer and the loss scaler."""
 
+import sys
 import threading
 from typing import Any
 
@@ -49,7 +50,12 @@ class Training:
             self.end_backward()
 
     def begin_grad(self, outputs: Any, gradients: Any, inputs: Any) -> bool:
-        """`autograd.grad` is a backward pass under `torch.func.grad` of weights, and in a stage."""
+        """`autograd.grad` is a backward pass in a stage, and if its gradients update the weights.
+
+        They do under `torch.func.grad`, and in a job that has no optimizer.
+        """
+        if self._at.is_outermost and not (self._transformed or self._at.loop.may_have_optimizer):
+            self._transformed = self._weights.among(inputs)
         is_of_weights = not self._transformed.keys().isdisjoint(map(id, inputs))
         if not (is_of_weights or self._is_in_stage):
             return False
@@ -86,7 +92,11 @@ class Training:
             self._take_loss(tensors)
         self._calls.final_outputs.read()
         self._is_loss_scaled, self._at.is_in_backward = False, True
-        self._gradients.begin_backward()
+        compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+        is_compiled = getattr(compiler, "compiled_autograd_enabled", False)
+        if is_compiled:
+            self._reporter.blind_spot(blind_spots.COMPILED_AUTOGRAD)
+        self._gradients.begin_backward(blind_spots.COMPILED_AUTOGRAD if is_compiled else None)
         return True
 
     def end_backward(self) -> None:

@@ -69,7 +69,7 @@ class Watcher:
         self._deep = OperatorTracer(
             self.guard.call, lambda: self._at.place(), self._declared.has_operator
         )
-        judge = Judge(self._learn)
+        judge = Judge(self._learn, lambda found: self._hooks.suspects(found))
         self._graphs = GraphCalls(
             prober=self._prober,
             calls=self._calls,
@@ -82,7 +82,7 @@ class Watcher:
             is_diverged=lambda: judge.is_diverged,
             blind_spot=self._reporter.blind_spot,
         )
-        self._hooks = self._new_hooks(judge)
+        self._hooks: StepHooks = self._new_hooks(judge)
         loop = Loop(
             prober=self._prober,
             weights=self._weights,
@@ -208,9 +208,9 @@ class Watcher:
             may_rerun=may_rerun,
         )
 
-    def leave_graph(self, call: GraphCall, outputs: Any) -> None:
+    def leave_graph(self, call: GraphCall, args: Sequence[Any], outputs: Any) -> None:
         is_repeat = is_in_autograd()
-        self._graphs.leave(call, outputs, is_repeat=is_repeat)
+        self._graphs.leave(call, args, outputs, is_repeat=is_repeat)
         if not (call.call.depth or is_repeat):
             self._at.passes.end_forward()
             if call.request.graph.takes_gradients and not call.exits:

@@ -135,6 +135,10 @@ class Weights:
         tensors = ((slot, unbatched(tensor)) for _, _, slot, tensor in self._tensors())
         return {id(tensor): slot for slot, tensor in tensors if is_gradtrackingtensor(tensor)}
 
+    def among(self, tensors: Any) -> dict[int, Slot]:
+        ids = set(map(id, tensors))
+        return {id(tensor): slot for _, _, slot, tensor in self._tensors() if id(tensor) in ids}
+
     def were_gradients_used(self, *, or_weights_changed: bool) -> bool:
         """Since the last backward pass. Between micro-batches nothing touches them."""
         if self._witness is None or self.is_shared:

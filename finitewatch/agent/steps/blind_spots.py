@@ -2,6 +2,8 @@
 
 COMPILED_UNSEEN = "code that was compiled before watching began, or ahead of time, is not watched"
 SCRIPTED = "modules inside TorchScript are not watched; what enters and leaves them is"
+FLATTENED = "modules inside an exported or traced graph are not watched; the whole graph is"
+COMPILED_AUTOGRAD = "under compiled autograd, only the weights' gradients are watched"
 GRAPH_UNSEEN = "a CUDA graph that was captured before watching began is not watched"
 GRAPH_PARTIAL = "some tensors inside a CUDA graph are not watched"
 THREADED = "modules that run on other threads than the training loop's are not watched"
@@ -17,6 +19,15 @@ NOT_REPEATED = (
 AFTER_COLLECTIVE = (
     "compiled code was run again on this rank alone, with stand-ins for other ranks' values"
 )
+OTHER_RANDOM_NUMBERS = (
+    "it began inside compiled code, at a place that depends on random numbers. The job drew "
+    "other ones than the rerun"
+)
+OTHER_ROUNDING = (
+    "it began inside compiled code. A fused kernel may not have had this float16 overflow, and "
+    "without it the code goes wrong at another place"
+)
+NOT_CONFIRMED = "compiled code was run again, but there was no time to confirm the result"
 INPUTS_CHANGED = "compiled code was run again after it had overwritten some of its inputs"
 UNNAMED_MODULE = "it began inside compiled code, in a module whose name is not known"
 

@@ -35,8 +35,12 @@ class _Fault:
 
 
 class Judge:
-    def __init__(self, on_healthy: Callable[[Sequence[Probe]], None]) -> None:
-        self._on_healthy = on_healthy
+    def __init__(
+        self,
+        on_healthy: Callable[[Sequence[Probe]], None],
+        suspects: Callable[[list[Probe]], list[Probe]],
+    ) -> None:
+        self._on_healthy, self._suspects = on_healthy, suspects
         self._expectations = Expectations()
         self._turn = self._bad_losses = self._skips = self._damaged = 0
         self._buffers: str | None = None
@@ -102,7 +106,7 @@ class Judge:
                 shared |= {"damaged": self._damaged, "damaged_buffers": self._buffers}
                 shared["only_buffers"] = int(is_sound)
             first_order = turn.passes[0].first_order
-            suspects = [] if is_uneventful else news or found or gradients
+            suspects = [] if is_uneventful else self._suspects(news or found or gradients)
             for probe, role in self._telling(suspects):
                 note = (_gap(probe) or turn.gap) if role is Role.ORIGIN else None
                 rows.append(_row(probe, role, first_order) | {"note": note})
@@ -161,6 +165,7 @@ def _take_found(turn: Turn) -> tuple[list[Probe], list[Probe]]:
     _fill_recorded(turn, found)
     _add_causes([probe for probe in found if probe.graph_result], turn)
     if found:
+        found = _without_harmless_arguments(found, turn)
         found += _found_by_reruns(turn, {probe.graph_result for probe in found})
     return sorted(found, key=lambda probe: probe.order), declared
 
@@ -175,6 +180,22 @@ def _fill_recorded(turn: Turn, found: list[Probe]) -> None:
     worst = max(replays, key=lambda each: len(invalid.intersection(each.values())), default={})
     for recorded, reading in worst.items():
         recorded.counts = reading.counts
+
+
+def _without_harmless_arguments(found: list[Probe], turn: Turn) -> list[Probe]:
+    """A compiled function is given labels as well as the model's inputs, and may mask either."""
+    reruns = {key: value for each in turn.passes for key, value in each.reruns.items()}
+    kept = []
+    for probe in found:
+        call = probe.argument_of
+        results = () if call is None else (reruns.get((call, p)) for p in ("forward", "backward"))
+        cause = next((c for c in results if isinstance(c, Cause) and not c.is_declared), None)
+        if cause is None or cause.gap or cause.op == "input":
+            kept.append(probe)
+        elif cause.reads_bad_input:
+            is_label = cause.phase == "loss"
+            kept.append(replace(probe, phase="loss") if is_label else probe)
+    return kept
 
 
 def _found_by_reruns(turn: Turn, known: set[GraphResult | None]) -> list[Probe]:
@@ -212,6 +233,8 @@ def _add_causes(results: list[Probe], turn: Turn) -> None:
 
 def _gap(probe: Probe) -> str | None:
     layer = layer_to_blame(probe) if probe.phase in ("forward", "backward") else None
+    if probe.graph_result and probe.cause:
+        layer = probe.cause.layer
     return probe.gap or (layer.gap if layer else None)
 
 

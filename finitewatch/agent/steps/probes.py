@@ -60,6 +60,7 @@ class Cause:
     is_declared: bool  # an input is known to be only once a module is given it
     gap: str | None = None  # why it may be wrong
     explains_only_neginf: bool = False  # of a rerun, whose result had nothing worse
+    reads_bad_input: bool = False  # in a rerun, its operator was given an invalid argument
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +74,7 @@ class Call:
     first_order: int
     only_input: "Probe | None" = None  # of a bounded module
     has_input_gradient: bool = False
+    inputs: list["Probe"] = field(default_factory=list)  # of an outermost call of a model
     outputs: list["Probe"] = field(default_factory=list)
     output_taps: list["Tap"] = field(default_factory=list)
     args: tuple[Any, ...] | None = None  # what a replay gives it in place of the job's
@@ -102,6 +104,7 @@ class Probe:
     cause: Cause | None = None
     is_conditional: bool = False  # read only if another tensor was invalid
     graph_result: "GraphResult | None" = None  # if compiled code made the tensor
+    argument_of: int | None = None  # the call of a compiled function that was given it
     gap: str | None = None  # why the tensor's module may not be the one that made the values
 
     @property

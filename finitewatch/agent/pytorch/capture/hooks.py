@@ -8,7 +8,7 @@ from torch import nn
 from finitewatch.agent.census.counts import Reading
 from finitewatch.agent.pytorch.reporter import Reporter
 from finitewatch.agent.steps.judge import Row
-from finitewatch.agent.steps.probes import Pass
+from finitewatch.agent.steps.probes import Pass, Probe
 from finitewatch.agent.steps.turns import Turn
 
 
@@ -34,6 +34,10 @@ class StepHooks:
 
     def before_update(self, witnesses: Sequence[Reading], passes: Sequence[Pass]) -> None:
         """The step is bad if a witness is invalid, and the weights are still those it ran with."""
+
+    def suspects(self, found: list[Probe]) -> list[Probe]:
+        """Those of a bad step's invalid tensors that may be its origin."""
+        return found
 
     def send(self, turn: Turn, rows: list[Row]) -> None:
         self._reporter.send_tensor_records(rows)

@@ -19,6 +19,7 @@ from finitewatch.agent.census.copies import CannotCopyError, Copier, Copy
 from finitewatch.agent.census.counts import Reading
 from finitewatch.agent.options import Options
 from finitewatch.agent.pytorch.capture import state
+from finitewatch.agent.pytorch.capture.arguments import arguments_of
 from finitewatch.agent.pytorch.capture.hooks import StepHooks, is_scaler_overflow, origin_in
 from finitewatch.agent.pytorch.names import unwrapped, walk
 from finitewatch.agent.pytorch.prober import Prober
@@ -46,6 +47,7 @@ class _Part:
     model_id: int | None = None
     is_replicated: bool = False
     has_own_random_numbers: bool = False
+    missing: str | None = None  # an argument that cannot be saved
 
 
 @dataclass(slots=True, eq=False)
@@ -78,8 +80,10 @@ class Recorder(StepHooks):
         self._calls, self._step = (self._calls + 1 if step == self._step else 0), step
         self._batch = None
         if self._calls < _MAX_CALLS and not self._is_diverged():
-            cloned = {key: _clone(value) for key, value in state.arguments(args, kwargs).items()}
+            parts, missing = arguments_of([*args], kwargs)
+            cloned = {key: _clone(part.value) for key, part in parts.items()}
             self._batch = _Part(name, cloned, state.variables(), state.random_states())
+            self._batch.missing = missing
             self._batch.has_own_random_numbers = self._prober.record is not None
         return args
 
@@ -150,6 +154,7 @@ class Recorder(StepHooks):
             return None
         content, size = _content(parts, copied)
         gaps = [] if copied else ["the capture has no weights from before the update"]
+        gaps += [f"{part.missing} was not captured" for part in parts if part.missing][:1]
         if len(content["batches"]) >= _MAX_CALLS:
             gaps.append(f"only the step's first {_MAX_CALLS} calls were captured")
         reporter = self._reporter

@@ -1,6 +1,7 @@
 """`finitewatch replay`, inside the job: turns one step into the captured one, and stops there."""
 
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from torch import nn
 from finitewatch.agent.capture.folder import tensors_path
 from finitewatch.agent.capture.plan import Outcome, Plan
 from finitewatch.agent.pytorch.capture import state
+from finitewatch.agent.pytorch.capture.arguments import Part, arguments_of
 from finitewatch.agent.pytorch.capture.hooks import StepHooks, is_scaler_overflow, origin_in
 from finitewatch.agent.pytorch.names import unwrapped
 from finitewatch.agent.pytorch.nested import tensors_in
@@ -20,9 +22,10 @@ from finitewatch.agent.pytorch.random_state import torch_states
 from finitewatch.agent.pytorch.readable import local
 from finitewatch.agent.pytorch.reporter import Reporter
 from finitewatch.agent.steps.judge import Row
-from finitewatch.agent.steps.probes import Pass
+from finitewatch.agent.steps.probes import Pass, Probe, ProbeKind
 from finitewatch.agent.steps.turns import Turn
 
+_MAX_GAPS = 8
 _POLL_SECONDS = 0.05
 _MAX_WAIT_SECONDS = 3600.0
 
@@ -58,27 +61,17 @@ class Replayer(StepHooks):
         batch, self._has_begun = self._batches.popleft(), True
         self._note_unused_models()
         self._models, self._loaded = batch["models"], set()
-        saved, own = batch["values"], state.arguments(args, kwargs)
+        saved, given = batch["values"], [*args]
         for key, tensor in state.variables().items():
             if key in saved:
                 self._replace(tensor, saved[key])
+        own = arguments_of(given, kwargs).parts
         for key in own.keys() | {key for key in saved if key.startswith("argument")}:
-            is_tensor = isinstance(own.get(key), torch.Tensor)
-            if (
-                key not in saved
-                or key not in own
-                or (is_tensor and not self._replace(own[key], saved[key]))
-            ):
+            if not (key in saved and key in own and self._restore_part(own[key], saved[key])):
                 self._gaps.append(f"{key} of {name} is not as it was in the job")
-
-        def restored(key: int | str, value: Any) -> Any:
-            captured = saved.get(state.argument_name(key))
-            return captured if {type(value), type(captured)} <= set(state.SCALARS) else value
-
-        kwargs |= {key: restored(key, value) for key, value in kwargs.items()}
         state.set_random_states(batch["random_states"])
         self._random_states = torch_states()
-        return tuple(restored(index, value) for index, value in enumerate(args))
+        return tuple(given)
 
     def at_model(self, model: nn.Module, into: Pass) -> None:
         if not self._has_begun:
@@ -107,6 +100,19 @@ class Replayer(StepHooks):
         if is_known or phase != "loss":
             self._known.update(_storage(tensor) for _, tensor in tensors_in(result))
 
+    def suspects(self, found: list[Probe]) -> list[Probe]:
+        """Healthy steps had shown the job which invalid values are harmless. A replay has had none.
+
+        So it keeps those whose cause also reached the loss, a gradient or a weight.
+        """
+        if self._plan.phase != "input":
+            found = [probe for probe in found if probe.phase != "input"] or found
+        harmful = [probe.cause for probe in found if probe.kind is not ProbeKind.ACTIVATION]
+        if not harmful or None in harmful:
+            return found
+        causes = {id(cause) for cause in harmful}
+        return [probe for probe in found if probe.cause is None or id(probe.cause) in causes]
+
     def send(self, turn: Turn, rows: list[Row]) -> None:
         if turn.is_interlude or not any(each.recorded for each in turn.passes):
             return
@@ -115,7 +121,9 @@ class Replayer(StepHooks):
             self._gaps.append("it made fewer calls than the job's step")
         self._note_unused_models()
         if origin is None and not any(each.has_backward for each in turn.passes):
-            self._gaps.append("it ended before its backward pass")
+            error = getattr(sys, "last_value", None)
+            end = "ended" if error is None else f"raised {error!r:.200}"
+            self._gaps.append(f"it {end} before its backward pass")
         if self._reporter.rank == (plan.rank if self._has_same_ranks else 0):
             is_other_device = state.device_name() != plan.device
             if not (self._has_same_ranks or plan.is_replicated):
@@ -123,7 +131,7 @@ class Replayer(StepHooks):
             Outcome(
                 origin=origin and dict(origin),
                 is_scaler_overflow=origin is not None and is_scaler_overflow(rows),
-                gaps=self._gaps,
+                gaps=self._gaps[:_MAX_GAPS],
                 loss_gaps=self._loss_gaps[:1],
                 drew_random_numbers=self._drew,
                 has_other_generator=self._has_other_generator or (self._drew and is_other_device),
@@ -178,6 +186,15 @@ class Replayer(StepHooks):
             self._gaps.append(
                 f"{len(missing)} weights, such as {missing[0]}, are not in the capture"
             )
+
+    def _restore_part(self, own: Part, saved: Any) -> bool:
+        if isinstance(own.value, torch.Tensor):
+            return self._replace(own.value, saved)
+        if isinstance(saved, torch.Tensor):
+            return False
+        if own.holder is not None:
+            own.holder[own.key] = saved
+        return own.holder is not None or own.value == saved
 
     def _replace(self, tensor: torch.Tensor, value: Any) -> bool:
         """Not in place: the tensor may be a view of a data set, or have another shape."""

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,20 +22,6 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 def call_name(name: str) -> str:
     """A call that evaluates is not the one that trains."""
     return name if torch.is_grad_enabled() else f"{name} without gradients"
-
-
-def arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The tensors that no earlier call has made, and the plain values."""
-    found: dict[str, Any] = {}
-    for key, value in (*enumerate(args), *kwargs.items()):
-        if type(value) in SCALARS:
-            found[argument_name(key)] = value
-        found |= {argument_name(key) + path: tensor for path, tensor in _data_in(value)}
-    return found
-
-
-def argument_name(key: object) -> str:
-    return f"argument {key!r}"
 
 
 def variables() -> dict[str, torch.Tensor]:

@@ -17,7 +17,8 @@ from finitewatch.agent.census.counts import Reading
 from finitewatch.agent.pytorch.calls import Calls
 from finitewatch.agent.pytorch.compiled.graph import CompiledGraph, ModulePath, Root
 from finitewatch.agent.pytorch.compiled.inputs import WeakInput, take_apart
-from finitewatch.agent.pytorch.compiled.rerun import MAX_SECONDS, Request, rerun
+from finitewatch.agent.pytorch.compiled.request import Request
+from finitewatch.agent.pytorch.compiled.rerun import MAX_SECONDS, rerun
 from finitewatch.agent.pytorch.gradients import Gradients
 from finitewatch.agent.pytorch.isolated import IsolatedThread
 from finitewatch.agent.pytorch.names import Names
@@ -128,6 +129,8 @@ class GraphCalls:
             stream=None,
         )
         number, first_node = next(self._numbers), torch.autograd._get_sequence_nr()
+        for probe in call.inputs:
+            probe.argument_of = number
         self.running = GraphCall(number, call, request, [*args] if may_rerun else None, first_node)
         if self.running.inputs is not None and graph.mutated:
             if sum(args[index].nbytes for index in graph.mutated) > _MAX_CLONED_BYTES:
@@ -138,14 +141,19 @@ class GraphCalls:
                     self.running.inputs[index] = clone.requires_grad_(args[index].requires_grad)
         return self.running
 
-    def leave(self, call: GraphCall, outputs: Any, *, is_repeat: bool) -> None:
+    def leave(self, call: GraphCall, args: Sequence[Any], outputs: Any, *, is_repeat: bool) -> None:
         self.running = None
-        self._calls.leave(call.call, outputs, self._current(), is_repeat=is_repeat)
+        results = call.request.graph.with_updated(outputs, args)
+        self._calls.leave(call.call, results, self._current(), is_repeat=is_repeat)
         made = [probe for probe in call.call.outputs if probe.layer is call.call.layer]
         for probe in made:
             probe.graph_result = call.result(probe.label)
         self._hook_backward(call, outputs)
-        call.request = replace(call.request, has_differentiable_outputs=bool(call.exits))
+        call.request = replace(
+            call.request,
+            has_differentiable_outputs=bool(call.exits),
+            random_states_after=torch_states(),
+        )
         final_outputs = self._calls.final_outputs
         if waiting := [probe for probe in made if probe in final_outputs.waiting]:
             final_outputs.after_reading.append(partial(self._check_outputs, call, waiting))

@@ -13,6 +13,8 @@ import torch
 from torch import fx, nn
 
 from finitewatch.agent.pytorch import frames
+from finitewatch.agent.pytorch.readable import local
+from finitewatch.agent.pytorch.tracer import storage_of
 
 # Dynamo names a module by how the frame reaches it, as in `L['self'].blocks.0.gate`.
 _ROOT = re.compile(r"([LG])\['([^']+)'\]")
@@ -61,12 +63,17 @@ class CopiedGraph:
         self.places: dict[fx.Node, Place] = {}
         self.attributes: dict[str, Any] = {}
         self.subgraphs: dict[int, CopiedGraph] = {}  # by the id of their module
+        self.first_callers: dict[CopiedGraph, fx.Node] = {}
         for node in self.graph.nodes:
             self.places[node], node.meta = _place(node.meta), {}
             if node.op == "get_attr":
                 value = self.attributes[node.target] = operator.attrgetter(node.target)(module)
-                if isinstance(value, fx.GraphModule):
+                if isinstance(value, fx.GraphModule) and id(value) not in self.subgraphs:
                     self.subgraphs[id(value)] = CopiedGraph(value)
+            for given in node.all_input_nodes:
+                value = self.attributes[given.target] if given.op == "get_attr" else None
+                if subgraph := self.subgraphs.get(id(value)):
+                    self.first_callers.setdefault(subgraph, node)
 
     def paths(self, depth: int | None) -> list[ModulePath]:
         own = [path for place in self.places.values() for path in place.modules[:depth] if path]
@@ -86,7 +93,7 @@ class CompiledGraph(CopiedGraph):
         self.takes_gradients = not names.isdisjoint(_TAKING_GRADIENTS)
         self.weights: list[int] = []  # the inputs that `torch.func.grad` differentiates by
         self.param_groups: list[dict[str, Any]] = []
-        differentiated = _differentiated(module.graph)
+        differentiated, written = _differentiated(module.graph), _written(module.graph)
         has_parameters = False
         for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
             argument, example = node.meta.get("grapharg"), node.meta.get("example_value")
@@ -99,8 +106,10 @@ class CompiledGraph(CopiedGraph):
                 self.weights.append(index)
             if not (is_number or any(mark in name for mark in _OF_A_MODULE)):
                 self.data[index] = _ROOT.sub(r"\2", name)
-            if not example.is_inference() and example._version:
+            if _storage(example) in written or (not example.is_inference() and example._version):
                 self.mutated.append(index)
+        # A graph that takes gradients and updates the weights may return only a finite loss.
+        self.updated = self.mutated if self.takes_gradients else []
         # Beside a model's own weights, those inputs are data, as in a physics-informed network.
         self.weights = [] if has_parameters else self.weights
         self.data = {index: name for index, name in self.data.items() if index not in self.weights}
@@ -108,6 +117,10 @@ class CompiledGraph(CopiedGraph):
         self.has_masks = False
         self.invalid_phases: set[str] = set()
         self.harmless: set[tuple[str, str | None, int | None]] = set()  # operator, file and line
+
+    def with_updated(self, outputs: Any, args: Sequence[Any]) -> Any:
+        """All that a call has computed."""
+        return (*outputs, *(args[i].detach() for i in self.updated)) if self.updated else outputs
 
     @contextlib.contextmanager
     def showing_weights(self, args: Sequence[Any]) -> Iterator[None]:
@@ -138,6 +151,21 @@ def _differentiated(graph: fx.Graph) -> set[fx.Node]:
                 node = node.all_input_nodes[0]
             found.add(node)
     return found
+
+
+def _written(graph: fx.Graph) -> set[int]:
+    """Storages. A write through `.data` or by a `_foreach` operator leaves the version as it is."""
+    targets: list[fx.Node] = []
+    for node in graph.nodes:
+        name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+        if re.fullmatch(r"\w*[^_]_", name) and name not in ("requires_grad_", "and_", "or_"):
+            fx.map_arg(node.args if name.startswith("_fused") else node.args[:1], targets.append)
+    examples = (each.meta.get("example_value") for each in targets)
+    return {_storage(each) for each in examples if isinstance(each, torch.Tensor)}
+
+
+def _storage(example: torch.Tensor) -> int:
+    return storage_of(local(example))
 
 
 def _place(meta: Mapping[str, Any]) -> Place:

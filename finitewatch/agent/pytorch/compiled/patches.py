@@ -59,7 +59,7 @@ def _watched(session: Session, graph: Any, compiled: Callable[..., Any]) -> Call
         except BaseException:
             session.tell("unwind_graph", call)
             raise
-        session.tell("leave_graph", call, outputs)
+        session.tell("leave_graph", call, args, outputs)
         return outputs
 
     return watched
