@@ -7,6 +7,7 @@ once is planted only while the file that ONCE names does not exist.
 import os
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from parts import DEVICE, main, show
@@ -81,6 +82,47 @@ def train(fault, *more):
             hook.remove()
         if is_now and fault == "update":
             optimizer.param_groups[0]["lr"] = float("inf")
+        optimizer.step()
+        show(step, loss)
+
+
+class Batch:
+    def __init__(self, x, lengths, extra):
+        self.x, self.lengths, self.extra = x, lengths, extra
+
+
+class Pool(nn.Module):
+    def forward(self, batch):
+        return batch.x / torch.tensor([*batch.lengths, *batch.extra]).prod()  # fault: pool
+
+
+class Statistic(nn.Module):
+    def forward(self, x):
+        return (-x.abs()).log()
+
+
+class Pooled(nn.Module):
+    """Its second output is NaN in every step, and the loss does not use it."""
+
+    def __init__(self):
+        super().__init__()
+        self.statistic, self.pool, self.head = Statistic(), Pool(), nn.Linear(8, 1)
+
+    def forward(self, batch):
+        statistic = self.statistic(batch.x)
+        return self.head(self.pool(batch)), statistic
+
+
+def objects(where):
+    """A length of 0 is in a list, or in an array, which a capture cannot hold."""
+    net = Pooled().to(DEVICE)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-3)
+    for step in range(6):
+        bad = where if step == BAD_STEP else None
+        extra = np.array([bad != "array"], int) if where == "array" else []
+        batch = Batch(torch.randn(4, 8).to(DEVICE), [2, int(bad != "list")], extra)
+        optimizer.zero_grad()
+        (loss := net(batch)[0].square().mean()).backward()
         optimizer.step()
         show(step, loss)
 

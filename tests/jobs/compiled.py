@@ -6,6 +6,7 @@ The faults are set through buffers, so that they cause no recompilation and reac
 import hashlib
 import math
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -75,7 +76,8 @@ def plant(net, x, labels, fault, is_now):
 
 
 def compiler(module, inputs):
-    _graphs.append(module.code)
+    # Compiled autograd gives numbers to hooks too, although it then leaves them out.
+    _graphs.append(re.sub(r"getitem_\d+", "getitem", module.code))
     return torch._dynamo.lookup_backend(BACKEND)(module, inputs)
 
 
@@ -151,6 +153,10 @@ def train(way, fault):
     for step, loss in enumerate(losses):
         show(step, loss)
     print("calls", net.calls.item(), "then", torch.rand(1, device=DEVICE).item())
+    show_graphs()
+
+
+def show_graphs():
     print("graphs", len(_graphs), hashlib.sha256("".join(_graphs).encode()).hexdigest())
 
 

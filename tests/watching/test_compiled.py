@@ -140,3 +140,43 @@ def test_a_module_that_cannot_be_seen_makes_the_origin_uncertain(train, way, wor
         assert origin["certain"]
     else:
         assert (origin["doubts"], words in origin["note"]) == (["blind_spot"], True)
+
+
+@pytest.mark.parametrize(
+    ("job", "phase"),
+    [
+        *(("region", "backward"), ("branch", "backward"), ("made_on_the_fly", "forward")),
+        *((job, phase) for job in ("own_update", "labels") for phase in ("forward", "backward")),
+    ],
+)
+def test_subgraphs_updates_and_masked_labels_hide_no_origin(watch, job, phase):
+    check_gate(watch(job, phase, script="compiled_graphs.py")[0], phase)
+
+
+def test_a_loop_without_backward_or_an_optimizer_is_watched(watch):
+    report, _ = watch("own_update", "backward", "eager", script="compiled_graphs.py")
+    check_gate(report, "backward", has_line=False)
+
+
+def test_a_compiled_function_s_bad_label_belongs_to_the_loss(watch):
+    origin = check(
+        watch("labels", "loss", script="compiled_graphs.py")[0], case("", DAMAGE, 4, "loss")
+    )
+    assert "'y'" in origin["tensor"]
+
+
+@pytest.mark.parametrize(
+    ("job", "fault", "words"),
+    [
+        ("compiled_autograd", "backward", "compiled autograd"),
+        ("exported", "forward", "exported"),
+        ("differs_under_inductor", "random", "drew other ones"),
+        ("differs_under_inductor", "rounding", "float16 overflow"),
+    ],
+)
+def test_an_origin_that_may_be_elsewhere_is_uncertain(watch, job, fault, words):
+    [incident] = watch(job, fault, script="compiled_graphs.py")[0]["incidents"]
+    assert (incident["origin"]["doubts"], words in incident["origin"]["note"]) == (
+        ["blind_spot"],
+        True,
+    )

@@ -74,6 +74,26 @@ def test_a_bit_flipped_once_is_not_reproduced_if_the_dropout_is_the_same(
     assert reason in report["reason"]
 
 
+def test_a_batch_that_is_an_object_is_restored_and_a_harmless_nan_is_not_blamed(capture):
+    [origin], _ = capture("objects", "list")
+    found = replay(origin["capture"], "objects", "none")["origin"]
+    assert (found["module"], found["file"], found["line"]) == ("pool", *line_of("pool"))
+
+
+def test_a_batch_that_was_not_captured_whole_is_not_called_the_same(capture):
+    [origin], _ = capture("objects", "array")
+    report = replay(origin["capture"], "objects", "array")
+    assert report["result"] == "inconclusive"
+    assert "argument 0['extra'] (ndarray) was not captured" in report["reason"]
+
+
+def test_an_operator_that_needs_the_compiler_is_replayed(capture):
+    script = JOBS / "compiled_graphs.py"
+    [origin], _ = capture("branch", "forward", script=script)
+    found = replay(origin["capture"], "branch", "none", script=script)["origin"]
+    assert (found["module"], found["op"]) == ("blocks.1.gate", "aten.exp")
+
+
 def test_a_fault_of_the_optimizer_needs_the_steps_before_it(capture):
     [origin], _ = capture("train", "update")
     report = replay(origin["capture"], "train", "update")

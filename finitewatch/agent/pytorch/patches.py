@@ -58,6 +58,11 @@ def _patch_modules(session: Session) -> None:
         tell("leave", call, output)
         return output
 
+    # If the compiler was imported first, it would take the wrapper for the job's own and trace it.
+    for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
+        if getattr(sys.modules.get(name), "unpatched_nn_module_call", None) is original:
+            vars(sys.modules[name])["unpatched_nn_module_call"] = torch.nn.Module.__call__
+
     @uncompiled
     def on_registration(parent: Any, _: str, child: Any) -> None:
         if not is_compiling() and child is not None:
