@@ -104,6 +104,21 @@ def labels(fault):
     fit(net, fault, loss_at)
 
 
+def compiled_loss(_):
+    net, loss_of = Net(), compile_(lambda x, y: (x - y).square().mean())
+
+    def loss_at(step, x):
+        return loss_of(net(x), torch.full_like(x, math.nan if step == BAD_STEP else 1))
+
+    fit(net, "none", loss_at)
+
+
+def scales_its_batch(_):
+    net = Net()
+    loss_of = compile_(lambda x: net(x.mul_(2)).mean())
+    fit(net, "none", lambda step, x: loss_of(x * (math.nan if step == BAD_STEP else 1)))
+
+
 def compiled_autograd(fault):
     torch._dynamo.config.compiled_autograd = True
     net = Net()

@@ -153,15 +153,19 @@ def test_subgraphs_updates_and_masked_labels_hide_no_origin(watch, job, phase):
     check_gate(watch(job, phase, script="compiled_graphs.py")[0], phase)
 
 
+def test_a_bad_batch_that_the_graph_overwrites_is_still_the_origin(watch):
+    report, _ = watch("scales_its_batch", "input", script="compiled_graphs.py")
+    check(report, case("", DAMAGE, 4, "input"))
+
+
 def test_a_loop_without_backward_or_an_optimizer_is_watched(watch):
     report, _ = watch("own_update", "backward", "eager", script="compiled_graphs.py")
     check_gate(report, "backward", has_line=False)
 
 
-def test_a_compiled_function_s_bad_label_belongs_to_the_loss(watch):
-    origin = check(
-        watch("labels", "loss", script="compiled_graphs.py")[0], case("", DAMAGE, 4, "loss")
-    )
+@pytest.mark.parametrize("job", ["labels", "compiled_loss"])
+def test_a_compiled_function_s_bad_label_belongs_to_the_loss(watch, job):
+    origin = check(watch(job, "loss", script="compiled_graphs.py")[0], case("", DAMAGE, 4, "loss"))
     assert "'y'" in origin["tensor"]
 
 

@@ -50,8 +50,7 @@ class Activations:
                 probe = Probe(ProbeKind.ACTIVATION, call.phase, None, label)
             else:
                 probe = Probe(ProbeKind.ACTIVATION, "input", None, f"input ({label})")
-                if call.phase == "forward":
-                    call.inputs.append(probe)
+                probe.argument_of = call.graph_call
             if not self._hold(probe, tensor):
                 return
         probe.subject.append(call)

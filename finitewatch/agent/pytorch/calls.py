@@ -50,7 +50,14 @@ class Calls:
         self.untapped: dict[Layer, Layer] = {}  # built-in modules, and whose code used their output
 
     def enter(
-        self, layer: Layer, args: Any, kwargs: Mapping[str, Any], into: Pass, *, is_repeat: bool
+        self,
+        layer: Layer,
+        args: Any,
+        kwargs: Mapping[str, Any],
+        into: Pass,
+        *,
+        is_repeat: bool,
+        graph_call: int | None = None,
     ) -> Call:
         """`is_repeat` is for checkpointing's second forward pass, whose values are known."""
         caller = self.stack[-1] if self.stack else None
@@ -63,6 +70,7 @@ class Calls:
             outer_scope if layer.is_safe else layer,
             phase,
             self._prober.order + 1,
+            graph_call,
         )
         named = [*enumerate(args), *kwargs.items()] if kwargs else enumerate(args)
         for key, value in named:

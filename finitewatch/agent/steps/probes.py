@@ -72,9 +72,9 @@ class Call:
     scope: Layer | None  # the innermost module, from this one out, that has code of its own
     phase: str
     first_order: int
+    graph_call: int | None = None  # its number, if it stands for a compiled graph
     only_input: "Probe | None" = None  # of a bounded module
     has_input_gradient: bool = False
-    inputs: list["Probe"] = field(default_factory=list)  # of an outermost call of a model
     outputs: list["Probe"] = field(default_factory=list)
     output_taps: list["Tap"] = field(default_factory=list)
     args: tuple[Any, ...] | None = None  # what a replay gives it in place of the job's

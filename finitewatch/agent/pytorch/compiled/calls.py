@@ -107,7 +107,10 @@ class GraphCalls:
                 outer.name, outer.type, outer.model, is_compiled=True, is_model=outer.is_model
             )
         data = {name: args[index] for index, name in graph.data.items()}
-        call = self._calls.enter(layer, (), data, self._current(), is_repeat=is_repeat)
+        number = next(self._numbers)
+        call = self._calls.enter(
+            layer, (), data, self._current(), is_repeat=is_repeat, graph_call=number
+        )
         self._thread = self._thread or IsolatedThread()
         self._gradients.has_compiled_code = True
         request = Request(
@@ -128,9 +131,7 @@ class GraphCalls:
             random_states=torch_states(),
             stream=None,
         )
-        number, first_node = next(self._numbers), torch.autograd._get_sequence_nr()
-        for probe in call.inputs:
-            probe.argument_of = number
+        first_node = torch.autograd._get_sequence_nr()
         self.running = GraphCall(number, call, request, [*args] if may_rerun else None, first_node)
         if self.running.inputs is not None and graph.mutated:
             if sum(args[index].nbytes for index in graph.mutated) > _MAX_CLONED_BYTES:

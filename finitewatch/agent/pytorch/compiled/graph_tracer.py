@@ -46,11 +46,11 @@ class GraphTracer(OperatorTracer):
 
     def run(self, inputs: list[Any], output_gradients: dict[int, Any]) -> dict[str, Cause]:
         request, found = self._request, {}
-        for index, each in enumerate(inputs):
-            self._note_input(each, is_data=index in request.graph.data)
         leaves = [each for each in inputs if isinstance(each, torch.Tensor) and each.requires_grad]
         for index in request.graph.mutated:  # autograd refuses to overwrite a leaf
             inputs[index] = inputs[index].clone()
+        for index, each in enumerate(inputs):
+            self._note_input(each, is_data=index in request.graph.data)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(request.is_grad_enabled))
             for device, dtype in request.autocast.items():
@@ -90,6 +90,8 @@ class GraphTracer(OperatorTracer):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
+        given = tensors_in((args, kwargs)) if self._bad_inputs else ()
+        self._reads_bad_input = any(storage_of(each) in self._bad_inputs for _, each in given)
         if not isinstance(func, torch._ops.OpOverload):
             return self._run_whole(func, args, kwargs)
         if any(is_traceable_wrapper_subclass(each) for _, each in tensors_in((args, kwargs))):
@@ -101,8 +103,6 @@ class GraphTracer(OperatorTracer):
             raise RuntimeError(f"{func.name()} may need the other ranks")
         if kwargs.get("generator") is not None:
             kwargs["generator"] = kwargs["generator"].clone_state()
-        given = tensors_in((args, kwargs)) if self._bad_inputs else ()
-        self._reads_bad_input = any(storage_of(each) in self._bad_inputs for _, each in given)
         self._has_gradients |= torch._C._current_autograd_node() is not None
         return super().__torch_dispatch__(func, types, args, kwargs)
 
