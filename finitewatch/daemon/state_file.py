@@ -1,7 +1,7 @@
 """The stages' state at one position of the journal, as a ZIP file.
 
 state.json      {"format_version": 1}
-ledger.json     jobs, incidents, senders' marks and daemon-wide counts
+ledger.json     jobs, senders, incidents and counts, as in stages/checkpoint/schema.py
 <table>.arrow   each table of totals, as an Arrow IPC file
 """
 
@@ -12,24 +12,23 @@ import zipfile
 from pathlib import Path
 
 import polars as pl
-from pydantic import TypeAdapter
 
 from finitewatch.history.manifest import Manifest, StoreError, newer
-from finitewatch.history.tables import FORMAT_VERSION
-from finitewatch.stages.state import Ledger, State, empty_tables
+from finitewatch.stages.checkpoint import schema
+from finitewatch.stages.checkpoint.convert import from_json, to_json
+from finitewatch.stages.state import Ledger, State
 
 _log = logging.getLogger(__name__)
-
-_LEDGER = TypeAdapter(Ledger)
 
 
 def encode_state(state: State) -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        archive.writestr("state.json", json.dumps({"format_version": FORMAT_VERSION}))
-        archive.writestr("ledger.json", _LEDGER.dump_json(state.ledger))
-        for name, table in state.tables.items():
-            archive.writestr(f"{name}.arrow", table.write_ipc(None, compression="lz4").getvalue())
+        archive.writestr("state.json", json.dumps({"format_version": schema.VERSION}))
+        archive.writestr("ledger.json", to_json(state.ledger))
+        for name in schema.TABLES:
+            table = state.tables[name].write_ipc(None, compression="lz4")
+            archive.writestr(f"{name}.arrow", table.getvalue())
     return content.getvalue()
 
 
@@ -37,10 +36,10 @@ def read_state(path: Path) -> State:
     try:
         with zipfile.ZipFile(path) as archive:
             version = json.loads(archive.read("state.json"))["format_version"]
-            if version != FORMAT_VERSION:
+            if version != schema.VERSION:
                 raise StoreError(newer(path, version))
-            ledger = _LEDGER.validate_json(archive.read("ledger.json"))
-            tables = {name: pl.read_ipc(archive.read(f"{name}.arrow")) for name in empty_tables()}
+            ledger = from_json(archive.read("ledger.json"))
+            tables = {name: pl.read_ipc(archive.read(f"{name}.arrow")) for name in schema.TABLES}
             return State(ledger, tables)
     except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError) as error:
         raise StoreError(

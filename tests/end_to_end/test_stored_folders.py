@@ -24,11 +24,12 @@ def as_far_as(found, expected):
     return found
 
 
+@pytest.mark.parametrize("kind", ["", "_every_field"])
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_stored_folder_opens_whole(serve, tmp_path, version):
-    shutil.copytree(STORED / f"v{version}" / "data", tmp_path / "data")
-    expected = json.loads((STORED / f"v{version}" / "expected.json").read_text())
-    assert expected["jobs"].keys() == {"committed", "diverged", "journalled"}
+def test_a_stored_folder_opens_whole(serve, tmp_path, version, kind):
+    shutil.copytree(STORED / f"v{version}{kind}" / "data", tmp_path / "data")
+    expected = json.loads((STORED / f"v{version}{kind}" / "expected.json").read_text())
+    assert len(expected["jobs"]) >= 3
     assert all(expected["history"].values())
     assert as_far_as(contents(serve(config=CONFIG)), expected) == expected
 

@@ -1,0 +1,1 @@
+"""The stored form of the stages' state, and the conversion to and from it."""

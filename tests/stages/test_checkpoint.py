@@ -1,0 +1,89 @@
+"""A checkpoint that a release wrote, in which every field is set, against today's live classes."""
+
+import dataclasses
+import io
+import json
+import zipfile
+from pathlib import Path
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+from finitewatch.daemon.state_file import encode_state, read_state
+from finitewatch.history.manifest import StoreError
+from finitewatch.stages.checkpoint import schema
+from finitewatch.stages.state import empty_tables
+
+FOLDER = Path(__file__).parents[1] / "fixtures" / "stored" / "v1_every_field" / "data"
+[RELEASED] = FOLDER.glob("state/*.zip")
+SETS = {"seen", "members", "unresolved", "rank_numbers", "noticed"}
+
+
+def stored_json(archive):
+    return json.loads(zipfile.ZipFile(archive).read("ledger.json"))
+
+
+def with_sorted_sets(value, key=None):
+    """Also turns each dict into a list, because the order of its keys is part of the state."""
+    if isinstance(value, dict):
+        return [(k, with_sorted_sets(v, key if key == "noticed" else k)) for k, v in value.items()]
+    if isinstance(value, list):
+        return sorted(value) if key in SETS else list(map(with_sorted_sets, value))
+    return value
+
+
+def objects_in(value):
+    if dataclasses.is_dataclass(value):
+        yield value
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from objects_in(each)
+
+
+def default_of(field):
+    return (
+        field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    )
+
+
+def test_every_field_of_the_live_state_is_filled_from_a_released_checkpoint():
+    """This fails for a new field, until the schema and a new fixture have it."""
+    fields, filled = set(), set()
+    for each in objects_in(read_state(RELEASED).ledger):
+        for field in dataclasses.fields(each):
+            fields.add(name := f"{type(each).__name__}.{field.name}")
+            if (value := getattr(each, field.name)) and value != default_of(field):
+                filled.add(name)
+    assert fields == filled
+    assert len(fields) >= sum(len(model.model_fields) for model in schema.Stored.__subclasses__())
+
+
+def test_a_released_checkpoint_is_written_again_with_the_same_keys_and_values():
+    written = io.BytesIO(encode_state(read_state(RELEASED)))
+    assert with_sorted_sets(stored_json(written)) == with_sorted_sets(stored_json(RELEASED))
+    before, after = zipfile.ZipFile(RELEASED), zipfile.ZipFile(written)
+    assert after.namelist() == before.namelist()
+    for name in schema.TABLES:
+        table = pl.read_ipc(before.read(f"{name}.arrow"))
+        assert table.height
+        assert_frame_equal(pl.read_ipc(after.read(f"{name}.arrow")), table)
+
+
+def test_the_live_tables_have_the_columns_of_the_released_ones():
+    released = read_state(RELEASED).tables
+    for name, table in empty_tables().items():
+        assert table.schema.items() <= released[name].schema.items()
+
+
+@pytest.mark.parametrize("new_key", [None, "skips"])
+def test_a_missing_or_unknown_key_is_an_error_and_not_a_reset(tmp_path, new_key):
+    content = stored_json(RELEASED)
+    job = content["watches"]["restarted"]
+    job.update({new_key: 1}) if new_key else job.pop("skipped_steps")
+    with zipfile.ZipFile(tmp_path / "state.zip", "w") as archive:
+        archive.writestr("state.json", '{"format_version": 1}')
+        archive.writestr("ledger.json", json.dumps(content))
+    with pytest.raises(StoreError, match=f"watches.restarted.{new_key or 'skipped_steps'}"):
+        read_state(tmp_path / "state.zip")
