@@ -8,7 +8,7 @@ help: ## List these targets
 demo: .venv-demo/installed ## Run the daemon and a job that overflows (ARGS="--duration 5")
 	.venv-demo/bin/finitewatch demo $(ARGS)
 
-test: .venv/installed ## Run the tests (ARGS="tests/formula -x")
+test: .venv/installed ## Run the tests (ARGS="tests/metrics/formula -x")
 	.venv/bin/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 gpu: ## Run every GPU check and benchmark in PYTHON, which needs finitewatch and PyTorch for the GPU

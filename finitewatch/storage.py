@@ -10,6 +10,10 @@ PARTIAL_SUFFIX = ".partial"
 _LARGE_BYTES = 4 << 20  # such files are history, which is seldom read
 
 
+class StoreError(Exception):
+    """The data folder cannot be used. Its message names the file, the cause and the way out."""
+
+
 def sync_folder(folder: Path) -> None:
     """Make the creation, renaming or removal of a file in `folder` durable."""
     descriptor = os.open(folder, os.O_RDONLY)

@@ -21,7 +21,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000)
 
 ROOT = Path(__file__).parent.parent
-_SLOW_FOLDERS = ("cluster", "deploy", "end_to_end", "watching")  # first, so that none ends alone
+_SLOW_FOLDERS = ("cluster", "deploy", "end_to_end", "pytorch")  # first, so that none ends alone
 
 
 def pytest_addoption(parser):

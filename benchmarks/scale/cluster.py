@@ -19,7 +19,7 @@ from benchmarks.scale.load import JOBS, Batch, Totals, check
 from benchmarks.scale.processes import cpu_seconds
 from benchmarks.scale.senders import connected, drain, feed, standard_sources
 from benchmarks.scale.training import STEPS_PER_BATCH, rank_sources, steps_batch
-from finitewatch.wire.messages import MessageType
+from finitewatch.protocol.messages import MessageType
 
 PROGRAM = "nats-server"
 _RANKS, _ROUNDS, _BATCHES_PER_SECOND = 250, 4, 500

@@ -14,8 +14,8 @@ from benchmarks.scale.daemon import Daemon, serving
 from benchmarks.scale.load import Batch, check
 from benchmarks.scale.senders import Sender, connected, drain
 from benchmarks.scale.training import BATCH_SECONDS, STEPS_PER_BATCH, rank_sources, steps_batch
+from finitewatch.protocol.messages import MessageType
 from finitewatch.stages.policy import Policy
-from finitewatch.wire.messages import MessageType
 
 RANKS, LATE_SECONDS = 1000, 2.0
 _ORIGIN, _FAULT_STEP, _FAULTY_STEPS = 617, 2 * STEPS_PER_BATCH, 10

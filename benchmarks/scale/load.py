@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from finitewatch.wire.batches import encode_batch
+from finitewatch.protocol.batches import encode_batch
 
 JOBS, KERNELS, ROWS = 8, 2000, 1000
 INVALID_SHARE = 0.02

@@ -13,7 +13,7 @@ from operator import itemgetter
 from prometheus_client import CollectorRegistry, Gauge
 
 from benchmarks.scale.load import FORMULAS, Batch, Totals, check, job_id
-from finitewatch.wire.batches import decode_batch
+from finitewatch.protocol.batches import decode_batch
 
 
 def loop_rate(batches: list[Batch], *, keeps_children: bool) -> float:

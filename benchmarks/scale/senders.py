@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 import zmq
 
 from benchmarks.scale.load import Batch, check, job_id
-from finitewatch.wire.messages import Envelope, MessageType, Reply
-from finitewatch.wire.source import Source
+from finitewatch.protocol.messages import Envelope, MessageType, Reply
+from finitewatch.protocol.source import Source
 
 _WINDOW = 8  # the client's
 _MOST_IN_FLIGHT = 1000  # of all senders

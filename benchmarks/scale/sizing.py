@@ -9,7 +9,7 @@ from benchmarks.scale.load import check
 from benchmarks.scale.processes import MB, cpu_seconds, memory_mb
 from benchmarks.scale.senders import Sender, connected, drain
 from benchmarks.scale.training import BATCH_SECONDS, STEPS_PER_BATCH, rank_sources, steps_batch
-from finitewatch.wire.messages import MessageType
+from finitewatch.protocol.messages import MessageType
 
 JOBS, RANKS = 8, 250
 _ROUNDS = 5

@@ -23,15 +23,15 @@ from benchmarks.scale.load import FORMULAS, JOBS, PACK, Batch, Totals, check, jo
 from benchmarks.scale.senders import standard_sources
 from finitewatch.daemon.settings import load_settings
 from finitewatch.journal.entry import Entry, EntryKind
+from finitewatch.protocol.batches import decode_batch
+from finitewatch.protocol.messages import Envelope, MessageType
 from finitewatch.stages.pipeline import Pipeline
-from finitewatch.wire.batches import decode_batch
-from finitewatch.wire.messages import Envelope, MessageType
 
 _BATCHES_PER_PASS = 64  # for both
 _QUANTITIES = ["duration_ns", "flops", "dram_bytes", "l2_bytes"]
 _TUNED = """
 import sys
-from finitewatch.cli.lean import tune_for_passes
+from finitewatch.cli.process_tuning import tune_for_passes
 tune_for_passes()
 from benchmarks.scale.stages import take_turns
 print(*take_turns(int(sys.argv[1])))

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from finitewatch.wire.batches import encode_batch
-from finitewatch.wire.source import Source
-from finitewatch.wire.tensor_records import Row, to_tensor_table
+from finitewatch.protocol.batches import encode_batch
+from finitewatch.protocol.source import Source
+from finitewatch.protocol.tensor_records import Row, to_tensor_table
 
 BATCH_SECONDS, STEPS_PER_BATCH = 2.0, 4  # a client holds clean steps back for 2 s
 

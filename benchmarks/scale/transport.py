@@ -8,8 +8,8 @@ import zmq
 from benchmarks.scale.load import JOBS, Batch, check
 from benchmarks.scale.processes import cpu_seconds
 from benchmarks.scale.senders import connected, feed, standard_sources
-from finitewatch.wire.batches import decode_batch
-from finitewatch.wire.messages import Envelope, Reply
+from finitewatch.protocol.batches import decode_batch
+from finitewatch.protocol.messages import Envelope, Reply
 
 
 def transport_rate(batches: list[Batch], records: int) -> float:

@@ -19,7 +19,7 @@ import polars as pl
 from benchmarks.scale.daemon import DIRECT, parse_series, total
 from benchmarks.scale.load import FORMULAS, Batch, check, job_id
 from benchmarks.scale.processes import cpu_seconds
-from finitewatch.wire.batches import decode_batch
+from finitewatch.protocol.batches import decode_batch
 
 PROGRAM = "victoria-metrics"
 _FORMAT = ",".join(

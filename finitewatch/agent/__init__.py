@@ -1,1 +1,1 @@
-"""All that runs inside a job. It imports `wire` alone, and never Polars."""
+"""All code that runs inside a job. Imports `protocol` alone, and never Polars."""

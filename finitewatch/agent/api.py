@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from finitewatch.agent.options import EVERY_STEP, Options
-from finitewatch.wire.endpoints import check_endpoint
-from finitewatch.wire.patterns import check_pattern
+from finitewatch.protocol.endpoints import check_endpoint
+from finitewatch.protocol.patterns import check_pattern
 
 if TYPE_CHECKING:
     from finitewatch.agent.pytorch.session import Session

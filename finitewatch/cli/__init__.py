@@ -1,1 +1,1 @@
-"""The commands. Only this layer prints or exits."""
+"""The commands, one to a file. Imports any package, and is the only one that prints or exits."""

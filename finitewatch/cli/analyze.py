@@ -4,14 +4,14 @@ from typing import Annotated
 
 import typer
 
-from finitewatch.analysis.selection import By, Selection
 from finitewatch.cli import capture_options as options
 from finitewatch.cli.daemon_api import DEFAULT_URL, Url, fetch
 from finitewatch.cli.daemon_options import Packs
-from finitewatch.cli.metric_summary import say_summary
-from finitewatch.cli.metric_tables import print_metrics
+from finitewatch.cli.render.metric_summary import say_summary
+from finitewatch.cli.render.metric_tables import print_metrics
 from finitewatch.cli.terminal import Format, FormatOption, fail
-from finitewatch.packs.norm import Norm
+from finitewatch.metrics.packs.norm import Norm
+from finitewatch.reports.analysis.selection import By, Selection
 
 
 def analyze(
@@ -60,7 +60,7 @@ def analyze(
         query = {"by": [by.value], "kernel": kernels or [], "metric": metrics or []}
         report = fetch(url, job_id, "metrics", query)
     else:
-        from finitewatch.analysis import captures
+        from finitewatch.reports.analysis import captures
 
         selection = Selection(by, kernels or (), dispatches or (), metrics or ())
         with options.opened(path, decimal, facts) as (capture, reading):

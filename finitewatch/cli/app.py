@@ -13,7 +13,7 @@ from finitewatch.cli.check import check
 from finitewatch.cli.demo import demo
 from finitewatch.cli.explain import explain
 from finitewatch.cli.keygen import keygen
-from finitewatch.cli.lean import make_lean, make_lean_daemon
+from finitewatch.cli.process_tuning import make_lean, make_lean_daemon
 from finitewatch.cli.query import query
 from finitewatch.cli.replay import replay
 from finitewatch.cli.roofline import roofline

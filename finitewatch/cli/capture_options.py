@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from finitewatch.cli.terminal import fail
-from finitewatch.readers.decimal import Decimal
-from finitewatch.readers.errors import ReadError
-from finitewatch.readers.files import Progress
-from finitewatch.wire.limits import MAX_NAME_CHARS
-from finitewatch.wire.source import Variable
+from finitewatch.files.readers.decimal import Decimal
+from finitewatch.files.readers.errors import ReadError
+from finitewatch.files.readers.files import Progress
+from finitewatch.protocol.limits import MAX_NAME_CHARS
+from finitewatch.protocol.source import Variable
 
 if TYPE_CHECKING:
-    from finitewatch.readers.capture import Capture, Reading
+    from finitewatch.files.readers.capture import Capture, Reading
 
 CapturePath = Annotated[
     Path | None,
@@ -46,7 +46,7 @@ _TEXT_FACTS = ("gpu_arch", "gpu_model")
 
 
 def parse_facts(settings: Sequence[str] | None) -> dict[str, Variable]:
-    from finitewatch.readers.amd.machine import FACTS
+    from finitewatch.files.readers.amd.machine import FACTS
 
     facts: dict[str, Variable] = {}
     for setting in settings or ():
@@ -82,10 +82,10 @@ def opened(
     path: Path, decimal: Decimal | None, settings: Sequence[str] | None
 ) -> Iterator[tuple["Capture", "Reading"]]:
     """Bad input, in the files or in what is asked of them, ends the command here."""
-    from finitewatch.analysis.selection import SelectionError
-    from finitewatch.readers.capture import Reading
-    from finitewatch.readers.folders import find_captures, open_together
-    from finitewatch.settings.yaml_file import SettingsError
+    from finitewatch.files.readers.capture import Reading
+    from finitewatch.files.readers.folders import find_captures, open_together
+    from finitewatch.reports.analysis.selection import SelectionError
+    from finitewatch.yaml_file import SettingsError
 
     reading = Reading(decimal, parse_facts(settings))
     try:

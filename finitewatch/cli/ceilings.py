@@ -10,8 +10,8 @@ import typer
 
 from finitewatch.cli import terminal
 from finitewatch.cli.terminal import Format, FormatOption, fail, say
-from finitewatch.roofline.captions import scaled
-from finitewatch.wire.source import Ceilings
+from finitewatch.protocol.source import Ceilings
+from finitewatch.reports.roofline.captions import scaled
 
 
 class Device(StrEnum):
@@ -52,8 +52,8 @@ def ceilings(
 
 
 def _measure(device: Device, seconds: float) -> Ceilings:
-    from finitewatch.roofline.measure_cpu import measure_cpu
-    from finitewatch.roofline.measure_gpu import NoGpuError, measure_gpu
+    from finitewatch.reports.roofline.measure_cpu import measure_cpu
+    from finitewatch.reports.roofline.measure_gpu import NoGpuError, measure_gpu
 
     if device is not Device.CPU:
         try:

@@ -13,8 +13,8 @@ def check(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Check a config, its keys and packs as the daemon would, and list their metrics."""
-    from finitewatch.formula.parser import parse
-    from finitewatch.formula.printer import show
+    from finitewatch.metrics.formula.parser import parse
+    from finitewatch.metrics.formula.printer import show
 
     every = options.load_settings(config, packs=packs, insecure=insecure).catalog.listing()
     own = [(metric, why) for metric, why in every if not metric.built_in]

@@ -13,7 +13,7 @@ from urllib.parse import quote, urlencode
 import typer
 
 from finitewatch.cli.terminal import Exit, fail
-from finitewatch.wire.limits import DEFAULT_HTTP
+from finitewatch.protocol.limits import DEFAULT_HTTP
 
 DEFAULT_URL = f"http://{DEFAULT_HTTP}"
 Url = Annotated[str, typer.Option(envvar="FINITEWATCH_URL", help="The daemon.")]
@@ -95,7 +95,7 @@ def _refused(url: str, error: urllib.error.HTTPError, missing: str | None) -> No
 def _token() -> str | None:
     if not (path := os.environ.get(_TOKEN_FILE)):
         return None
-    from finitewatch.wire.keys import KeyFileError, read_token
+    from finitewatch.protocol.keys import KeyFileError, read_token
 
     try:
         return read_token(Path(path))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from finitewatch.cli.terminal import fail
-from finitewatch.wire.limits import DEFAULT_ENDPOINT, DEFAULT_HTTP
+from finitewatch.protocol.limits import DEFAULT_ENDPOINT, DEFAULT_HTTP
 
 if TYPE_CHECKING:
     from finitewatch.daemon.settings import Settings
@@ -63,7 +63,7 @@ Insecure = Annotated[
 
 def load_settings(config_file: Path | None, **flags: Any) -> "Settings":
     from finitewatch.daemon import settings
-    from finitewatch.settings.yaml_file import SettingsError
+    from finitewatch.yaml_file import SettingsError
 
     try:
         return settings.load_settings(config_file, flags)
@@ -73,7 +73,7 @@ def load_settings(config_file: Path | None, **flags: Any) -> "Settings":
 
 def forget_keys() -> None:
     """For a daemon of this command's own, which has none. Its jobs inherit the environment."""
-    from finitewatch.wire.keys import KEY_FILE, SERVER_KEY_FILE
+    from finitewatch.protocol.keys import KEY_FILE, SERVER_KEY_FILE
 
     for name in (KEY_FILE, SERVER_KEY_FILE):
         os.environ.pop(name, None)

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from finitewatch.cli import daemon_options as options
-from finitewatch.cli.roofline_table import print_roofline
+from finitewatch.cli.render.roofline_table import print_roofline
 from finitewatch.cli.terminal import Exit, fail, log_to_stderr, print_table, say
 
 if TYPE_CHECKING:
-    from finitewatch.daemon.daemon import Daemon
     from finitewatch.daemon.settings import Settings
+    from finitewatch.daemon.standalone import StandaloneDaemon
 
 _SECONDS = 30.0
 
@@ -69,10 +69,10 @@ def demo(
     _summarise(daemon, job_id)
 
 
-def _open_daemon(settings: "Settings") -> "Daemon":
+def _open_daemon(settings: "Settings") -> "StandaloneDaemon":
     """A real daemon on this machine keeps its folder and its ports."""
-    from finitewatch.daemon.daemon import Daemon
     from finitewatch.daemon.errors import AddressInUseError, StartError
+    from finitewatch.daemon.standalone import StandaloneDaemon
 
     config, given = settings.config, settings.config.model_fields_set
     if "data_dir" not in given:
@@ -81,16 +81,16 @@ def _open_daemon(settings: "Settings") -> "Daemon":
     free = {"listen": "tcp://127.0.0.1:0", "http": "127.0.0.1:0"}
     try:
         try:
-            return Daemon(replace(settings, config=config))
+            return StandaloneDaemon(replace(settings, config=config))
         except AddressInUseError:
             free = {name: address for name, address in free.items() if name not in given}
-            return Daemon(replace(settings, config=config.model_copy(update=free)))
+            return StandaloneDaemon(replace(settings, config=config.model_copy(update=free)))
     except StartError as error:
         fail(error)
 
 
-def _run_job(daemon: "Daemon", job_id: str, seconds: float, stop: threading.Event) -> int:
-    command = [sys.executable, "-P", "-m", "finitewatch.demo.job"]
+def _run_job(daemon: "StandaloneDaemon", job_id: str, seconds: float, stop: threading.Event) -> int:
+    command = [sys.executable, "-P", "-m", "finitewatch.cli.demo_job"]
     # In its own session, so that Ctrl-C reaches us alone and the job ends in good order.
     arguments = [daemon.endpoint, job_id, str(seconds)]
     with subprocess.Popen([*command, *arguments], start_new_session=True) as job:
@@ -100,10 +100,10 @@ def _run_job(daemon: "Daemon", job_id: str, seconds: float, stop: threading.Even
     return job.returncode
 
 
-def _summarise(daemon: "Daemon", job_id: str) -> None:
+def _summarise(daemon: "StandaloneDaemon", job_id: str) -> None:
     from finitewatch.exporters.job_list import list_jobs
     from finitewatch.exporters.roofline_files import job_folder
-    from finitewatch.roofline.report import roofline_report
+    from finitewatch.reports.roofline.report import roofline_report
 
     snapshot = daemon.board.snapshot
     job = next((job for job in list_jobs(snapshot) if job["job_id"] == job_id), None)

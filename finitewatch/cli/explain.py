@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from finitewatch.cli.daemon_api import DEFAULT_URL, Url, fetch
-from finitewatch.cli.explanation import explanation
+from finitewatch.cli.render.explanation import explanation
 from finitewatch.cli.terminal import print_json
 from finitewatch.cli.times import Since, Until, time_range
 

@@ -19,7 +19,7 @@ def keygen(
     """Make a key pair for the daemon or a client: NAME.key, which is secret, and NAME.pub."""
     import zmq
 
-    from finitewatch.wire.keys import PUBLIC, SECRET
+    from finitewatch.protocol.keys import PUBLIC, SECRET
 
     if name.name in ("", ".."):
         fail("NAME must end in a name for the files, such as keys/daemon")

@@ -12,7 +12,7 @@ from rich.cells import cell_len
 
 from finitewatch.cli.daemon_api import DEFAULT_URL, Url, request
 from finitewatch.cli.terminal import Format, FormatOption, fail, print_csv, say
-from finitewatch.roofline.captions import counted, printable
+from finitewatch.reports.roofline.captions import counted, printable
 
 _TABLE_ROWS = 1000
 _CELL_CHARS = 200
@@ -39,8 +39,8 @@ def query(
         if not answer["complete"]:
             say("warning: the daemon is behind or cannot commit, so its latest records are missing")
         return
-    from finitewatch.history.manifest import StoreError
     from finitewatch.history.sql import QueryError, finite, select
+    from finitewatch.storage import StoreError
 
     try:
         with select(data_dir, sql) as (columns, rows):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from finitewatch.cli.terminal import fail, print_json, say
-from finitewatch.roofline.captions import printable
+from finitewatch.reports.roofline.captions import printable
 
 if TYPE_CHECKING:
     from finitewatch.agent.capture.folder import Description

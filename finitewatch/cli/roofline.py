@@ -10,10 +10,10 @@ from finitewatch.cli import capture_options as options
 from finitewatch.cli import terminal
 from finitewatch.cli.daemon_api import DEFAULT_URL, Url, fetch
 from finitewatch.cli.daemon_options import Packs
-from finitewatch.cli.roofline_table import print_roofline, print_roofline_csv
+from finitewatch.cli.render.roofline_table import print_roofline, print_roofline_csv
 from finitewatch.cli.terminal import Format, FormatOption, fail, say
 from finitewatch.cli.times import Since, Until, time_range
-from finitewatch.roofline.captions import Json
+from finitewatch.reports.roofline.captions import Json
 
 _SUFFIXES = (".json", ".svg", ".png", ".html")
 _WARNINGS_SHOWN = 20
@@ -48,7 +48,7 @@ def roofline(
     if path is None:
         report = fetch(url, job_id, "roofline", time_range(since, until))
     else:
-        from finitewatch.analysis import captures
+        from finitewatch.reports.analysis import captures
 
         with options.opened(path, decimal, facts) as (capture, reading):
             catalog = captures.catalog_for(capture, packs or (), reading)
@@ -72,7 +72,7 @@ def roofline(
 def _as_file(report: Json, kind: str) -> bytes:
     if kind == "json":
         return json.dumps(report, indent=2).encode()
-    from finitewatch.roofline.page import as_page
-    from finitewatch.roofline.picture import draw
+    from finitewatch.reports.roofline.page import as_page
+    from finitewatch.reports.roofline.picture import draw
 
     return as_page(report) if kind == "html" else draw(report, kind)

@@ -18,12 +18,12 @@ from finitewatch.agent.launch import process
 from finitewatch.agent.launch.environment import job_environment, spans_machines
 from finitewatch.cli.daemon_options import forget_keys
 from finitewatch.cli.terminal import fail, say
-from finitewatch.wire.endpoints import check_endpoint
-from finitewatch.wire.limits import DEFAULT_ENDPOINT
-from finitewatch.wire.patterns import check_pattern
+from finitewatch.protocol.endpoints import check_endpoint
+from finitewatch.protocol.limits import DEFAULT_ENDPOINT
+from finitewatch.protocol.patterns import check_pattern
 
 if TYPE_CHECKING:
-    from finitewatch.daemon.daemon import Daemon
+    from finitewatch.daemon.standalone import StandaloneDaemon
 
 _ANSWER_SECONDS = 1.0
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
@@ -142,17 +142,19 @@ def _run(command: list[str], environ: dict[str, str], mask: "set[int]") -> int:
         return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
 
 
-def _embed(stack: ExitStack, command: list[str]) -> "Daemon | None":
+def _embed(stack: ExitStack, command: list[str]) -> "StandaloneDaemon | None":
     from finitewatch.daemon.config import Config
-    from finitewatch.daemon.daemon import Daemon
     from finitewatch.daemon.settings import Settings
-    from finitewatch.packs.catalog import load_catalog
+    from finitewatch.daemon.standalone import StandaloneDaemon
+    from finitewatch.metrics.packs.catalog import load_catalog
 
     try:
         folder = Path(tempfile.mkdtemp(prefix="finitewatch-run-"))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         config = Config(listen="tcp://127.0.0.1:0", http="127.0.0.1:0", data_dir=folder)
-        daemon = stack.enter_context(Daemon(Settings(config, load_catalog()), is_passing=True))
+        daemon = stack.enter_context(
+            StandaloneDaemon(Settings(config, load_catalog()), is_passing=True)
+        )
     except Exception as error:  # the job runs all the same
         say(f"finitewatch: no daemon answers at {DEFAULT_ENDPOINT}, and none would start: {error}")
         return None
@@ -165,8 +167,8 @@ def _embed(stack: ExitStack, command: list[str]) -> "Daemon | None":
     return daemon
 
 
-def _print_findings(daemon: "Daemon", job_id: str) -> None:
-    from finitewatch.cli.explanation import explanation
+def _print_findings(daemon: "StandaloneDaemon", job_id: str) -> None:
+    from finitewatch.cli.render.explanation import explanation
     from finitewatch.exporters.job_list import list_incidents
 
     snapshot = daemon.board.caught_up(timeout_seconds=10)

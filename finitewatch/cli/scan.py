@@ -7,10 +7,10 @@ import typer
 
 from finitewatch.cli import terminal
 from finitewatch.cli.terminal import Exit, Format, FormatOption, say
-from finitewatch.readers.errors import ReadError
+from finitewatch.files.readers.errors import ReadError
 
 if TYPE_CHECKING:
-    from finitewatch.readers.tensor_files import Saved
+    from finitewatch.files.tensor_files import Saved
 
 _COUNTS = ("nan", "posinf", "neginf", "elements")
 _COLUMNS = ("file", "tensor", "dtype", "shape", *_COUNTS, "abs_max", "first")
@@ -27,7 +27,7 @@ def scan(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Find NaN and Inf in saved tensors. Exits with 1 if there are any."""
-    from finitewatch.readers.tensor_files import read_tensors
+    from finitewatch.files.tensor_files import read_tensors
 
     rows: list[dict[str, Any]] = []
     unread = 0

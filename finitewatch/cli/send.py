@@ -9,14 +9,14 @@ import typer
 
 from finitewatch.cli import capture_options as options
 from finitewatch.cli.terminal import Exit, Format, FormatOption, fail, print_rows, say
-from finitewatch.readers.errors import ReadError
-from finitewatch.wire.endpoints import check_endpoint
-from finitewatch.wire.fields import FieldError, check_text
-from finitewatch.wire.limits import DEFAULT_ENDPOINT, MAX_ID_CHARS
+from finitewatch.files.readers.errors import ReadError
+from finitewatch.protocol.endpoints import check_endpoint
+from finitewatch.protocol.fields import FieldError, check_text
+from finitewatch.protocol.limits import DEFAULT_ENDPOINT, MAX_ID_CHARS
 
 if TYPE_CHECKING:
-    from finitewatch.importer.spool import Spooled
-    from finitewatch.readers.capture import Reading
+    from finitewatch.files.importer.spool import Spooled
+    from finitewatch.files.readers.capture import Reading
 
 HEADERS = ["path", "job_id", "records"]
 
@@ -55,7 +55,7 @@ def send(
 ) -> None:
     """Stream profiler files to the daemon."""
     from finitewatch.cli.send_watch import watch_folders
-    from finitewatch.readers.capture import Reading
+    from finitewatch.files.readers.capture import Reading
 
     reading = Reading(decimal, options.parse_facts(facts))
     try:
@@ -84,8 +84,8 @@ def _name_of(path: Path) -> str:
 def _send_once(
     jobs: list[tuple[Path, str]], endpoint: str, reading: "Reading", timeout: float
 ) -> list[dict[str, object]]:
-    from finitewatch.importer.spool import Spool
-    from finitewatch.readers.folders import find_captures
+    from finitewatch.files.importer.spool import Spool
+    from finitewatch.files.readers.folders import find_captures
 
     found = [find_captures(path, reading) for path, _ in jobs]
     size = options.size_of(file for captures in found for each in captures for file in each.files)
@@ -106,7 +106,12 @@ def _send_once(
 
 
 def _deliver(captures: list["Spooled"], endpoint: str, timeout: float) -> None:
-    from finitewatch.importer.delivery import Delivery, DeniedError, RefusalError, UnansweredError
+    from finitewatch.files.importer.delivery import (
+        Delivery,
+        DeniedError,
+        RefusalError,
+        UnansweredError,
+    )
 
     done = 0
     with options.progress_bar("sending", sum(each.size for each in captures)) as progress:

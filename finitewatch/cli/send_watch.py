@@ -11,12 +11,12 @@ from pathlib import Path
 from finitewatch.agent.client.client import OwnClient
 from finitewatch.cli.daemon_options import stop_on_signals
 from finitewatch.cli.terminal import Exit, Format, fail, print_csv, say
-from finitewatch.importer.delivery import DeniedError, UnansweredError
-from finitewatch.importer.ledger import LedgerError
-from finitewatch.importer.watch import FolderWatch, Outcome
-from finitewatch.readers.capture import Reading
-from finitewatch.roofline.captions import counted, printable
-from finitewatch.wire.source import Source
+from finitewatch.files.importer.delivery import DeniedError, UnansweredError
+from finitewatch.files.importer.sent_files import SentFilesError
+from finitewatch.files.importer.watch import FolderWatch, Outcome
+from finitewatch.files.readers.capture import Reading
+from finitewatch.protocol.source import Source
+from finitewatch.reports.roofline.captions import counted, printable
 
 _POLL_SECONDS = 0.5
 
@@ -65,7 +65,7 @@ def watch_folders(
                 time.sleep(min(_POLL_SECONDS, settle))
         except DeniedError as error:
             fail(error, Exit.UNREACHABLE)
-        except LedgerError as error:
+        except SentFilesError as error:
             fail(error)
 
 

@@ -79,18 +79,18 @@ def serve(
 
 def _open(settings: "Settings") -> "Service":
     if settings.config.journal.backend == "files":
-        from finitewatch.daemon.daemon import Daemon
+        from finitewatch.daemon.standalone import StandaloneDaemon
 
-        return Daemon(settings)
+        return StandaloneDaemon(settings)
     if not all(map(find_spec, ("nats", "nkeys"))):
         fail("journal.backend: jetstream needs the `nats` extra; install finitewatch with [nats]")
-    from finitewatch.daemon.member import Member
+    from finitewatch.daemon.cluster.daemon import ClusterDaemon
 
-    return Member(settings)
+    return ClusterDaemon(settings)
 
 
 def _reload(daemon: "Service", load: Callable[[], "Settings"], log: "DaemonLog") -> None:
-    from finitewatch.settings.yaml_file import SettingsError
+    from finitewatch.yaml_file import SettingsError
 
     try:
         settings = load()

@@ -4,7 +4,7 @@ from typing import Any
 
 from finitewatch.cli.daemon_api import DEFAULT_URL, Url, fetch
 from finitewatch.cli.terminal import Format, FormatOption, print_json, print_rows, say
-from finitewatch.exporters.explanation import gravity, headline
+from finitewatch.reports.explanation import gravity, headline
 
 _HEADERS = ("job_id", "severity", "state", "step", "summary")
 

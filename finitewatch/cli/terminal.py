@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from finitewatch.roofline.captions import printable
+from finitewatch.reports.roofline.captions import printable
 
 _PIPE_WIDTH = 200
 

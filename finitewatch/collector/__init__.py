@@ -1,1 +1,1 @@
-"""Takes messages off the socket, checks them, journals them and answers."""
+"""Receives, checks, journals and answers messages. Imports `journal` and `protocol`."""

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from finitewatch.collector.batch_checks import BatchChecker, at_most
 from finitewatch.journal.entry import Entry, EntryKind
-from finitewatch.wire.fields import FieldError
-from finitewatch.wire.limits import MAX_BATCH_BYTES
-from finitewatch.wire.messages import (
+from finitewatch.protocol.batch_checks import BatchChecker, at_most
+from finitewatch.protocol.fields import FieldError
+from finitewatch.protocol.limits import MAX_BATCH_BYTES
+from finitewatch.protocol.messages import (
     Envelope,
     Reason,
     RefusedError,
     Reply,
     salvage_seq,
 )
-from finitewatch.wire.source import Source, decode_source
+from finitewatch.protocol.source import Source, decode_source
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,7 @@ import zmq
 
 from finitewatch.collector.admission import Admission, admit
 from finitewatch.collector.backlog import Backlog, Message
-from finitewatch.collector.batch_checks import BatchChecker
-from finitewatch.collector.gate import Gate
+from finitewatch.collector.listener import Listener
 from finitewatch.journal.entry import (
     Entry,
     EntryKind,
@@ -19,9 +18,10 @@ from finitewatch.journal.entry import (
     JournalWriter,
     PartlyWrittenError,
 )
-from finitewatch.wire.fields import FieldError
-from finitewatch.wire.limits import MAX_BATCH_BYTES, MAX_JSON_BYTES
-from finitewatch.wire.source import decode_source
+from finitewatch.protocol.batch_checks import BatchChecker
+from finitewatch.protocol.fields import FieldError
+from finitewatch.protocol.limits import MAX_BATCH_BYTES, MAX_JSON_BYTES
+from finitewatch.protocol.source import decode_source
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Stages(Protocol):
 class Collector:
     def __init__(
         self,
-        gate: Gate,
+        gate: Listener,
         backlog: Backlog,
         journal: JournalWriter,
         stages: Stages,

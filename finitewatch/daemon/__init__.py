@@ -1,1 +1,1 @@
-"""The configuration, and the threads that tie the boxes together."""
+"""The config, and the threads that connect the other packages. Imports any but `cli`."""

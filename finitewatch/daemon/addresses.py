@@ -7,18 +7,18 @@ from collections import Counter
 
 import zmq
 
-from finitewatch.collector.gate import Gate, ServerKeys
+from finitewatch.collector.listener import Listener, ServerKeys
 from finitewatch.daemon.errors import AddressInUseError, StartError
-from finitewatch.wire.endpoints import join_address, split_address
+from finitewatch.protocol.endpoints import join_address, split_address
 
 
-def open_gate(endpoint: str, keys: ServerKeys | None, denials: Counter[str]) -> Gate:
+def open_gate(endpoint: str, keys: ServerKeys | None, denials: Counter[str]) -> Listener:
     try:
         address = split_address(endpoint)
         # ZeroMQ binds to numbers and interface names, but resolves no host name.
         if address and address[0] not in ("*", *(name for _, name in socket.if_nameindex())):
             endpoint = f"tcp://{join_address(_resolve(*address)[1], address[1])}"
-        return Gate(endpoint, keys, denials)
+        return Listener(endpoint, keys, denials)
     except (zmq.ZMQError, OSError) as error:
         raise _cannot_listen(endpoint, "--listen", error) from None
 

@@ -6,16 +6,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from finitewatch.history.maintenance import Retention
 from finitewatch.history.partitions import MAX_PARTITIONS
 from finitewatch.history.tables import Table
-from finitewatch.history.upkeep import Retention
-from finitewatch.settings.yaml_file import Strict
+from finitewatch.protocol.endpoints import check_endpoint, join_address, split_address
+from finitewatch.protocol.limits import DEFAULT_ENDPOINT, DEFAULT_HTTP, HEARTBEAT_SECONDS
+from finitewatch.protocol.patterns import check_pattern
 from finitewatch.stages.incidents.expected import Expected
 from finitewatch.stages.incidents.thresholds import Thresholds
 from finitewatch.stages.policy import Policy
-from finitewatch.wire.endpoints import check_endpoint, join_address, split_address
-from finitewatch.wire.limits import DEFAULT_ENDPOINT, DEFAULT_HTTP, HEARTBEAT_SECONDS
-from finitewatch.wire.patterns import check_pattern
+from finitewatch.yaml_file import Strict
 
 _DEFAULTS = Policy()
 _THRESHOLDS = _DEFAULTS.thresholds

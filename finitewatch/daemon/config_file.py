@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from finitewatch.daemon.config import Config, check_http
-from finitewatch.settings.yaml_file import SettingsError, Strict, read_yaml
-from finitewatch.wire.endpoints import check_endpoint, split_address
+from finitewatch.protocol.endpoints import check_endpoint, split_address
+from finitewatch.yaml_file import SettingsError, Strict, read_yaml
 
 _Section = TypeVar("_Section", bound=Strict)
 

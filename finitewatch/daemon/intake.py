@@ -7,7 +7,7 @@ from finitewatch.collector.backlog import Backlog
 from finitewatch.collector.collector import Collector, Stages
 from finitewatch.daemon.addresses import open_gate
 from finitewatch.daemon.settings import Settings
-from finitewatch.exporters.health import Health
+from finitewatch.exporters.prometheus.health import Health
 from finitewatch.journal.entry import JournalWriter
 
 

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from logging.handlers import BufferingHandler
 
 from finitewatch.daemon.config import LogConfig
-from finitewatch.roofline.captions import printable
+from finitewatch.reports.roofline.captions import printable
 
 _BURST, _PER_SECOND = 200, 2.0  # of each kind of message
 _MAX_KINDS = 1000

@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from finitewatch.daemon.crew import Crew
-from finitewatch.daemon.janitor import Janitor
+from finitewatch.daemon.maintenance import HistoryMaintenance
+from finitewatch.daemon.poison_entries import PoisonEntryTracker
 from finitewatch.daemon.settings import Settings
-from finitewatch.daemon.suspect import Suspect
+from finitewatch.daemon.threads import ThreadGroup
 from finitewatch.daemon.worker import Worker
 from finitewatch.exporters.roofline_files import RooflineFiles
 from finitewatch.history.store import Store
 from finitewatch.journal.entry import JournalReader
-from finitewatch.roofline.painter import Painter
+from finitewatch.reports.roofline.drawing_process import DrawingProcess
 
 _ROOFLINE_POLL_SECONDS = 0.5
 
@@ -24,16 +24,16 @@ class Processing:
         journal: JournalReader,
         store: Store,
         settings: Settings,
-        painter: Painter,
+        painter: DrawingProcess,
         resources: ExitStack,
         *,
         keeps: bool = True,
         holds_folder: Callable[[], bool] = lambda: True,
     ) -> None:
-        suspect = resources.enter_context(closing(Suspect(store.folder / "working-on")))
+        suspect = resources.enter_context(closing(PoisonEntryTracker(store.folder / "working-on")))
         self.worker = worker = Worker(journal, store, suspect, settings, keeps=keeps)
         self.board, self._keeps, self._holds_folder = worker.board, keeps, holds_folder
-        self._janitor = Janitor(
+        self._janitor = HistoryMaintenance(
             store, self.board, lambda: worker.settings.config.history, settings.sharers
         )
         self._rooflines = RooflineFiles(
@@ -44,7 +44,7 @@ class Processing:
             lambda: worker.settings.config.roofline,
         )
 
-    def join(self, crew: Crew, drain_seconds: float) -> None:
+    def join(self, crew: ThreadGroup, drain_seconds: float) -> None:
         crew.add_loop("janitor", self._janitor.run)
         crew.add("worker", self.worker.run, lambda: self.worker.stop(drain_seconds))
         crew.add_loop("rooflines", self._write_rooflines)

@@ -13,15 +13,15 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.types import ASGIApp
 
 from finitewatch.daemon.addresses import open_http
-from finitewatch.daemon.crew import Crew
 from finitewatch.daemon.errors import StartError
+from finitewatch.daemon.http_server import HttpServer
 from finitewatch.daemon.settings import Settings
-from finitewatch.daemon.web import Web
-from finitewatch.exporters.health import Health
-from finitewatch.exporters.http import Status
-from finitewatch.history.manifest import StoreError
+from finitewatch.daemon.threads import ThreadGroup
+from finitewatch.exporters.api.app import Status
+from finitewatch.exporters.prometheus.health import Health
 from finitewatch.journal.entry import JournalError
-from finitewatch.settings.yaml_file import SettingsError
+from finitewatch.storage import StoreError
+from finitewatch.yaml_file import SettingsError
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Service(ABC):
         self.settings = settings
         self.failed = threading.Event()
         self.health = Health()
-        self._crew = Crew(self._fail)
+        self._crew = ThreadGroup(self._fail)
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self.health)
         ProcessCollector(registry=self._registry)
@@ -49,7 +49,7 @@ class Service(ABC):
                 folder = settings.config.data_dir
                 raise StartError(f"cannot use the data folder {folder}: {error}") from None
             listener = resources.enter_context(open_http(settings.config.http))
-            self._web = Web(listener, settings, app, self.health.denials)
+            self._web = HttpServer(listener, settings, app, self.health.denials)
             self.url = self._web.url
             self._crew.add("http", self._web.run, self._web.stop)
             self._resources = resources.pop_all()

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from finitewatch.collector.gate import ServerKeys
+from finitewatch.collector.listener import ServerKeys
 from finitewatch.daemon.config import AccessConfig, Config, JetStreamConfig
 from finitewatch.daemon.config_file import load_config
-from finitewatch.packs.catalog import Catalog, load_catalog
-from finitewatch.settings.yaml_file import SettingsError, Strict
+from finitewatch.metrics.packs.catalog import Catalog, load_catalog
+from finitewatch.protocol import keys
+from finitewatch.protocol.limits import MAX_BATCH_BYTES
 from finitewatch.stages.policy import Policy
-from finitewatch.wire import keys
-from finitewatch.wire.limits import MAX_BATCH_BYTES
+from finitewatch.yaml_file import SettingsError, Strict
 
 _log = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ import threading
 import time
 from contextlib import suppress
 
+from finitewatch.daemon.checkpoint_file import committed_state, encode_state
+from finitewatch.daemon.poison_entries import PoisonEntryTracker
 from finitewatch.daemon.settings import Settings
-from finitewatch.daemon.state_file import committed_state, encode_state
-from finitewatch.daemon.suspect import Suspect
-from finitewatch.exporters.board import Board
-from finitewatch.history.archive import Archive
+from finitewatch.exporters.snapshot_holder import SnapshotHolder
 from finitewatch.history.store import Store
+from finitewatch.history.writer import HistoryWriter
 from finitewatch.journal.entry import EntryKind, JournalReader
-from finitewatch.stages.notices import Notice
+from finitewatch.stages.kernels.notices import Notice
 from finitewatch.stages.pipeline import Pipeline
 from finitewatch.stages.state import State
 
@@ -35,7 +35,7 @@ class Worker:
         self,
         journal: JournalReader,
         store: Store,
-        suspect: Suspect,
+        suspect: PoisonEntryTracker,
         settings: Settings,
         *,
         keeps: bool,
@@ -43,11 +43,11 @@ class Worker:
         self.settings = self._applied = settings  # another thread may replace the first
         self.alive_at = self._tried_at = time.monotonic()
         self._journal, self._store, self._suspect = journal, store, suspect
-        self._archive = Archive(store, self._wait_for_disk) if keeps else None
+        self._archive = HistoryWriter(store, self._wait_for_disk) if keeps else None
         self._position, self._at_ns = store.manifest.position, store.manifest.at_ns
         self._stop, self._deadline = threading.Event(), math.inf
         self._pipeline = self._new_pipeline(committed_state(store.folder, store.manifest))
-        self.board = Board(journal, self._pipeline.snapshot(), self._position)
+        self.board = SnapshotHolder(journal, self._pipeline.snapshot(), self._position)
 
     def run(self) -> None:
         """What is left at the deadline is safe in the journal, for the next start."""

@@ -1,1 +1,1 @@
-"""Everything that reads a snapshot: Prometheus, HTTP, roofline files."""
+"""Serves snapshots as series, JSON and pages. Imports any package but `daemon` and `cli`."""

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from finitewatch.history.revisions import tensor_totals
-from finitewatch.roofline.report import timestamp
+from finitewatch.reports.roofline.report import timestamp
+from finitewatch.stages.column_names import FIRST, JOB
 from finitewatch.stages.incidents.report import Findings
-from finitewatch.stages.merging import merge_rows
-from finitewatch.stages.names import FIRST, JOB
 from finitewatch.stages.state import Snapshot
+from finitewatch.stages.totals.merging import merge_rows
 
 _KEYS = ["metric", "kind", "cause"]
 

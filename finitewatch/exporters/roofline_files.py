@@ -18,10 +18,10 @@ from typing import Protocol
 
 from pydantic_core import to_json
 
-from finitewatch.exporters.board import Board
-from finitewatch.exporters.labels import digest
-from finitewatch.roofline.painter import Painter, PaintError
-from finitewatch.roofline.report import roofline_report
+from finitewatch.exporters.prometheus.labels import digest
+from finitewatch.exporters.snapshot_holder import SnapshotHolder
+from finitewatch.reports.roofline.drawing_process import DrawingError, DrawingProcess
+from finitewatch.reports.roofline.report import roofline_report
 from finitewatch.stages.jobs import Job, Liveness
 from finitewatch.storage import PARTIAL_SUFFIX, write_atomically
 
@@ -58,8 +58,8 @@ class RooflineFiles:
     def __init__(
         self,
         root: Path,
-        board: Board,
-        painter: Painter,
+        board: SnapshotHolder,
+        painter: DrawingProcess,
         clock: Callable[[], float],
         limits: Callable[[], Limits],
     ) -> None:
@@ -128,7 +128,7 @@ class RooflineFiles:
             self._write(job_id, {"latest.svg": self._painter.paint(report, "svg")})
         except FileNotFoundError:
             pass  # its folder has made room for others
-        except (OSError, PaintError) as error:
+        except (OSError, DrawingError) as error:
             self._failed(job_id, error)
 
     def _write(self, job_id: str, files: dict[str, bytes]) -> bool:

@@ -1,1 +1,1 @@
-"""What the daemon has committed: its state, and Parquet files of all that it has seen."""
+"""Stores and queries the Parquet tables. Imports `reports`, `stages`, `metrics` and `protocol`."""

@@ -10,12 +10,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from finitewatch.history.tables import FORMAT_VERSION, Table
+from finitewatch.storage import StoreError
 
 NAME = "manifest.json"
-
-
-class StoreError(Exception):
-    """The data folder cannot be used. Its message names the file, the cause and the way out."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,9 +13,9 @@ from pyarrow import parquet
 from finitewatch.history.manifest import DataFile
 from finitewatch.history.store import Store, new_name
 from finitewatch.history.tables import FORMAT_VERSION, TIME, Table
+from finitewatch.protocol.limits import MAX_COLUMNS
 from finitewatch.stages.recent import size_of
 from finitewatch.storage import replacing
-from finitewatch.wire.limits import MAX_COLUMNS
 
 _Item = TypeVar("_Item")
 

@@ -11,7 +11,8 @@ add a lower number, but replace none.
 
 from pathlib import Path
 
-from finitewatch.history.manifest import Manifest, StoreError, read_manifest
+from finitewatch.history.manifest import Manifest, read_manifest
+from finitewatch.storage import StoreError
 
 MAX_PARTITIONS = 256
 MANIFESTS = "manifests"

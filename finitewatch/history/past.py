@@ -11,18 +11,19 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from finitewatch.history import rows
-from finitewatch.history.manifest import DataFile, StoreError
+from finitewatch.history.manifest import DataFile
 from finitewatch.history.reading import committed
 from finitewatch.history.revisions import MERGED
 from finitewatch.history.tables import KEYS, RECENCY, Table
-from finitewatch.packs.catalog import Catalog
-from finitewatch.roofline.report import report_of, timestamp
+from finitewatch.metrics.packs.catalog import Catalog
+from finitewatch.protocol.kernel_records import KERNEL
+from finitewatch.protocol.source import decode_source
+from finitewatch.reports.roofline.report import report_of, timestamp
+from finitewatch.stages.column_names import FIRST
 from finitewatch.stages.incidents.report import Findings, Json
-from finitewatch.stages.merging import merge_rows
-from finitewatch.stages.names import FIRST
-from finitewatch.stages.quantities import completed
-from finitewatch.wire.columns import KERNEL
-from finitewatch.wire.source import decode_source
+from finitewatch.stages.kernels.quantities import complete_quantities
+from finitewatch.stages.totals.merging import merge_rows
+from finitewatch.storage import StoreError
 
 _FIRST_NS, _LAST_NS = (pl.col(name).dt.epoch("ns") for name in ("first_seen", "last_seen"))
 
@@ -74,7 +75,7 @@ class PastJob:
                 more = rows.sums_from(frame)
                 sums = merge_rows(pl.concat([sums, more], how="diagonal_relaxed"), [KERNEL])
         rules = catalog.rules_for(source.variables)
-        sums = completed(sums.sort(FIRST), rules, source.variables)
+        sums = complete_quantities(sums.sort(FIRST), rules, source.variables)
         report = report_of(sums, source, catalog, self.findings()[0])
         if times:
             report["window"] |= {"start": timestamp(min(times)), "end": timestamp(max(times))}

@@ -9,7 +9,8 @@ from itertools import count, filterfalse, islice
 from pathlib import Path
 
 from finitewatch.history import partitions
-from finitewatch.history.manifest import NAME, DataFile, StoreError, read_manifest
+from finitewatch.history.manifest import NAME, DataFile, read_manifest
+from finitewatch.storage import StoreError
 
 _TRIES = 20
 

@@ -10,9 +10,9 @@ import polars as pl
 from finitewatch.history import tables
 from finitewatch.history.rows import framed
 from finitewatch.history.tables import REVISION, TIME, Table
+from finitewatch.stages.column_names import JOB
 from finitewatch.stages.incidents.report import Findings, Json
 from finitewatch.stages.jobs import Job
-from finitewatch.stages.names import JOB
 from finitewatch.stages.state import Snapshot
 
 MERGED = "merged"  # the state of an incident that a late rank has shown to be part of another

@@ -9,34 +9,36 @@ import polars as pl
 import pyarrow as pa
 
 from finitewatch.history.tables import SCHEMAS, TIME, Table, schema_of
-from finitewatch.stages import names
-from finitewatch.stages.batch import Arrival, Outcome
-from finitewatch.stages.filter import ROW
-from finitewatch.stages.incidents.watch import Heard
-from finitewatch.stages.text import detached
-from finitewatch.wire import tensor_records
-from finitewatch.wire.columns import KERNEL, QUANTITIES
-from finitewatch.wire.source import Source
+from finitewatch.protocol import tensor_records
+from finitewatch.protocol.kernel_records import KERNEL, QUANTITIES
+from finitewatch.protocol.source import Source
+from finitewatch.stages import column_names
+from finitewatch.stages.incidents.state import EntryContext
+from finitewatch.stages.kernels.batch import KernelBatch, KernelResults
+from finitewatch.stages.kernels.filter import ROW
+from finitewatch.stages.text import with_copied_text
 
 MOMENT = pl.Datetime("us", "UTC")
-_STATISTICS = ("n", "sum", *names.KINDS)
+_STATISTICS = ("n", "sum", *column_names.KINDS)
 _FIRST, _LAST, _MINUTE = "min:at", "max:at", "_minute"
-SUMS_KEYS = (names.JOB, KERNEL, _MINUTE)
+SUMS_KEYS = (column_names.JOB, KERNEL, _MINUTE)
 _ORIGIN = (
-    pl.col(names.JOB).alias("job_id"),
-    pl.col(names.RECEIVED).cast(MOMENT).alias(TIME),
-    pl.col(names.NODE).alias("node"),
-    pl.col(names.RANK).alias("rank"),
+    pl.col(column_names.JOB).alias("job_id"),
+    pl.col(column_names.RECEIVED).cast(MOMENT).alias(TIME),
+    pl.col(column_names.NODE).alias("node"),
+    pl.col(column_names.RANK).alias("rank"),
 )
-_RECORD = pl.col(names.RECORD).alias("record_id")
+_RECORD = pl.col(column_names.RECORD).alias("record_id")
 
 
-def records(arrivals: Sequence[Arrival], outcome: Outcome, *, only_invalid: bool) -> pl.DataFrame:
+def records(
+    arrivals: Sequence[KernelBatch], outcome: KernelResults, *, only_invalid: bool
+) -> pl.DataFrame:
     sizes = [arrival.table.num_rows for arrival in arrivals]
     attempts = np.repeat([arrival.source.attempt for arrival in arrivals], sizes)
     clean = outcome.filtered.clean.hstack([pl.Series("_attempt", attempts, pl.Int64)])
     if only_invalid:
-        clean = detached(clean[outcome.filtered.quarantine[ROW].unique().sort()])
+        clean = with_copied_text(clean[outcome.filtered.quarantine[ROW].unique().sort()])
     own = [name for name in outcome.plan.public if name != KERNEL]
     first = clean.select(*_ORIGIN, pl.col("_attempt").alias("attempt"), _RECORD, KERNEL)
     stored = _apart(own, SCHEMAS[Table.RECORDS], outcome.plan.outputs)
@@ -65,41 +67,43 @@ def _apart(wanted: Iterable[str], taken: Iterable[str], metrics: Container[str])
     return chosen
 
 
-def quarantine(outcome: Outcome) -> pl.DataFrame:
+def quarantine(outcome: KernelResults) -> pl.DataFrame:
     cells = outcome.filtered.quarantine
     return cells.select(*_ORIGIN, _RECORD, KERNEL, "metric", "kind", "cause", "value")
 
 
-def kernel_sums(arrivals: Sequence[Arrival], outcome: Outcome) -> pl.DataFrame:
+def kernel_sums(arrivals: Sequence[KernelBatch], outcome: KernelResults) -> pl.DataFrame:
     """Of the roofline's quantities, and of the counters behind them."""
     needed, sums = outcome.plan.rules.behind(QUANTITIES), outcome.sums.kernels
     parts = (name.partition(":") for name in sums.columns)
     kept = [f"{what}:{name}" for what, _, name in parts if what in _STATISTICS and name in needed]
     first = {arrival.source.job_id: arrival.at_ns for arrival in reversed(arrivals)}
     last = {arrival.source.job_id: arrival.at_ns for arrival in arrivals}
-    jobs = sums[names.JOB].rle()  # a job's rows are together
+    jobs = sums[column_names.JOB].rle()  # a job's rows are together
     job_ids, sizes = jobs.struct["value"], jobs.struct["len"].to_numpy()
     times = {
         name: np.repeat([at_ns[job_id] for job_id in job_ids], sizes)
         for name, at_ns in ((_FIRST, first), (_LAST, last))
     }
     times[_MINUTE] = times[_LAST] // (60 * 10**9)
-    own = sums[[names.JOB, KERNEL, names.FIRST, names.TRAITS, "launches", *kept]]
+    own = sums[
+        [column_names.JOB, KERNEL, column_names.FIRST, column_names.TRAITS, "launches", *kept]
+    ]
     return own.hstack([pl.Series(name, values) for name, values in times.items()])
 
 
 def rooflines(sums: pl.DataFrame) -> pl.DataFrame:
     first, last = ((pl.col(name) // 1000).cast(MOMENT) for name in (_FIRST, _LAST))
     parts = (name.partition(":") for name in sums.columns)
-    return sums.sort(names.JOB, names.FIRST).select(
-        pl.col(names.JOB).alias("job_id"),
+    return sums.sort(column_names.JOB, column_names.FIRST).select(
+        pl.col(column_names.JOB).alias("job_id"),
         last.alias(TIME),
         first.alias("first_seen"),
         last.alias("last_seen"),
         KERNEL,
         "launches",
-        pl.col(names.FIRST).alias("first_record_id"),
-        pl.col(names.TRAITS).alias("traits"),
+        pl.col(column_names.FIRST).alias("first_record_id"),
+        pl.col(column_names.TRAITS).alias("traits"),
         *(pl.col(f"{s}:{name}").alias(f"{name}_{s}") for s, _, name in parts if s in _STATISTICS),
     )
 
@@ -113,10 +117,10 @@ def sums_from(stored: pl.DataFrame) -> pl.DataFrame:
         if name.endswith(f"_{statistic}")
     }
     return stored.select(
-        pl.col("first_record_id").alias(names.FIRST),
+        pl.col("first_record_id").alias(column_names.FIRST),
         KERNEL,
         "launches",
-        pl.col("traits").alias(names.TRAITS),
+        pl.col("traits").alias(column_names.TRAITS),
         *(pl.col(old).alias(new) for old, new in renamed.items()),
     )
 
@@ -125,7 +129,9 @@ def origin(source: Source, at_ns: int) -> dict[str, Any]:
     return {"job_id": source.job_id, TIME: at_ns // 1000, "node": source.node, "rank": source.rank}
 
 
-def tensors(batches: Sequence[tuple[Heard, pa.Table]], *, only_invalid: bool) -> pl.DataFrame:
+def tensors(
+    batches: Sequence[tuple[EntryContext, pa.Table]], *, only_invalid: bool
+) -> pl.DataFrame:
     origins = framed(
         Table.TENSORS,
         [

@@ -66,8 +66,8 @@ def _serve(folder: str, seconds: str, non_finite: str) -> int:
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_DATA, (_DATA_BYTES, _DATA_BYTES))
         Path("/proc/self/oom_score_adj").write_text("1000")
-    from finitewatch.history.manifest import StoreError
     from finitewatch.history.sql import QueryError, finite, select
+    from finitewatch.storage import StoreError
 
     sql = sys.stdin.buffer.read().decode(errors="replace")
     try:

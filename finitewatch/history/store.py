@@ -18,8 +18,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from finitewatch.history.manifest import NAME, DataFile, Manifest, StoreError, read_manifest
-from finitewatch.storage import PARTIAL_SUFFIX, sync_folder, write_atomically
+from finitewatch.history.manifest import NAME, DataFile, Manifest, read_manifest
+from finitewatch.storage import PARTIAL_SUFFIX, StoreError, sync_folder, write_atomically
 
 _log = logging.getLogger(__name__)
 

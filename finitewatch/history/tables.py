@@ -4,7 +4,7 @@ from enum import StrEnum
 
 import pyarrow as pa
 
-from finitewatch.wire import tensor_records
+from finitewatch.protocol import tensor_records
 
 FORMAT_VERSION = 1
 

@@ -1,1 +1,4 @@
-"""The seam between taking data in and working on it."""
+"""The durable log between the collector and the stages. Imports `protocol`.
+
+`entry.py` has the interface, which `local` and `jetstream` implement.
+"""

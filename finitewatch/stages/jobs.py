@@ -7,9 +7,9 @@ that was down for an hour has heard nothing, but that says nothing about its job
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from finitewatch.protocol.messages import Envelope, MessageType
+from finitewatch.protocol.source import Source
 from finitewatch.stages.policy import SECOND_NS, Policy
-from finitewatch.wire.messages import Envelope, MessageType
-from finitewatch.wire.source import Source
 
 # A resend can only be told from a new batch while its sender's marks are kept. One that said
 # goodbye is exiting, but a silent one may be behind a broken link.
@@ -86,7 +86,7 @@ class Sender:
 
 
 @dataclass(slots=True)
-class Roster:
+class JobRegistry:
     jobs: dict[str, Job] = field(default_factory=dict)
     senders: dict[str, Sender] = field(default_factory=dict)
 

@@ -6,11 +6,11 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from finitewatch.stages.batch import Arrival, Outcome
-from finitewatch.stages.incidents.watch import Heard
+from finitewatch.protocol.messages import MessageType
+from finitewatch.protocol.source import Source
+from finitewatch.stages.incidents.state import EntryContext
+from finitewatch.stages.kernels.batch import KernelBatch, KernelResults
 from finitewatch.stages.state import Snapshot
-from finitewatch.wire.messages import MessageType
-from finitewatch.wire.source import Source
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,9 +26,9 @@ class SetAside:
 
 
 class Keeper(Protocol):
-    def keep_kernels(self, arrivals: Sequence[Arrival], outcome: Outcome) -> None: ...
+    def keep_kernels(self, arrivals: Sequence[KernelBatch], outcome: KernelResults) -> None: ...
 
-    def keep_tensors(self, heard: Heard, table: pa.Table) -> None: ...
+    def keep_tensors(self, heard: EntryContext, table: pa.Table) -> None: ...
 
     def keep_set_aside(self, batch: SetAside) -> None: ...
 

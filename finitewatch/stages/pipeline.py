@@ -10,25 +10,25 @@ from dataclasses import replace
 import polars as pl
 
 from finitewatch.journal.entry import Entry, EntryKind
-from finitewatch.packs.architectures import with_assumed
-from finitewatch.packs.catalog import Catalog
-from finitewatch.stages.batch import Arrival
+from finitewatch.metrics.packs.architectures import with_assumed
+from finitewatch.metrics.packs.catalog import Catalog
+from finitewatch.protocol.batches import decode_batch
+from finitewatch.protocol.messages import Envelope, MessageType
+from finitewatch.protocol.source import Source, decode_source
+from finitewatch.stages.column_names import JOB, SLICE
 from finitewatch.stages.incidents.detector import Detector
-from finitewatch.stages.incidents.digest import digest
 from finitewatch.stages.incidents.expected import patterns_for
-from finitewatch.stages.incidents.watch import Heard
+from finitewatch.stages.incidents.state import EntryContext
 from finitewatch.stages.jobs import Sender
 from finitewatch.stages.keeper import Keeper, SetAside
-from finitewatch.stages.layouts import Layouts
-from finitewatch.stages.names import JOB, SLICE
-from finitewatch.stages.notices import Notice
+from finitewatch.stages.kernels.batch import KernelBatch
+from finitewatch.stages.kernels.layouts import LayoutCache
+from finitewatch.stages.kernels.notices import Notice
+from finitewatch.stages.kernels.stage import Tally, failure
+from finitewatch.stages.kernels.window import without_metrics
 from finitewatch.stages.policy import SECOND_NS, Policy
 from finitewatch.stages.state import Snapshot, State
-from finitewatch.stages.tally import Tally, failure
-from finitewatch.stages.window import without_metrics
-from finitewatch.wire.batches import decode_batch
-from finitewatch.wire.messages import Envelope, MessageType
-from finitewatch.wire.source import Source, decode_source
+from finitewatch.stages.tensors.few_rows import summarize
 
 # The collector writes every second, so a longer gap means that it was not running.
 _MAX_WATCHED_GAP_NS = 10 * SECOND_NS
@@ -48,7 +48,7 @@ class Pipeline:
         self._catalog, self._policy, self._keeper = catalog, policy, keeper
         self._detector = Detector(self._ledger.watches, policy.thresholds)
         self._tally = Tally(self.state, catalog, policy, self._detector.kernel_batches, keeper)
-        self._layouts = Layouts()
+        self._layouts = LayoutCache()
         self._notices: list[Notice] = []
         if self._ledger.packs != catalog.fingerprint:
             self._ledger.packs = catalog.fingerprint
@@ -158,7 +158,7 @@ class Pipeline:
         self._roster.hear(sender, envelope, source, entry.at_ns, ledger.watched_ns)
         refused = entry.rows if is_new and entry.kind is EntryKind.REFUSAL else 0
         self._count_losses(sender, envelope, source, refused)
-        heard = Heard(source, envelope.sender, ledger.next_entry, entry.at_ns, self._seconds)
+        heard = EntryContext(source, envelope.sender, ledger.next_entry, entry.at_ns, self._seconds)
         if has_records and envelope.type is MessageType.KERNELS:
             self._take_kernels(entry, heard)
         elif has_records:
@@ -196,7 +196,7 @@ class Pipeline:
                 refused_records=job.refused_records + refused,
             )
 
-    def _take_kernels(self, entry: Entry, heard: Heard) -> None:
+    def _take_kernels(self, entry: Entry, heard: EntryContext) -> None:
         table, source = decode_batch(entry.body), heard.source
         layout = self._layouts.of(entry.body, table)
         before = self._roster.jobs[source.job_id].source.variables
@@ -210,15 +210,15 @@ class Pipeline:
             )
         first = self._ledger.next_record
         self._ledger.next_record += entry.rows
-        arrival = Arrival(table, source, entry.at_ns, index, first, heard.entry, layout)
+        arrival = KernelBatch(table, source, entry.at_ns, index, first, heard.entry, layout)
         self._tally.add_batch(arrival)
         self._detector.hear_kernels(heard, layout.group, entry.rows)
 
-    def _take_tensors(self, entry: Entry, heard: Heard) -> None:
+    def _take_tensors(self, entry: Entry, heard: EntryContext) -> None:
         job_id = heard.source.job_id
         try:
             table = decode_batch(entry.body)
-            batch = digest(table, patterns_for(self._policy.expected, job_id))
+            batch = summarize(table, patterns_for(self._policy.expected, job_id))
         except (Exception, pl.exceptions.PanicException) as error:
             self._set_aside(entry, MessageType.TENSORS, heard.source, failure(error))
             return

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 
+from finitewatch.protocol.kernel_records import KERNEL, LEVELS
+from finitewatch.protocol.tensor_records import KINDS, PHASES
+from finitewatch.stages.column_names import JOB, NODE, SLICE
 from finitewatch.stages.incidents.expected import Expected
 from finitewatch.stages.incidents.thresholds import Thresholds
-from finitewatch.stages.names import JOB, NODE, SLICE
-from finitewatch.stages.totals import Bound
-from finitewatch.wire.columns import KERNEL, LEVELS
-from finitewatch.wire.tensor_records import KINDS, PHASES
+from finitewatch.stages.totals.bounded import TableLimit
 
 SECOND_NS = 1_000_000_000
 _VERDICTS = 14  # three non-finite kinds by four causes, and out_of_range by two
@@ -53,7 +53,7 @@ class Policy:
         share = _SHARES[family]
         return int(self.max_series_per_job * share), int(self.max_series * share)
 
-    def bounds(self) -> dict[str, Bound]:
+    def bounds(self) -> dict[str, TableLimit]:
         return {
             "kernels": self._bound("kernels", (KERNEL,), series_per_row=3 + len(LEVELS)),
             "nodes": self._bound("nodes", (NODE,), series_per_row=2),
@@ -68,7 +68,7 @@ class Policy:
                 "tensors", (NODE,), kept=("phase", "kind"), others=len(PHASES) * len(KINDS)
             ),
             "absent": self._bound("absent", (NODE, "metric")),
-            "window": Bound(
+            "window": TableLimit(
                 (KERNEL,),
                 self.max_kernels_per_job,
                 self.max_kernels,
@@ -85,7 +85,7 @@ class Policy:
         series_per_row: int = 1,
         kept: tuple[str, ...] = (),
         others: int = 1,
-    ) -> Bound:
+    ) -> TableLimit:
         per_job, total = (series // series_per_row for series in self.series(family))
         reserve = int((total - others) * _RESERVE)
-        return Bound(names, per_job - others, total - others - reserve, reserve, kept)
+        return TableLimit(names, per_job - others, total - others - reserve, reserve, kept)

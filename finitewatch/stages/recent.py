@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from finitewatch.stages.names import JOB, NODE, RANK, RECEIVED, RECORD
-from finitewatch.stages.text import detached
-from finitewatch.wire.columns import KERNEL
+from finitewatch.protocol.kernel_records import KERNEL
+from finitewatch.stages.column_names import JOB, NODE, RANK, RECEIVED, RECORD
+from finitewatch.stages.text import with_copied_text
 
 _COLUMN_OVERHEAD_BYTES = 512
 _SMALL_BYTES = 256 << 10
@@ -24,7 +24,7 @@ _CELL = {"metric": pl.String(), "kind": pl.String(), "cause": pl.String(), "valu
 SCHEMAS = {"clean": _PROVENANCE, "quarantine": _PROVENANCE | _CELL}
 
 
-class Recent:
+class RecentRecords:
     def __init__(self) -> None:
         self._frames: deque[tuple[pl.DataFrame, int]] = deque()
         self._bytes = 0
@@ -68,11 +68,11 @@ class Recent:
             return frame
         self._frames.pop()
         self._bytes -= size
-        return detached(pl.concat([last, frame], rechunk=True))
+        return with_copied_text(pl.concat([last, frame], rechunk=True))
 
 
 def _copy(frame: pl.DataFrame) -> pl.DataFrame:
-    return detached(frame[np.arange(frame.height)])
+    return with_copied_text(frame[np.arange(frame.height)])
 
 
 def size_of(frame: pl.DataFrame) -> int:

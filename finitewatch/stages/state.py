@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from finitewatch.packs.catalog import Catalog
+from finitewatch.metrics.packs.catalog import Catalog
+from finitewatch.protocol.kernel_records import KERNEL
+from finitewatch.protocol.source import Variable
+from finitewatch.stages.column_names import FIRST, JOB, NODE, SLICE, TRAITS
 from finitewatch.stages.incidents.report import Findings
-from finitewatch.stages.incidents.watch import Watch
-from finitewatch.stages.jobs import Job, Roster
-from finitewatch.stages.names import FIRST, JOB, NODE, SLICE, TRAITS
+from finitewatch.stages.incidents.state import IncidentState
+from finitewatch.stages.jobs import Job, JobRegistry
 from finitewatch.stages.policy import Policy
-from finitewatch.stages.recent import SCHEMAS, Recent
-from finitewatch.wire.columns import KERNEL
-from finitewatch.wire.source import Variable
+from finitewatch.stages.recent import SCHEMAS, RecentRecords
 
 
 @dataclass(slots=True)
@@ -26,9 +26,9 @@ class Ledger:
     next_record: int = 0
     next_entry: int = 0
     packs: str = ""  # the fingerprint of the formulas behind the window table
-    roster: Roster = field(default_factory=Roster)
+    roster: JobRegistry = field(default_factory=JobRegistry)
     counts: dict[str, int] = field(default_factory=dict)  # daemon-wide, as "what:label"
-    watches: dict[str, Watch] = field(default_factory=dict)
+    watches: dict[str, IncidentState] = field(default_factory=dict)
     noticed: dict[str, set[str]] = field(default_factory=dict)  # job -> "cause:metric"
 
     def count(self, key: str, amount: int = 1) -> None:
@@ -57,7 +57,9 @@ class State:
     ledger: Ledger = field(default_factory=Ledger)
     tables: dict[str, pl.DataFrame] = field(default_factory=empty_tables)
     # Not committed: history has these records too.
-    recent: dict[str, Recent] = field(default_factory=lambda: {name: Recent() for name in SCHEMAS})
+    recent: dict[str, RecentRecords] = field(
+        default_factory=lambda: {name: RecentRecords() for name in SCHEMAS}
+    )
 
 
 @dataclass(frozen=True, slots=True)

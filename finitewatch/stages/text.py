@@ -3,6 +3,6 @@
 import polars as pl
 
 
-def detached(frame: pl.DataFrame) -> pl.DataFrame:
+def with_copied_text(frame: pl.DataFrame) -> pl.DataFrame:
     """With copies of its text, for rows that outlive the frame that they were taken from."""
     return frame.with_columns(pl.col(pl.String) + "")

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finitewatch.collector.admission import admit
-from finitewatch.collector.batch_checks import BatchChecker
 from finitewatch.journal.entry import EntryKind
-from finitewatch.wire.batches import encode_batch
+from finitewatch.protocol.batch_checks import BatchChecker
+from finitewatch.protocol.batches import encode_batch
 from tests.rig.offline import START_NS, Offline
 
 ENVELOPE = {"v": 1, "type": "kernels", "sender": "s", "seq": 4, "floor": 0, "rows": 2}

@@ -10,7 +10,7 @@ import zmq
 
 from finitewatch.collector.backlog import Backlog
 from finitewatch.collector.collector import Collector
-from finitewatch.collector.gate import Gate
+from finitewatch.collector.listener import Listener
 from finitewatch.journal.entry import EntryKind, JournalError
 from tests.rig.offline import Script
 
@@ -34,7 +34,7 @@ class GatedJournal:
 @pytest.fixture
 def rig():
     journal, stop = GatedJournal(), threading.Event()
-    gate = Gate("tcp://127.0.0.1:0", None, Counter())
+    gate = Listener("tcp://127.0.0.1:0", None, Counter())
     stages = SimpleNamespace(position=0, has_room_for=lambda job_id: True)
     collector = Collector(gate, Backlog(1 << 20), journal, stages, time.time_ns)
     thread = threading.Thread(target=collector.run, args=[stop])

@@ -5,8 +5,8 @@ import yaml
 
 from finitewatch.daemon.config import Config
 from finitewatch.daemon.config_file import load_config
-from finitewatch.settings.yaml_file import SettingsError
 from finitewatch.stages.policy import Policy
+from finitewatch.yaml_file import SettingsError
 
 EXAMPLE = Path(__file__).parents[2] / "services" / "finitewatch" / "config.yaml"
 

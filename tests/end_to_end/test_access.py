@@ -14,7 +14,7 @@ import zmq
 
 from finitewatch import Client
 from finitewatch.agent.client import connection
-from finitewatch.wire.keys import PUBLIC, KeyFileError, read_client_keys, read_keys, read_token
+from finitewatch.protocol.keys import PUBLIC, KeyFileError, read_client_keys, read_keys, read_token
 from tests.end_to_end.secured import CONFIG, SecuredDaemon, delivers, make_secrets, secret_in
 from tests.rig.commands import invoke, refusal
 from tests.rig.daemon_process import fetch

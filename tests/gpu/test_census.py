@@ -7,8 +7,8 @@ import torch
 import finitewatch
 from finitewatch import census, nan_to_num
 from finitewatch.agent.census.readings import Readings
+from tests.agent.census.kernel_checks import check_conditional_kernels, check_kernels
 from tests.rig.tensors import SMALL, WIDE, counts_of, expected_counts, random_bits
-from tests.tensors.kernel_checks import check_conditional_kernels, check_kernels
 
 pytestmark = pytest.mark.gpu
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from finitewatch import Client
-from finitewatch.roofline.measure_gpu import measure_gpu
+from finitewatch.reports.roofline.measure_gpu import measure_gpu
 from tests.rig.peer import Peer
 
 pytestmark = pytest.mark.gpu

@@ -3,13 +3,13 @@
 import polars as pl
 
 from finitewatch.exporters.job_list import incident_report
-from finitewatch.history.archive import Archive
+from finitewatch.history.maintenance import Compactor
 from finitewatch.history.parquet import write_file
 from finitewatch.history.past import PastJob
 from finitewatch.history.rows import MOMENT
 from finitewatch.history.sql import select
 from finitewatch.history.store import Store
-from finitewatch.history.upkeep import Compactor
+from finitewatch.history.writer import HistoryWriter
 from finitewatch.stages.pipeline import Pipeline
 from tests.rig.offline import Offline
 
@@ -18,7 +18,7 @@ class Folder(Offline):
     def __init__(self, path, pack=None, **policy):
         super().__init__(pack, **policy)
         self.path, self.store = path, Store(path)
-        self.archive, self.compactor = Archive(self.store, _give_up), Compactor(self.store)
+        self.archive, self.compactor = HistoryWriter(self.store, _give_up), Compactor(self.store)
         self.pipeline = Pipeline(self.catalog, self.policy, keeper=self.archive)
 
     @property

@@ -7,11 +7,11 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
+from finitewatch.history.maintenance import DAY_NS
 from finitewatch.history.sql import select
 from finitewatch.history.tables import SCHEMAS, Table
-from finitewatch.history.upkeep import DAY_NS
-from finitewatch.wire.batches import decode_batch
-from finitewatch.wire.tensor_records import TYPES
+from finitewatch.protocol.batches import decode_batch
+from finitewatch.protocol.tensor_records import TYPES
 from tests.history.folder import Folder
 
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import pytest
 
-from finitewatch.cluster.layout import Layout, set_up
-from finitewatch.cluster.link import Link
-from finitewatch.cluster.publisher import Publisher
-from finitewatch.cluster.reader import StreamReader
 from finitewatch.journal.entry import Entry, EntryKind, JournalError
-from finitewatch.journal.files import FileJournal
+from finitewatch.journal.jetstream.layout import Layout, set_up
+from finitewatch.journal.jetstream.link import Link
+from finitewatch.journal.jetstream.publisher import Publisher
+from finitewatch.journal.jetstream.reader import StreamReader
+from finitewatch.journal.local.files import FileJournal
 from tests.rig.cluster import PASSWORD
 from tests.rig.waiting import eventually
 

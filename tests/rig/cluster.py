@@ -5,7 +5,7 @@ import os
 import subprocess
 import uuid
 
-from finitewatch.cluster.layout import Layout
+from finitewatch.journal.jetstream.layout import Layout
 from tests.rig.daemon_process import DaemonProcess
 from tests.rig.monitoring import SERVICES, free_address
 from tests.rig.samples import Samples

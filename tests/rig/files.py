@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import polars as pl
 
-from finitewatch.readers.capture import Reading
-from finitewatch.readers.folders import find_captures, open_together
+from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.folders import find_captures, open_together
 
 
 def opened(path, decimal=None, **facts):

@@ -9,24 +9,24 @@ from prometheus_client import CollectorRegistry, generate_latest
 from finitewatch.agent.client.tables import to_table
 from finitewatch.collector.admission import admit
 from finitewatch.collector.backlog import Backlog
-from finitewatch.collector.batch_checks import BatchChecker
-from finitewatch.daemon.state_file import encode_state, read_state
-from finitewatch.exporters.board import Board
-from finitewatch.exporters.exposition import exposition
-from finitewatch.exporters.health import Health
+from finitewatch.daemon.checkpoint_file import encode_state, read_state
 from finitewatch.exporters.job_list import list_incidents
-from finitewatch.exporters.prometheus import Exporter
+from finitewatch.exporters.prometheus.exporter import Exporter
+from finitewatch.exporters.prometheus.exposition import exposition
+from finitewatch.exporters.prometheus.health import Health
+from finitewatch.exporters.snapshot_holder import SnapshotHolder
 from finitewatch.history.manifest import Manifest
 from finitewatch.journal.entry import Entry, EntryKind
-from finitewatch.packs.catalog import load_catalog
-from finitewatch.roofline.report import roofline_report
+from finitewatch.metrics.packs.catalog import load_catalog
+from finitewatch.protocol.batch_checks import BatchChecker
+from finitewatch.protocol.batches import encode_batch
+from finitewatch.protocol.messages import Envelope, MessageType
+from finitewatch.protocol.source import Source
+from finitewatch.protocol.tensor_records import to_tensor_table
+from finitewatch.reports.roofline.report import roofline_report
 from finitewatch.stages.pipeline import Pipeline
 from finitewatch.stages.policy import Policy
 from finitewatch.stages.recent import records_of
-from finitewatch.wire.batches import encode_batch
-from finitewatch.wire.messages import Envelope, MessageType
-from finitewatch.wire.source import Source
-from finitewatch.wire.tensor_records import to_tensor_table
 from tests.rig.samples import Samples
 
 START_NS = 1_800_000_000 * 10**9
@@ -113,7 +113,7 @@ class Offline(Script):
 def board_of(snapshot):
     sizes = dict.fromkeys(("end", "torn_bytes", "size_bytes", "free_bytes"), 0)
     journal = SimpleNamespace(fault=None, latest=int, bytes_between=min, **sizes)
-    return Board(journal, snapshot, 0)
+    return SnapshotHolder(journal, snapshot, 0)
 
 
 def scrape(snapshot):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import zmq
 
-from finitewatch.wire.batches import decode_batch
+from finitewatch.protocol.batches import decode_batch
 
 
 @dataclass

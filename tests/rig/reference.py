@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from finitewatch.formula import tree
+from finitewatch.metrics.formula import tree
 
 CAUSES = ["sentinel", "bounds", "input", "zero_division", "domain", "overflow"]
 _COMPARE = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}

@@ -2,8 +2,8 @@ import math
 
 from hypothesis import strategies as st
 
-from finitewatch.formula import tree
-from finitewatch.formula.grammar import COMPARISONS, INFIX, PREFIX
+from finitewatch.metrics.formula import tree
+from finitewatch.metrics.formula.grammar import COMPARISONS, INFIX, PREFIX
 
 
 def formulas(leaves, functions, max_leaves=12):

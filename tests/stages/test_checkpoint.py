@@ -10,10 +10,10 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from finitewatch.daemon.state_file import encode_state, read_state
-from finitewatch.history.manifest import StoreError
+from finitewatch.daemon.checkpoint_file import encode_state, read_state
 from finitewatch.stages.checkpoint import schema
 from finitewatch.stages.state import empty_tables
+from finitewatch.storage import StoreError
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "stored" / "v1_every_field" / "data"
 [RELEASED] = FOLDER.glob("state/*.zip")

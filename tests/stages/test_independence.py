@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finitewatch.daemon.state_file import committed_state, encode_state
+from finitewatch.daemon.checkpoint_file import committed_state, encode_state
 from finitewatch.exporters.job_list import list_jobs
 from finitewatch.history.store import Store
-from finitewatch.journal.files import FileJournal
-from finitewatch.roofline.report import roofline_report
+from finitewatch.journal.local.files import FileJournal
+from finitewatch.reports.roofline.report import roofline_report
 from finitewatch.stages.pipeline import Pipeline
 from finitewatch.stages.policy import Policy
 from tests.rig.offline import Script, catalog_of, scrape

@@ -1,8 +1,8 @@
 import math
 
 from finitewatch.journal.entry import Entry, EntryKind
+from finitewatch.protocol.messages import Envelope, MessageType
 from finitewatch.stages.jobs import Sender
-from finitewatch.wire.messages import Envelope, MessageType
 from tests.rig.offline import Offline
 
 ROW = {"kernel": "k", "x": math.nan}

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from finitewatch.wire.tensor_records import PHASES
+from finitewatch.protocol.tensor_records import PHASES
 
 FORMAT_VERSION = 1
 _DEPTHS = ("", "*/", "*/*/")

@@ -11,7 +11,7 @@ from typing import Any
 
 from finitewatch.agent.capture.folder import Description
 from finitewatch.agent.capture.plan import Outcome
-from finitewatch.wire.tensor_records import PHASES
+from finitewatch.protocol.tensor_records import PHASES
 
 
 class Result(StrEnum):

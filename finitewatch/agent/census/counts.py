@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from finitewatch.agent.census.formats import FORMATS
+from finitewatch.protocol.spelling import spell_counts
 
 _MAX_HEADROOM = 1e300
 _AT_THE_LIMIT = 1.01
@@ -44,12 +45,6 @@ def headroom(abs_max: float, dtype: str) -> float | None:
         return None
     ratio = min(form.max / abs_max, _MAX_HEADROOM)
     return ratio if ratio > _AT_THE_LIMIT else None
-
-
-def spell_counts(nan: int, posinf: int, neginf: int) -> str:
-    kinds = ((nan, "NaN"), (posinf, "+Inf"), (neginf, "-Inf"))
-    parts = [f"{count:,} {name}" for count, name in kinds if count]
-    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
 def spell_value(value: complex) -> str:

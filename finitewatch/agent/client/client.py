@@ -13,17 +13,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from finitewatch.agent.client import identity
-from finitewatch.agent.client.device_timers import DeviceTimer
 from finitewatch.agent.client.launches import HostTimer
 from finitewatch.agent.client.outbox import Stats
 from finitewatch.agent.client.sender import Options, Sender
 from finitewatch.agent.client.tables import to_table
-from finitewatch.wire.endpoints import check_endpoint
-from finitewatch.wire.fields import FieldError
-from finitewatch.wire.keys import KEY_FILE, SERVER_KEY_FILE, read_client_keys
-from finitewatch.wire.limits import DEFAULT_ENDPOINT
-from finitewatch.wire.source import Source, decode_source
-from finitewatch.wire.tensor_records import Row
+from finitewatch.agent.kernels.device_timers import DeviceTimer
+from finitewatch.protocol.endpoints import check_endpoint
+from finitewatch.protocol.fields import FieldError
+from finitewatch.protocol.keys import KEY_FILE, SERVER_KEY_FILE, read_client_keys
+from finitewatch.protocol.limits import DEFAULT_ENDPOINT
+from finitewatch.protocol.source import Source, decode_source
+from finitewatch.protocol.tensor_records import Row
 
 _log = logging.getLogger("finitewatch")
 

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 import zmq
 
-from finitewatch.wire.keys import KEY_FILE, SERVER_KEY_FILE, ClientKeys
-from finitewatch.wire.limits import MAX_JSON_BYTES
+from finitewatch.protocol.keys import KEY_FILE, SERVER_KEY_FILE, ClientKeys
+from finitewatch.protocol.limits import MAX_JSON_BYTES
 
 _VARIABLES = f"{KEY_FILE} and {SERVER_KEY_FILE}"
 _REDIAL_SECONDS = 3.0

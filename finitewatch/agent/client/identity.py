@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from finitewatch.wire.fields import FieldError
-from finitewatch.wire.source import Ceilings
+from finitewatch.protocol.fields import FieldError
+from finitewatch.protocol.source import Ceilings
 
 _REQUEUE_STRIDE = 1000
 

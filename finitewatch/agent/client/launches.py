@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from finitewatch.agent.client.outbox import URGENT_EVERY_SECONDS
 from finitewatch.agent.client.tables import has_sound_text, to_table
-from finitewatch.wire import columns
-from finitewatch.wire.batches import is_text
-from finitewatch.wire.limits import MAX_KERNEL_BYTES
+from finitewatch.protocol import kernel_records
+from finitewatch.protocol.batches import is_text
+from finitewatch.protocol.limits import MAX_KERNEL_BYTES
 
 MAX_WAITING = 4096
 
@@ -102,7 +102,7 @@ def _by_columns(fields: list[Any]) -> Iterable[list[Any]]:
 
 
 def _what_is_judged(kernel: str, rest: Mapping[str, Any]) -> Hashable:
-    kinds = {(n, v if n in columns.ALLOWED_TEXT else type(v)) for n, v in rest.items()}
+    kinds = {(n, v if n in kernel_records.ALLOWED_TEXT else type(v)) for n, v in rest.items()}
     return len(str(kernel).encode(errors="replace")) > MAX_KERNEL_BYTES, frozenset(kinds)
 
 
@@ -129,9 +129,9 @@ def _table(fields: list[Any]) -> pa.Table:
     kernels, durations, time_sources, rests = (fields[at::_FIELDS] for at in range(_FIELDS))
     return to_table(
         {
-            columns.KERNEL: _text(list(map(str, kernels))),
-            columns.DURATION: durations,
-            columns.TIME_SOURCE: _text(time_sources),
+            kernel_records.KERNEL: _text(list(map(str, kernels))),
+            kernel_records.DURATION: durations,
+            kernel_records.TIME_SOURCE: _text(time_sources),
         }
         | {name: list(map(itemgetter(name), rests)) for name in rests[0]}
     )
@@ -147,5 +147,6 @@ def _text(values: list[str]) -> pa.Array | list[str]:
 
 def _is_sound(table: pa.Table) -> bool:
     return has_sound_text(table) and all(
-        field.name in columns.TEXT_COLUMNS or not is_text(field.type) for field in table.schema
+        field.name in kernel_records.TEXT_COLUMNS or not is_text(field.type)
+        for field in table.schema
     )

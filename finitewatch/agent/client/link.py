@@ -14,10 +14,10 @@ import zmq
 from finitewatch.agent.client.connection import Connection
 from finitewatch.agent.client.outbox import Outbox
 from finitewatch.agent.client.pieces import Piece, join
-from finitewatch.wire.fields import FieldError
-from finitewatch.wire.keys import ClientKeys
-from finitewatch.wire.limits import HEARTBEAT_SECONDS, MAX_WINDOW
-from finitewatch.wire.messages import Envelope, MessageType, Reply
+from finitewatch.protocol.fields import FieldError
+from finitewatch.protocol.keys import ClientKeys
+from finitewatch.protocol.limits import HEARTBEAT_SECONDS, MAX_WINDOW
+from finitewatch.protocol.messages import Envelope, MessageType, Reply
 
 # Few enough in flight that an urgent piece has little to wait behind.
 _WINDOW = 8

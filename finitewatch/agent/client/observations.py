@@ -12,7 +12,7 @@ from finitewatch.agent.census.counts import Counts, headroom
 from finitewatch.agent.census.kinds import is_torch
 from finitewatch.agent.client.launches import MAX_WAITING
 from finitewatch.agent.client.tensor_rows import TensorRows
-from finitewatch.wire.tensor_records import MAX_COUNT, PHASES, Record, Row
+from finitewatch.protocol.tensor_records import MAX_COUNT, PHASES, Record, Row
 
 if TYPE_CHECKING:
     from finitewatch.agent.census.counts import Reading

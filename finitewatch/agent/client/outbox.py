@@ -16,9 +16,9 @@ import pyarrow as pa
 
 from finitewatch.agent.client.pieces import MAX_CELLS, TARGET_BYTES, Piece, cut, make_piece
 from finitewatch.agent.client.tables import invalid_rows
-from finitewatch.wire.limits import MAX_FRAME_BYTES
-from finitewatch.wire.messages import MessageType, Reply
-from finitewatch.wire.tensor_records import evidence_rows
+from finitewatch.protocol.limits import MAX_FRAME_BYTES
+from finitewatch.protocol.messages import MessageType, Reply
+from finitewatch.protocol.tensor_records import evidence_rows
 
 _log = logging.getLogger("finitewatch")
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from finitewatch.agent.client.tables import has_sound_text
-from finitewatch.wire.batches import decode_batch, encode_batch
-from finitewatch.wire.limits import MAX_KERNEL_BYTES
-from finitewatch.wire.messages import MessageType
+from finitewatch.protocol.batches import decode_batch, encode_batch
+from finitewatch.protocol.limits import MAX_KERNEL_BYTES
+from finitewatch.protocol.messages import MessageType
 
 TARGET_BYTES = 1 << 20
 MAX_CELLS = 1 << 20

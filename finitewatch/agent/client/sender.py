@@ -12,15 +12,15 @@ from pathlib import Path
 import pyarrow as pa
 
 from finitewatch.agent.client import tensor_rows
-from finitewatch.agent.client.device_timers import DeviceTimers
 from finitewatch.agent.client.launches import Launches
 from finitewatch.agent.client.link import Link
 from finitewatch.agent.client.observations import Observations
 from finitewatch.agent.client.outbox import LINGER_SECONDS, Outbox, Stats
 from finitewatch.agent.client.pieces import make_piece
 from finitewatch.agent.client.tables import to_table
-from finitewatch.wire.keys import KeyFileError, read_client_keys
-from finitewatch.wire.messages import MessageType
+from finitewatch.agent.kernels.device_timers import DeviceTimers
+from finitewatch.protocol.keys import KeyFileError, read_client_keys
+from finitewatch.protocol.messages import MessageType
 
 _log = logging.getLogger("finitewatch")
 

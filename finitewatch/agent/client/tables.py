@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from finitewatch.wire import columns
-from finitewatch.wire.batches import is_text
-from finitewatch.wire.limits import MAX_KERNEL_BYTES
+from finitewatch.protocol import kernel_records
+from finitewatch.protocol.batches import is_text
+from finitewatch.protocol.limits import MAX_KERNEL_BYTES
 
 _CONVERSION_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
@@ -48,12 +48,12 @@ def invalid_rows(table: pa.Table) -> pa.ChunkedArray | None:
 def has_sound_text(table: pa.Table) -> bool:
     """False if a value, rather than the schema, would get the table and its companions refused."""
     for name, column in zip(table.column_names, table.columns, strict=True):
-        if name == columns.KERNEL and column.null_count:
+        if name == kernel_records.KERNEL and column.null_count:
             return False
         may_be_long = is_text(column.type) and column.get_total_buffer_size() > MAX_KERNEL_BYTES
         if may_be_long and (pc.max(pc.binary_length(column)).as_py() or 0) > MAX_KERNEL_BYTES:
             return False
-        allowed = columns.ALLOWED_TEXT.get(name)
+        allowed = kernel_records.ALLOWED_TEXT.get(name)
         if (
             allowed
             and is_text(column.type)

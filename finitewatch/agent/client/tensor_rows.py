@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from finitewatch.agent.client.launches import MAX_WAITING
 from finitewatch.agent.client.outbox import URGENT_EVERY_SECONDS
-from finitewatch.wire.tensor_records import Row, is_evidence, to_tensor_table
+from finitewatch.protocol.tensor_records import Row, is_evidence, to_tensor_table
 
 LINGER_SECONDS = 2.0  # of clean rows; the daemon pays by the batch
 

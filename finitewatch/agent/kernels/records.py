@@ -15,7 +15,7 @@ _SLIGHT_NS = 20_000
 _SLIGHT = "(views and other brief operators)"
 
 
-def kernel_records(
+def records_of_events(
     operators: Sequence[Operator], kernels: Sequence[Kernel], *, on_device: bool
 ) -> list[list[Record]]:
     """Those with estimates, then those without: a column that a record lacks is not absent."""

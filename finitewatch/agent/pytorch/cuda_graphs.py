@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from finitewatch.agent.census.counts import Reading
 from finitewatch.agent.census.slots import GraphBlock
+from finitewatch.agent.kernels.profiler_scheduler import ProfilerScheduler
 from finitewatch.agent.pytorch.final_outputs import FinalOutputs
 from finitewatch.agent.pytorch.guard import Guard
 from finitewatch.agent.pytorch.loop import Loop
 from finitewatch.agent.pytorch.passes import Passes
 from finitewatch.agent.pytorch.position import Position
 from finitewatch.agent.pytorch.prober import Prober
-from finitewatch.agent.pytorch.windows import Windows
 from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import Pass, Probe, ProbeKind
 
@@ -109,7 +109,7 @@ class CudaGraphs:
         at: Position,
         prober: Prober,
         guard: Guard,
-        windows: Windows,
+        windows: ProfilerScheduler,
         outputs: FinalOutputs,
         stepped: Callable[[Any], None],
         note_gap: Callable[[str], None],

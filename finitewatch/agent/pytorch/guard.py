@@ -12,9 +12,9 @@ import torch
 from torch._C import DisableTorchFunction, _DisableFuncTorch, _DisableTorchDispatch
 from torch._C._dynamo.eval_frame import set_eval_frame
 
+from finitewatch.agent.kernels.profiler_scheduler import ProfilerScheduler
 from finitewatch.agent.pytorch.isolated import is_isolated
 from finitewatch.agent.pytorch.reporter import Reporter
-from finitewatch.agent.pytorch.windows import Windows
 from finitewatch.agent.pytorch.wrapping import uncompiled
 from finitewatch.agent.steps import blind_spots
 
@@ -25,7 +25,9 @@ _DEVICE_ERRORS = ("device-side assert", "illegal memory access")
 
 
 class Guard:
-    def __init__(self, reporter: Reporter, windows: Windows, let_go: Callable[[], None]) -> None:
+    def __init__(
+        self, reporter: Reporter, windows: ProfilerScheduler, let_go: Callable[[], None]
+    ) -> None:
         self._reporter = reporter
         self._windows = windows
         self._let_go = let_go

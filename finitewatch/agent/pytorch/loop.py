@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
+from finitewatch.agent.kernels.profiler_scheduler import ProfilerScheduler
 from finitewatch.agent.pytorch import frames
 from finitewatch.agent.pytorch.passes import Passes
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.reporter import Reporter
 from finitewatch.agent.pytorch.weights import Weights
-from finitewatch.agent.pytorch.windows import Windows
-from finitewatch.agent.steps.judge import Judge, Row
 from finitewatch.agent.steps.probes import Pass, ProbeKind
+from finitewatch.agent.steps.step_records import Row, StepRecordBuilder
 from finitewatch.agent.steps.turns import MAX_PASSES, Turn
 
 _INTERLUDE_SECONDS = 1.0
@@ -30,8 +30,8 @@ class Loop(Passes):
         *,
         prober: Prober,
         weights: Weights,
-        judge: Judge,
-        windows: Windows,
+        judge: StepRecordBuilder,
+        windows: ProfilerScheduler,
         reporter: Reporter,
         optimizers: Callable[[], list[Any]],
         knows_all_optimizers: bool,

@@ -10,7 +10,7 @@ from finitewatch.agent.census.counts import Counts, Reading, headroom
 from finitewatch.agent.census.of_torch import count_tensor
 from finitewatch.agent.census.readings import Readings
 from finitewatch.agent.census.torch_layouts import dtype_name
-from finitewatch.agent.steps.probes import Cause, Pass, Probe, ProbeKind, Tightest
+from finitewatch.agent.steps.probes import Cause, MinHeadroom, Pass, Probe, ProbeKind
 
 _KEPT_PER_PASS = 512
 _POLL_EVERY = 4096
@@ -145,6 +145,6 @@ class Prober:
             ratio = headroom(counts.abs_max, probe.reading.dtype)
             if ratio is not None and (into.tightest is None or ratio < into.tightest[0]):
                 name = probe.layer.name if probe.layer else None
-                into.tightest = Tightest(
+                into.tightest = MinHeadroom(
                     ratio, counts.abs_max, probe.reading.dtype, name, probe.label
                 )

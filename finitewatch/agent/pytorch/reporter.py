@@ -11,7 +11,7 @@ import torch
 from finitewatch.agent.client.client import OwnClient
 from finitewatch.agent.client.identity import launcher_fields
 from finitewatch.agent.options import Options
-from finitewatch.wire.tensor_records import Record, Row
+from finitewatch.protocol.tensor_records import Record, Row
 
 _log = logging.getLogger("finitewatch")
 

@@ -13,6 +13,7 @@ import torch
 
 from finitewatch.agent.census.copies import Copier
 from finitewatch.agent.census.counts import Counts, Reading
+from finitewatch.agent.kernels.profiler_scheduler import ProfilerScheduler
 from finitewatch.agent.memory import available_bytes
 from finitewatch.agent.options import Options
 from finitewatch.agent.pytorch.calls import Calls
@@ -37,11 +38,10 @@ from finitewatch.agent.pytorch.reporter import Reporter
 from finitewatch.agent.pytorch.tracer import OperatorTracer
 from finitewatch.agent.pytorch.training import Training
 from finitewatch.agent.pytorch.weights import Slot, Weights
-from finitewatch.agent.pytorch.windows import Windows
 from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.declared import Declared
-from finitewatch.agent.steps.judge import Judge
 from finitewatch.agent.steps.probes import Call, Layer, Probe, ProbeKind, Tap
+from finitewatch.agent.steps.step_records import StepRecordBuilder
 
 _DEVICES = ("cpu", "cuda", "meta")
 _SHARE_OF_MEMORY = 0.25  # of what the host has free, for all the GPUs of a machine together
@@ -58,7 +58,7 @@ class Watcher:
     ) -> None:
         self._options = options
         self._reporter = Reporter(options)
-        self.windows = Windows(self._reporter, enabled=options.profile)
+        self.windows = ProfilerScheduler(self._reporter, enabled=options.profile)
         self.guard = Guard(self._reporter, self.windows, self._let_go)
         self._declared = Declared(options.expect)
         self._weights = Weights(self.guard.hook(self._local_gradient), self._declared.has_probe)
@@ -69,7 +69,7 @@ class Watcher:
         self._deep = OperatorTracer(
             self.guard.call, lambda: self._at.place(), self._declared.has_operator
         )
-        judge = Judge(self._learn, lambda found: self._hooks.suspects(found))
+        judge = StepRecordBuilder(self._learn, lambda found: self._hooks.suspects(found))
         self._graphs = GraphCalls(
             prober=self._prober,
             calls=self._calls,
@@ -321,7 +321,7 @@ class Watcher:
 
         return Copier(self._prober.readings, functools.cache(limit))
 
-    def _new_hooks(self, judge: Judge) -> StepHooks:
+    def _new_hooks(self, judge: StepRecordBuilder) -> StepHooks:
         options, reporter = self._options, self._reporter
         if options.replay:
             replayer = Replayer(reporter, options.replay)

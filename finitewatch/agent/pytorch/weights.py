@@ -14,7 +14,7 @@ from finitewatch.agent.census.torch_layouts import version_of
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import readable, unbatched
 from finitewatch.agent.steps.probes import Layer, Pass, Probe, ProbeKind
-from finitewatch.wire.tensor_records import MAX_TEXT_CHARS
+from finitewatch.protocol.tensor_records import MAX_TEXT_CHARS
 
 _MAX_NAMED = 64
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from finitewatch.agent.steps.probes import Layer, Probe, ProbeKind
-from finitewatch.wire.patterns import covers, matches
+from finitewatch.protocol.patterns import covers, matches
 
 _INPUT = "input"
 _ARGUMENTS = (_INPUT, "argument ")

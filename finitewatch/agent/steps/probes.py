@@ -124,7 +124,7 @@ class GraphResult(NamedTuple):
     graph: Any
 
 
-class Tightest(NamedTuple):
+class MinHeadroom(NamedTuple):
     """Not the probe itself, which leads back to its pass. Some jobs turn the collector off."""
 
     headroom: float
@@ -146,7 +146,7 @@ class Pass:
     kinds: set[ProbeKind] = field(default_factory=set)  # of all that were found, kept or not
     declared_kinds: set[ProbeKind] = field(default_factory=set)
     elements: int = 0
-    tightest: Tightest | None = None
+    tightest: MinHeadroom | None = None
     damaged: int | None = None  # weights and buffers, if they were looked at
     damaged_buffers: str | None = None  # their names, a line each, if that is all the damage
     loss_scale: float | None = None

@@ -1,1 +1,1 @@
-"""Decides which invalid values are damage. docs/incidents.md has the rules."""
+"""Decides which evidence is an incident, and where it began. `detect.py` lists the rules."""

@@ -1,137 +1,106 @@
-"""Whether a series holds invalid values at a share well above its own past.
+"""Turns rises in invalid values into incidents."""
 
-A series is a counter, a metric or an observed tensor of one job. It gets state with its first
-invalid value. Until then it is enough to count the job's records by group, which is their set of
-columns or their tensor's name, so a clean batch costs one addition however wide it is.
+from collections.abc import Mapping, Sequence
 
-A series' window runs from its oldest invalid value of the last minute. All before is its past.
-"""
-
-from dataclasses import dataclass, field
-from enum import StrEnum
-from operator import itemgetter
-
-from finitewatch.stages.incidents.ranks import Site
+from finitewatch.stages.incidents.invalid_rates import InvalidCount, Rate, SeriesKind, is_well_above
+from finitewatch.stages.incidents.state import (
+    MAX_RANKS,
+    Burst,
+    EntryContext,
+    Incident,
+    IncidentState,
+)
 from finitewatch.stages.incidents.thresholds import Thresholds
 
-_MAX_GROUPS = 4096
-_MAX_SERIES = 1024
-_BUCKETS = 12
-# Healthy jobs make 0/0 and -Inf, so for those a short clean past proves little. It counts as if
-# this many more records had been invalid.
-_DOUBT = 3
-_INVALID = itemgetter(1)  # of a window's bucket
+_MAX_SERIES = 64  # of one incident
 
 
-class Kind(StrEnum):
-    COUNTER = "counter"
-    METRIC = "metric"
-    TENSOR = "tensor"  # NaN or +Inf
-    MASK = "mask"  # -Inf alone
-
-
-@dataclass(slots=True)
-class Sighting:
-    """The invalid records of one series in one batch."""
-
-    kind: Kind
-    name: str
-    group: str
-    records: int
-    clean_before: int  # of its group, in the batch
-    first: Site
-    key: str = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.key = self.kind + ":" + self.name
-
-
-@dataclass(slots=True)
-class _Series:
-    kind: Kind
-    groups: list[str] = field(default_factory=list)
-    past_invalid: int = 0
-    window: list[tuple[float, int, int]] = field(default_factory=list)  # when, invalid, seen before
-
-
-@dataclass(slots=True)
-class Level:
-    records: int
-    share: float
-    usual: float
-
-
-def is_well_above(share: float, usual: float, thresholds: Thresholds) -> bool:
-    """By odds, so that a rise from 30% to 90% counts too."""
-    return share > usual and share * (1 - usual) >= thresholds.burst_rise * usual * (1 - share)
-
-
-@dataclass(slots=True)
-class Meter:
-    seen: dict[str, int] = field(default_factory=dict)
-    series: dict[str, _Series] = field(default_factory=dict)
-    records: list[tuple[float, int, int]] = field(default_factory=list)  # with any invalid input
-
-    def count(self, group: str, records: int) -> None:
-        if group in self.seen or len(self.seen) < _MAX_GROUPS:
-            self.seen[group] = self.seen.get(group, 0) + records
-
-    def add(self, sighting: Sighting, now: float, thresholds: Thresholds) -> None:
-        """Comes before the `count` of its batch."""
-        if sighting.key not in self.series and len(self.series) >= _MAX_SERIES:
-            del self.series[next(iter(self.series))]
-        series = self.series.pop(sighting.key, None) or _Series(sighting.kind)
-        self.series[sighting.key] = series  # the one that has been clean longest comes first
-        if sighting.group not in series.groups:
-            if earlier := self.seen.get(sighting.group):
-                series.window = [(when, n, seen + earlier) for when, n, seen in series.window]
-            if len(series.groups) < _MAX_GROUPS:
-                series.groups.append(sighting.group)
-        series.past_invalid += _expire(series.window, now, thresholds)
-        before = self._seen(series) + sighting.clean_before
-        _append(series.window, now, sighting.records, before, thresholds)
-
-    def add_records(self, records: int, now: float, thresholds: Thresholds) -> None:
-        _expire(self.records, now, thresholds)
-        _append(self.records, now, records, 0, thresholds)
-
-    def level(self, key: str, now: float, thresholds: Thresholds) -> Level:
-        series = self.series.get(key)
-        if series is not None:
-            series.past_invalid += _expire(series.window, now, thresholds)
-        if series is None or not series.window:
-            return Level(0, 0.0, 0.0)
-        records, past = sum(map(_INVALID, series.window)), series.window[0][2]
-        share = records / max(records, self._seen(series) - past)
-        if series.kind in (Kind.COUNTER, Kind.TENSOR):
-            usual = series.past_invalid / past if past else 0.0
-        else:
-            usual = (series.past_invalid + _DOUBT) / (past + _DOUBT) if past >= _DOUBT else 1.0
-        return Level(records, share, min(usual, 1.0))
-
-    @property
-    def invalid_records(self) -> int:
-        """A record counts once, however many of its counters are invalid."""
-        return sum(records for _, records, _ in self.records)
-
-    def _seen(self, series: _Series) -> int:
-        seen = 0
-        for group in series.groups:
-            seen += self.seen.get(group, 0)
-        return seen
-
-
-def _expire(window: list[tuple[float, int, int]], now: float, thresholds: Thresholds) -> int:
-    expired = 0
-    while window and now - window[0][0] > thresholds.burst_seconds * (1 + 1 / _BUCKETS):
-        expired += window.pop(0)[1]
-    return expired
-
-
-def _append(
-    window: list[tuple[float, int, int]], now: float, n: int, seen: int, thresholds: Thresholds
+def take_sightings(
+    watch: IncidentState,
+    heard: EntryContext,
+    groups: Mapping[str, int],
+    sightings: Sequence[InvalidCount],
+    invalid_records: int,
+    thresholds: Thresholds,
 ) -> None:
-    if window and now - window[-1][0] < thresholds.burst_seconds / _BUCKETS:
-        now, earlier, seen = window.pop()
-        n += earlier
-    window.append((now, n, seen))
+    """`groups` counts all of a batch's records, and `invalid_records` those that arrived so."""
+    meter, now = watch.meter, heard.seconds
+    for sighting in sightings:
+        meter.add(sighting, now, thresholds)
+    for group, records in groups.items():
+        meter.count(group, records)
+    if not sightings:
+        return
+    meter.add_records(invalid_records, now, thresholds)
+    levels = [(each, meter.level(each.key, now, thresholds)) for each in sightings]
+    rising = [(each, level) for each, level in levels if _rises(each, level, heard, thresholds)]
+    incident = _current(watch, now, thresholds)
+    if incident is None and not rising:
+        return
+    incident = incident or watch.open_incident(heard, "burst", thresholds)
+    burst = incident.burst = incident.burst or Burst(now, now, heard.source.imported)
+    for sighting, level in rising:
+        _note(burst, heard, sighting, level)
+        burst.evidence_at, incident.last_ns = now, heard.at_ns
+    for sighting, level in levels:
+        if sighting.key in burst.usual:
+            burst.records[sighting.key] += sighting.records
+            if is_well_above(level.share, burst.usual[sighting.key], thresholds):
+                burst.active_at = now
+    if rising:
+        burst.active_at = now
+    if rising and not (incident.is_critical or heard.source.imported):
+        inputs = (key for key in burst.usual if not key.startswith(SeriesKind.METRIC))
+        high = [meter.level(key, now, thresholds) for key in inputs]
+        records = sum(
+            each.records for each in high if is_well_above(each.share, each.usual, thresholds)
+        )
+        if min(records, meter.invalid_records) >= thresholds.burst_records:
+            incident.is_critical, incident.reason = True, "burst"
+
+
+def _rises(
+    sighting: InvalidCount, level: Rate, heard: EntryContext, thresholds: Thresholds
+) -> bool:
+    # A file's order is its program's, so a later kernel's steady 0/0 would look like a rise.
+    is_weak = heard.source.imported or level.records < thresholds.burst_records
+    if sighting.kind is SeriesKind.METRIC and is_weak:
+        return False
+    return is_well_above(level.share, level.usual, thresholds)
+
+
+def _current(watch: IncidentState, now: float, thresholds: Thresholds) -> Incident | None:
+    for incident in reversed(watch.incidents):
+        if incident.run != watch.run:
+            continue
+        if incident.burst and now - incident.burst.active_at <= thresholds.burst_seconds:
+            return incident
+        if incident.unresolved:
+            return incident
+    return None
+
+
+def _note(burst: Burst, heard: EntryContext, sighting: InvalidCount, level: Rate) -> None:
+    if sighting.key not in burst.usual:
+        if len(burst.usual) >= _MAX_SERIES:  # room for what can page is made at the others' cost
+            derived = [key for key in burst.usual if key.startswith(SeriesKind.METRIC)]
+            if sighting.kind is SeriesKind.METRIC or not derived:
+                return
+            del burst.usual[derived[-1]], burst.records[derived[-1]]
+        burst.usual[sighting.key] = level.usual
+        burst.records[sighting.key] = level.records - sighting.records
+    known, source = burst.firsts.get(heard.sender), heard.source
+    if known is None and len(burst.firsts) >= MAX_RANKS:
+        return
+    if known is None or _precedence(sighting.kind, sighting.first.get("step")) < precedence(known):
+        place = {"rank": source.rank, "node": source.node, "gpu_uuid": source.gpu_uuid}
+        burst.firsts[heard.sender] = sighting.first | place | {"kind": sighting.kind.value}
+
+
+def precedence(site: Mapping[str, object]) -> tuple[bool, bool, int]:
+    """What arrived invalid comes before what was derived, and then the lower step."""
+    return _precedence(site["kind"], site.get("step"))
+
+
+def _precedence(kind: object, step: object) -> tuple[bool, bool, int]:
+    return kind == SeriesKind.METRIC, step is None, step if isinstance(step, int) else 0

@@ -3,39 +3,41 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from finitewatch.stages.incidents.bursts import Meter
+from finitewatch.stages.incidents.bursts import take_sightings
 from finitewatch.stages.incidents.divergence import take_goodbye, take_steps
-from finitewatch.stages.incidents.kernel_batch import KernelBatch
+from finitewatch.stages.incidents.evidence import Evidence
+from finitewatch.stages.incidents.invalid_rates import InvalidRates
 from finitewatch.stages.incidents.report import Findings, findings_of
-from finitewatch.stages.incidents.rises import take_sightings
-from finitewatch.stages.incidents.tensor_batch import TensorBatch
+from finitewatch.stages.incidents.state import EntryContext, IncidentState
 from finitewatch.stages.incidents.thresholds import Thresholds
-from finitewatch.stages.incidents.watch import Heard, Watch
 from finitewatch.stages.jobs import Job
-from finitewatch.stages.notices import Notice
+from finitewatch.stages.kernels.evidence import KernelEvidence
+from finitewatch.stages.kernels.notices import Notice
 
 _MAX_BLIND_SPOTS = 16
 _MAX_OBSERVED_HEADROOMS = 256
 
 
 class Detector:
-    def __init__(self, watches: dict[str, Watch], thresholds: Thresholds) -> None:
+    def __init__(self, watches: dict[str, IncidentState], thresholds: Thresholds) -> None:
         self._watches = watches
         self._thresholds = thresholds
-        self._waiting: list[tuple[Heard, Callable[[Watch, Heard], None] | None]] = []
+        self._waiting: list[
+            tuple[EntryContext, Callable[[IncidentState, EntryContext], None] | None]
+        ] = []
         self._findings: dict[str, tuple[bool, Findings]] = {}
-        self.kernel_batches: dict[int, KernelBatch] = {}  # filled by each pass over the stages
+        self.kernel_batches: dict[int, KernelEvidence] = {}  # filled by each pass over the stages
 
-    def hear(self, heard: Heard) -> None:
+    def hear(self, heard: EntryContext) -> None:
         self._waiting.append((heard, None))
 
-    def hear_kernels(self, heard: Heard, group: str, records: int) -> None:
+    def hear_kernels(self, heard: EntryContext, group: str, records: int) -> None:
         self._waiting.append((heard, partial(self._take_kernels, group=group, records=records)))
 
-    def hear_tensors(self, heard: Heard, batch: TensorBatch) -> None:
+    def hear_tensors(self, heard: EntryContext, batch: Evidence) -> None:
         self._waiting.append((heard, partial(self._take_tensors, batch=batch)))
 
-    def hear_goodbye(self, heard: Heard, exit_code: int | None) -> None:
+    def hear_goodbye(self, heard: EntryContext, exit_code: int | None) -> None:
         rule = partial(take_goodbye, exit_code=exit_code, thresholds=self._thresholds)
         self._waiting.append((heard, rule))
 
@@ -46,7 +48,7 @@ class Detector:
         waiting, self._waiting = self._waiting, []
         for heard, rule in waiting:
             job_id = heard.source.job_id
-            watch = self._watches.get(job_id) or self._watches.setdefault(job_id, Watch())
+            watch = self._watches.get(job_id) or self._watches.setdefault(job_id, IncidentState())
             if job_id not in known:
                 known[job_id] = _severities(watch)
             watch.forgotten_at, watch.heard_at = None, heard.seconds
@@ -81,7 +83,7 @@ class Detector:
             watch = self._watches.pop(job_id, None)
             if watch is not None and watch.incidents:
                 # Its ranks stay: a job that was only silent may go on with the same fault.
-                watch.forgotten_at, watch.skipped_steps, watch.meter = seconds, 0, Meter()
+                watch.forgotten_at, watch.skipped_steps, watch.meter = seconds, 0, InvalidRates()
                 self._watches[job_id] = watch
         kept = [key for key, watch in self._watches.items() if watch.forgotten_at is not None]
         self._drop(kept[: max(0, len(kept) - most_kept)])
@@ -114,14 +116,16 @@ class Detector:
             del self._watches[job_id]
             self._findings.pop(job_id, None)
 
-    def _take_kernels(self, watch: Watch, heard: Heard, group: str, records: int) -> None:
-        batch = self.kernel_batches.get(heard.entry) or KernelBatch()
+    def _take_kernels(
+        self, watch: IncidentState, heard: EntryContext, group: str, records: int
+    ) -> None:
+        batch = self.kernel_batches.get(heard.entry) or KernelEvidence()
         sightings = list(batch.sightings.values())
         take_sightings(
             watch, heard, {group: records}, sightings, batch.invalid_records, self._thresholds
         )
 
-    def _take_tensors(self, watch: Watch, heard: Heard, batch: TensorBatch) -> None:
+    def _take_tensors(self, watch: IncidentState, heard: EntryContext, batch: Evidence) -> None:
         take_steps(watch, heard, batch, self._thresholds)
         invalid = sum(sighting.records for sighting in batch.sightings)
         take_sightings(watch, heard, batch.groups, batch.sightings, invalid, self._thresholds)
@@ -134,5 +138,5 @@ class Detector:
                 del watch.observed_headroom[next(iter(watch.observed_headroom))]
 
 
-def _severities(watch: Watch) -> set[tuple[str, bool]]:
+def _severities(watch: IncidentState) -> set[tuple[str, bool]]:
     return {(incident.incident_id, incident.is_critical) for incident in watch.incidents}

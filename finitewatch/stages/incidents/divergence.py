@@ -1,17 +1,19 @@
 """Joins the faults of a job's ranks into incidents, by step and never by time of arrival."""
 
-from finitewatch.stages.incidents.ranks import Episode, Place, Rank
-from finitewatch.stages.incidents.tensor_batch import Fault, Steps, TensorBatch
+from finitewatch.protocol.limits import HEARTBEAT_SECONDS
+from finitewatch.stages.incidents.evidence import Evidence, Fault, Steps
+from finitewatch.stages.incidents.ranks import Episode, Rank, RankLocation
+from finitewatch.stages.incidents.state import MAX_RANKS, EntryContext, Incident, IncidentState
 from finitewatch.stages.incidents.thresholds import Thresholds
-from finitewatch.stages.incidents.watch import MAX_RANKS, Heard, Incident, Watch
-from finitewatch.wire.limits import HEARTBEAT_SECONDS
 
 _KEPT_EPISODES = 4  # of each rank, besides its first in each incident
 _STOPPED = (130, 143)  # by SIGINT or SIGTERM, which is someone's decision
 _LIVE_SECONDS = 3 * HEARTBEAT_SECONDS
 
 
-def take_steps(watch: Watch, heard: Heard, batch: TensorBatch, thresholds: Thresholds) -> None:
+def take_steps(
+    watch: IncidentState, heard: EntryContext, batch: Evidence, thresholds: Thresholds
+) -> None:
     rank = _rank_of(watch, heard) if batch.steps or batch.faults else None
     if rank is None:
         return
@@ -31,7 +33,9 @@ def take_steps(watch: Watch, heard: Heard, batch: TensorBatch, thresholds: Thres
         watch.retire(key)
 
 
-def take_goodbye(watch: Watch, heard: Heard, exit_code: int | None, thresholds: Thresholds) -> None:
+def take_goodbye(
+    watch: IncidentState, heard: EntryContext, exit_code: int | None, thresholds: Thresholds
+) -> None:
     if (own := watch.ranks.get(heard.sender)) is not None:
         ranks = [own]
     elif exit_code is not None and heard.source.attempt <= watch.attempt:
@@ -47,7 +51,7 @@ def take_goodbye(watch: Watch, heard: Heard, exit_code: int | None, thresholds: 
                 _judge(watch, heard, episode, thresholds)
 
 
-def _rank_of(watch: Watch, heard: Heard) -> Rank | None:
+def _rank_of(watch: IncidentState, heard: EntryContext) -> Rank | None:
     source = heard.source
     if heard.sender not in watch.ranks:
         is_taken = (source.rank or 0) in watch.rank_numbers
@@ -63,7 +67,7 @@ def _rank_of(watch: Watch, heard: Heard) -> Rank | None:
                 watch.start_run()
         if len(watch.ranks) >= MAX_RANKS:
             return None
-        watch.ranks[heard.sender] = Rank(Place(source.rank, source.node, source.gpu_uuid))
+        watch.ranks[heard.sender] = Rank(RankLocation(source.rank, source.node, source.gpu_uuid))
         watch.rank_numbers.add(source.rank or 0)
         watch.attempt = source.attempt
         watch.world_size = max(watch.world_size, source.world_size or 0)
@@ -71,7 +75,7 @@ def _rank_of(watch: Watch, heard: Heard) -> Rank | None:
     return watch.ranks[heard.sender]
 
 
-def _advance(watch: Watch, rank: Rank, steps: Steps) -> None:
+def _advance(watch: IncidentState, rank: Rank, steps: Steps) -> None:
     rank.add_spans(steps.spans)
     watch.seconds += steps.seconds
     watch.profiled_seconds += steps.profiled_seconds
@@ -82,7 +86,9 @@ def _advance(watch: Watch, rank: Rank, steps: Steps) -> None:
         rank.loss_scale, rank.headroom = steps.loss_scale, steps.headroom or rank.headroom
 
 
-def _merge(watch: Watch, heard: Heard, rank: Rank, fault: Fault, step_source: str) -> Episode:
+def _merge(
+    watch: IncidentState, heard: EntryContext, rank: Rank, fault: Fault, step_source: str
+) -> Episode:
     key = f"{watch.run}:{fault.first_turn}:{heard.sender}"
     if key not in watch.episodes:
         span = fault.first_step, fault.first_step, fault.first_turn
@@ -104,7 +110,9 @@ def _merge(watch: Watch, heard: Heard, rank: Rank, fault: Fault, step_source: st
     return episode
 
 
-def _judge(watch: Watch, heard: Heard, episode: Episode, thresholds: Thresholds) -> None:
+def _judge(
+    watch: IncidentState, heard: EntryContext, episode: Episode, thresholds: Thresholds
+) -> None:
     incidents = [i for i in watch.incidents if i.run == watch.run and i.first_step is not None]
     is_critical = bool(episode.evidence(thresholds))
     if not (is_critical or episode.bad_losses):
@@ -157,7 +165,9 @@ def _adopt(incident: Incident, episode: Episode) -> None:
         incident.add(episode)
 
 
-def _open_burst(watch: Watch, heard: Heard, thresholds: Thresholds) -> Incident | None:
+def _open_burst(
+    watch: IncidentState, heard: EntryContext, thresholds: Thresholds
+) -> Incident | None:
     """A burst that is going on is taken for the same fault, so that it pages once."""
     for incident in reversed(watch.incidents):
         burst = incident.burst

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from finitewatch.wire.patterns import covers, matches
-from finitewatch.wire.tensor_records import Role
+from finitewatch.protocol.patterns import covers, matches
+from finitewatch.protocol.tensor_records import Role
 
 
 @dataclass(frozen=True, slots=True)

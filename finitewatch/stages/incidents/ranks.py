@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from finitewatch.stages.incidents.thresholds import Thresholds
 
-Site = dict[str, bool | int | float | str | None]  # one tensor's place and counts
+TensorInfo = dict[str, bool | int | float | str | None]  # one tensor's place and counts
 
 _KEPT_SPANS = 16
 _KEPT_TRAIL = 6
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class RankLocation:
     rank: int | None
     node: str
     gpu_uuid: str | None
@@ -27,7 +27,7 @@ class Episode:
 
     key: str
     sender: str
-    place: Place
+    place: RankLocation
     step_source: str
     first_step: int
     last_step: int
@@ -39,9 +39,9 @@ class Episode:
     least_scale: float | None = None
     died: bool = False
     is_over: bool = False
-    first: Site | None = None
-    first_damage: Site | None = None
-    trail: list[Site] = field(default_factory=list)
+    first: TensorInfo | None = None
+    first_damage: TensorInfo | None = None
+    trail: list[TensorInfo] = field(default_factory=list)
     incident_id: str | None = None
 
     @property
@@ -65,7 +65,7 @@ class Episode:
         }
         return [name for name, holds in found.items() if holds]
 
-    def add_site(self, site: Site) -> None:
+    def add_site(self, site: TensorInfo) -> None:
         if site["role"] in ("origin", "received"):
             self.first = site
         elif site["role"] == "damage":
@@ -74,18 +74,18 @@ class Episode:
             self.trail = sorted([*self.trail, site], key=_position)[:_KEPT_TRAIL]
 
 
-def _position(site: Site) -> tuple[int, int]:
+def _position(site: TensorInfo) -> tuple[int, int]:
     return int(site["turn"] or 0), int(site["order"] or 0)
 
 
 @dataclass(slots=True)
 class Rank:
-    place: Place
+    place: RankLocation
     turn: int = -1  # the latest, which the next four describe
     step: int | None = None
     step_source: str = "inferred"
     loss_scale: float | None = None
-    headroom: Site | None = None
+    headroom: TensorInfo | None = None
     has_ended: bool = False
     heard_at: float = 0.0
     spans: list[tuple[int, int, int, int]] = field(default_factory=list)  # turns, then steps

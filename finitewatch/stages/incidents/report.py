@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from finitewatch.stages.incidents.courses import Course, courses_of
+from finitewatch.protocol.tensor_records import KINDS, PHASES
+from finitewatch.stages.incidents.bursts import precedence
 from finitewatch.stages.incidents.ranks import Episode
-from finitewatch.stages.incidents.rises import precedence
+from finitewatch.stages.incidents.state import Burst, Incident, IncidentState
 from finitewatch.stages.incidents.summary import summarise
 from finitewatch.stages.incidents.thresholds import Thresholds
-from finitewatch.stages.incidents.watch import Burst, Incident, Watch
-from finitewatch.wire.tensor_records import KINDS, PHASES
+from finitewatch.stages.incidents.timelines import RankTimeline, timelines_of
 
 Json = dict[str, Any]
 
@@ -32,20 +32,20 @@ class Findings:
     training: Json | None
     headroom: Json | None
     incidents: tuple[Json, ...]  # the gravest first, and then the newest
-    courses: tuple[Course, ...] = ()
+    courses: tuple[RankTimeline, ...] = ()
 
 
-def findings_of(watch: Watch, is_running: bool, thresholds: Thresholds) -> Findings:
+def findings_of(watch: IncidentState, is_running: bool, thresholds: Thresholds) -> Findings:
     known = [each for each in reversed(watch.incidents) if each.members or each.burst]
     incidents = [_incident(watch, each, is_running, thresholds) for each in known]
     incidents.sort(key=lambda each: (each["state"] == "recovered", each["severity"] != "critical"))
     if watch.forgotten_at is not None:
-        return Findings(None, None, tuple(incidents), courses_of(watch))
+        return Findings(None, None, tuple(incidents), timelines_of(watch))
     headroom = _headroom(watch, thresholds)
-    return Findings(_training(watch), headroom, tuple(incidents), courses_of(watch))
+    return Findings(_training(watch), headroom, tuple(incidents), timelines_of(watch))
 
 
-def _training(watch: Watch) -> Json | None:
+def _training(watch: IncidentState) -> Json | None:
     ranks = [rank for rank in watch.ranks.values() if rank.step is not None]
     if not (ranks or watch.blind_spots):
         return None
@@ -62,7 +62,7 @@ def _training(watch: Watch) -> Json | None:
     }
 
 
-def _headroom(watch: Watch, thresholds: Thresholds) -> Json | None:
+def _headroom(watch: IncidentState, thresholds: Thresholds) -> Json | None:
     sites: list[tuple[Json, int | None]] = [
         (rank.headroom, rank.place.rank) for rank in watch.ranks.values() if rank.headroom
     ]
@@ -75,7 +75,9 @@ def _headroom(watch: Watch, thresholds: Thresholds) -> Json | None:
     return {"ratio": ratio, "is_low": ratio < thresholds.low_headroom} | least
 
 
-def _incident(watch: Watch, incident: Incident, is_running: bool, thresholds: Thresholds) -> Json:
+def _incident(
+    watch: IncidentState, incident: Incident, is_running: bool, thresholds: Thresholds
+) -> Json:
     members, burst = watch.members(incident), incident.burst
     is_over = all(member.is_over for member in members) and (
         burst is None or watch.heard_at - burst.active_at > thresholds.burst_seconds
@@ -106,7 +108,7 @@ def _order(episode: Episode) -> tuple[bool, int, int, int, int]:
 
 
 def _divergence(
-    watch: Watch, incident: Incident, members: list[Episode], thresholds: Thresholds
+    watch: IncidentState, incident: Incident, members: list[Episode], thresholds: Thresholds
 ) -> Json:
     members = sorted(members, key=_order)
     first, step = members[0], min(member.first_step for member in members)

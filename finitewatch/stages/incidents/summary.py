@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from finitewatch.agent.census.counts import spell_counts
+from finitewatch.protocol.spelling import spell_counts
 
 Json = Mapping[str, Any]
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from finitewatch.agent.census.counts import Reading
 from finitewatch.agent.pytorch.reporter import Reporter
-from finitewatch.agent.steps.judge import Row
 from finitewatch.agent.steps.probes import Pass, Probe
+from finitewatch.agent.steps.step_records import Row
 from finitewatch.agent.steps.turns import Turn
 
 

@@ -21,8 +21,8 @@ from finitewatch.agent.pytorch.nested import tensors_in
 from finitewatch.agent.pytorch.random_state import torch_states
 from finitewatch.agent.pytorch.readable import local
 from finitewatch.agent.pytorch.reporter import Reporter
-from finitewatch.agent.steps.judge import Row
 from finitewatch.agent.steps.probes import Pass, Probe, ProbeKind
+from finitewatch.agent.steps.step_records import Row
 from finitewatch.agent.steps.turns import Turn
 
 _MAX_GAPS = 8

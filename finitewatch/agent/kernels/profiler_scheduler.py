@@ -1,0 +1,191 @@
+"""Runs PyTorch's profiler for a turn now and then, and sends what it saw as kernel records."""
+
+import contextlib
+import gc
+import os
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._C._profiler import RecordScope
+
+from finitewatch.agent.kernels.costs import rule_for
+from finitewatch.agent.kernels.events import Kernel, Operator
+from finitewatch.agent.kernels.records import records_of_events
+from finitewatch.agent.pytorch.reporter import Reporter
+
+_WARM_TURNS = 2
+_WARM_SECONDS = 2.0
+_GPU_WARM_SECONDS = 30.0  # CUPTI takes seconds to start, which a short job should not pay
+_SECONDS_PER_PROBE = 5e-4  # roughly what a window costs, before one has been timed
+_FREE_SECONDS = 0.05
+_FIRST_SHARE = 0.01  # of the job's time so far, for a first window that is not free
+_MAX_OPEN_SECONDS = 2.0
+_MIN_PAUSE_SECONDS = 10.0
+_PAUSE_PER_OPEN_SECOND = 20
+_PAUSE_PER_SPENT_SECOND = 200
+_STAND_ASIDE_SECONDS = 10.0
+# Only one tool at a time can have CUPTI or the ROCm tracer.
+_OTHER_PROFILERS = (
+    "CUDA_INJECTION64_PATH",
+    "NSYS_PROFILING_SESSION_ID",
+    "NV_COMPUTE_PROFILER_PERFWORKS_DIR",
+    "ROCP_TOOL_LIBRARIES",
+    "ROCP_TOOL_LIB",
+    "KINETO_USE_DAEMON",
+)
+_COPIES = ("Memcpy ", "Memset ")
+_STOOD_ASIDE = "the job runs a profiler of its own, so finitewatch records no kernels"
+
+
+class ProfilerScheduler:
+    def __init__(self, reporter: Reporter, *, enabled: bool) -> None:
+        self._reporter = reporter
+        self._is_enabled = enabled
+        self._born_at = time.monotonic()
+        self._due_at = self._opened_at = self._spent = self._seconds = 0.0
+        self._turns = self._passes = 0
+        self._thread = 0
+        self._devices: list[Any] = []
+        self._is_for_one_call = False
+        # Closing waits for the GPU, where a receive may be waiting for this rank's next send.
+        self.has_pipeline = False
+        self._is_closed = threading.Event()
+        self.is_open = False
+        if enabled and any(os.environ.get(name) for name in _OTHER_PROFILERS):
+            self.stand_aside()
+
+    def at_pass(self, *, is_training: bool, probes: int, devices: list[Any]) -> None:
+        """`probes` counts those since the start, which tells the size of the model."""
+        now, self._passes = time.monotonic(), self._passes + 1
+        if self.is_open or not self._is_enabled or now < self._due_at:
+            return
+        if threading.current_thread() is not threading.main_thread():  # Kineto starts only there
+            return
+        # A dispatch mode, such as --deep, has times of its own.
+        if torch._C._len_torch_dispatch_stack() or (self.has_pipeline and not is_training):
+            return
+        age, self._devices = now - self._born_at, devices
+        cost = _SECONDS_PER_PROBE * probes / (self._turns or self._passes)
+        is_earned = cost < _FREE_SECONDS or age > min(cost / _FIRST_SHARE, _GPU_WARM_SECONDS)
+        is_warm = is_earned and (self._turns >= _WARM_TURNS or age > _WARM_SECONDS)
+        if torch.autograd._profiler_enabled():
+            self.stand_aside()
+        elif age > _GPU_WARM_SECONDS if devices else is_warm:
+            self._is_for_one_call = not is_training
+            self._open()
+
+    def at_call(self) -> None:
+        is_overdue = time.monotonic() - self._opened_at > _MAX_OPEN_SECONDS
+        if self.is_open and not self.has_pipeline and (is_overdue or not self._is_enabled):
+            self.close()
+
+    def after_forward(self) -> None:
+        """Only a window's own thread can close it, and it may never come by again."""
+        if self._is_for_one_call:
+            self.close()
+
+    def at_turn(self) -> None:
+        self._turns += 1
+        self.close()
+
+    def take_seconds(self) -> float:
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+    def stand_aside(self) -> None:
+        """A profiler that starts inside another leaves that one empty."""
+        if self._is_enabled:
+            self._reporter.blind_spot(_STOOD_ASIDE)
+            self.close(for_good=True)
+            if self.is_open:  # on the training loop's thread, which will see to it
+                self._is_closed.wait(_STAND_ASIDE_SECONDS)
+
+    def close(self, *, for_good: bool = False) -> None:
+        self._is_enabled &= not for_good
+        if not self.is_open or threading.get_ident() != self._thread:
+            return
+        self.is_open = False
+        try:
+            for device in self._devices if self._is_enabled else ():  # at the end they may hang
+                torch.cuda.current_stream(device).synchronize()
+            stopped_at = time.monotonic()
+            # Left attached, CUPTI slows every launch. But a session that follows a teardown at
+            # once, as the job's own would, has been known to crash.
+            with _environment_default("TEARDOWN_CUPTI", "1" if self._is_enabled else "0"):
+                results = torch.autograd._disable_profiler()
+        finally:
+            self._is_closed.set()
+        with _collector_paused():
+            self._send(results)
+        now, seconds = time.monotonic(), stopped_at - self._opened_at
+        self._seconds += seconds
+        self._due_at = now + max(
+            _MIN_PAUSE_SECONDS,
+            _PAUSE_PER_OPEN_SECOND * seconds,
+            _PAUSE_PER_SPENT_SECOND * (self._spent + now - stopped_at),
+        )
+
+    def _open(self) -> None:
+        started = time.monotonic()
+        device = "cuda" if self._devices else None
+        profile = torch.autograd.profiler.profile(
+            record_shapes=True, use_kineto=True, use_device=device
+        )
+        config, activities = profile.config(), profile.kineto_activities
+        with _environment_default("KINETO_LOG_LEVEL", "6"):  # or it prints at each start and stop
+            torch.autograd._prepare_profiler(config, activities)
+            # Operators only: a range of the job's might stay open from one window into the next.
+            torch.autograd._enable_profiler(config, activities, {RecordScope.FUNCTION})
+        torch.autograd._enable_record_function(False)  # until the guard hands back to the job
+        self._is_closed.clear()
+        self.is_open, self._thread, self._opened_at = True, threading.get_ident(), time.monotonic()
+        # The first start loads libraries, which says nothing about the next.
+        self._spent = self._opened_at - started if self._due_at else 0.0
+
+    def _send(self, results: Any) -> None:
+        operators, kernels = read_events(results.events())
+        for records in records_of_events(operators, kernels, on_device=bool(self._devices)):
+            self._reporter.send_kernel_records(records)
+
+
+def read_events(events: Any) -> tuple[list[Operator], list[Kernel]]:
+    """From the raw results: `profile.events()` would take as long as the step itself."""
+    operators, kernels = [], []
+    for event in events:
+        name = event.name()
+        if event.device_type() != torch.autograd.DeviceType.CPU:
+            if not (event.is_user_annotation() or name.startswith(_COPIES)):
+                kernels.append(Kernel(name, event.duration_ns(), event.linked_correlation_id()))
+        elif not event.linked_correlation_id() and "::" in name:  # not a call of the runtime
+            when = event.start_thread_id(), event.start_ns(), event.duration_ns()
+            inputs = (
+                (event.shapes(), event.dtypes(), event.concrete_inputs()) if rule_for(name) else ()
+            )
+            operators.append(Operator(name, event.correlation_id(), *when, *inputs))
+    return operators, kernels
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Thousands of short-lived objects would set off a collection of the job's whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _environment_default(name: str, value: str) -> Iterator[None]:
+    is_ours = name not in os.environ
+    os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ[name]

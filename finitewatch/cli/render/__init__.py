@@ -1,0 +1,1 @@
+"""Lays out reports for a terminal."""

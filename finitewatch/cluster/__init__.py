@@ -1,1 +1,0 @@
-"""The journal, the leases and the calls between workers, on NATS JetStream."""

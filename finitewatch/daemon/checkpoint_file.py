@@ -1,0 +1,58 @@
+"""The stages' state at one position of the journal, as a ZIP file.
+
+state.json      {"format_version": 1}
+ledger.json     jobs, senders, incidents and counts, as in stages/checkpoint/schema.py
+<table>.arrow   each table of totals, as an Arrow IPC file
+"""
+
+import io
+import json
+import logging
+import zipfile
+from pathlib import Path
+
+import polars as pl
+
+from finitewatch.history.manifest import Manifest, newer
+from finitewatch.stages.checkpoint import schema
+from finitewatch.stages.checkpoint.convert import from_json, to_json
+from finitewatch.stages.state import Ledger, State
+from finitewatch.storage import StoreError
+
+_log = logging.getLogger(__name__)
+
+
+def encode_state(state: State) -> bytes:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.writestr("state.json", json.dumps({"format_version": schema.VERSION}))
+        archive.writestr("ledger.json", to_json(state.ledger))
+        for name in schema.TABLES:
+            table = state.tables[name].write_ipc(None, compression="lz4")
+            archive.writestr(f"{name}.arrow", table.getvalue())
+    return content.getvalue()
+
+
+def read_state(path: Path) -> State:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            version = json.loads(archive.read("state.json"))["format_version"]
+            if version != schema.VERSION:
+                raise StoreError(newer(path, version))
+            ledger = from_json(archive.read("ledger.json"))
+            tables = {name: pl.read_ipc(archive.read(f"{name}.arrow")) for name in schema.TABLES}
+            return State(ledger, tables)
+    except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError) as error:
+        raise StoreError(
+            f"{path} is damaged ({error!s:.200}). Move it away to start with history whole, and "
+            "with the counts and open incidents empty."
+        ) from None
+
+
+def committed_state(folder: Path, manifest: Manifest) -> State:
+    if manifest.state and (folder / manifest.state).exists():
+        return read_state(folder / manifest.state)
+    if manifest.state:
+        _log.warning("%s is gone, so the counts start anew", folder / manifest.state)
+    # Both numbers must go on rising. The journal has more bytes than entries.
+    return State(Ledger(next_record=manifest.next_record, next_entry=manifest.position))

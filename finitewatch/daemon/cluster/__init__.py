@@ -1,0 +1,1 @@
+"""A daemon in a cluster: leases on partitions, and requests between workers."""

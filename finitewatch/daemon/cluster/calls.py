@@ -1,0 +1,110 @@
+"""HTTP requests from one worker to the holder of a partition, carried by NATS.
+
+So workers need no addresses, certificates or tokens for each other. A request is JSON. Its answer
+is a JSON head with the body's length, and then the body in pieces that fit the payload limit.
+"""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from nats.aio.msg import Msg
+from starlette.types import ASGIApp, Message
+
+from finitewatch.journal.jetstream.layout import Layout
+from finitewatch.journal.jetstream.link import ANSWER_SECONDS, FAILURES, Link, LinkError
+
+_log = logging.getLogger(__name__)
+
+_WORK_SECONDS = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+class Calls:
+    def __init__(
+        self, link: Link, layout: Layout, worker: str, app_of: Callable[[int], ASGIApp | None]
+    ) -> None:
+        self._link, self._layout, self._app_of = link, layout, app_of
+        self._tasks: set[asyncio.Task[None]] = set()
+        link.call(link.client.subscribe(layout.inbox(worker), cb=self._receive))
+
+    def ask(
+        self, holders: Iterable[tuple[int, str | None]], path: str, query: bytes = b""
+    ) -> list[Answer | None]:
+        """All at once. None where the worker is silent, or does not hold the partition."""
+
+        async def ask_all() -> list[Answer | None]:
+            return await asyncio.gather(*(self._ask(*each, path, query) for each in holders))
+
+        try:
+            return self._link.call(ask_all(), 2 * _WORK_SECONDS)
+        except LinkError:
+            return [None for _ in holders]
+
+    async def _ask(
+        self, partition: int, worker: str | None, path: str, query: bytes
+    ) -> Answer | None:
+        client = self._link.client
+        if worker is None or not client.is_connected:
+            return None
+        request = {"partition": partition, "path": path, "query": query.decode("latin-1")}
+        with suppress(*FAILURES):
+            inbox = await client.subscribe(client.new_inbox())
+            try:
+                subject = self._layout.inbox(worker)
+                await client.publish(subject, json.dumps(request).encode(), inbox.subject)
+                # It answers at once that it has begun, so a paused worker costs no long wait.
+                if (await inbox.next_msg(ANSWER_SECONDS)).data != b"begun":
+                    return None
+                head, body = json.loads((await inbox.next_msg(_WORK_SECONDS)).data), bytearray()
+                while len(body) < head["length"]:
+                    body += (await inbox.next_msg(5 * ANSWER_SECONDS)).data
+                return Answer(head["status"], head["headers"], bytes(body))
+            finally:
+                await inbox.unsubscribe()
+        return None
+
+    async def _receive(self, message: Msg) -> None:
+        task = asyncio.create_task(self._answer(message))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, message: Msg) -> None:
+        client, request = self._link.client, json.loads(message.data)
+        app = self._app_of(request["partition"])
+        with suppress(*FAILURES):
+            await client.publish(message.reply, b"begun" if app else b"not mine")
+            if app:
+                answer = await _run(app, request["path"], request["query"].encode("latin-1"))
+                body, size = answer.body, client.max_payload
+                head = {"status": answer.status, "headers": answer.headers, "length": len(body)}
+                await client.publish(message.reply, json.dumps(head).encode())
+                for start in range(0, len(body), size):
+                    await client.publish(message.reply, body[start : start + size])
+
+
+async def _run(app: ASGIApp, path: str, query: bytes) -> Answer:
+    sent: list[Message] = []
+
+    async def receive() -> Message:
+        return {"type": "http.request"}
+
+    async def send(message: Message) -> None:
+        sent.append(message)
+
+    scope = {"type": "http", "method": "GET", "path": path, "query_string": query, "headers": []}
+    try:
+        await app(scope, receive, send)
+    except Exception:  # Starlette has answered 500
+        _log.exception("a request for %r failed", path)
+    headers = {key.decode(): value.decode("latin-1") for key, value in sent[0]["headers"]}
+    return Answer(sent[0]["status"], headers, b"".join(part["body"] for part in sent[1:]))

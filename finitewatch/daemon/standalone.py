@@ -1,0 +1,85 @@
+"""A daemon that does everything itself, with its journal in local files."""
+
+import fcntl
+import logging
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from starlette.types import ASGIApp
+
+from finitewatch.daemon.errors import StartError
+from finitewatch.daemon.intake import Intake
+from finitewatch.daemon.processing import Processing
+from finitewatch.daemon.service import Service
+from finitewatch.daemon.settings import Settings
+from finitewatch.exporters.api.app import by_job, site_routes, status_routes
+from finitewatch.exporters.api.job_routes import JobRoutes
+from finitewatch.exporters.api.requests import app_of
+from finitewatch.exporters.prometheus.exporter import Exporter
+from finitewatch.history.store import Store
+from finitewatch.journal.local.files import FileJournal
+from finitewatch.reports.roofline.drawing_process import DrawingProcess
+
+_log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 10.0
+
+
+class StandaloneDaemon(Service):
+    def __init__(self, settings: Settings, *, is_passing: bool = False) -> None:
+        """One that `is_passing` lives for one job, and keeps neither history nor rooflines."""
+        self._keeps = not is_passing
+        self.rooflines_folder = settings.config.data_dir / "rooflines"
+        super().__init__(settings)
+        self.endpoint = self._intake.endpoint
+        folder = settings.config.data_dir
+        self.doing = f"taking records on {self.endpoint}, serving {self.url}, data in {folder}"
+
+    @property
+    def alive_at(self) -> float:
+        return min(self._intake.collector.alive_at, self._worker.alive_at)
+
+    def _follow(self, settings: Settings) -> None:
+        self._worker.settings = settings
+        self._intake.apply(settings)
+        self._journal.max_bytes = settings.config.journal.max_bytes
+
+    def _open(self, resources: ExitStack) -> ASGIApp:
+        settings, folder = self.settings, self.settings.config.data_dir
+        folder.mkdir(parents=True, exist_ok=True)
+        _lock(folder, resources)
+        store = Store(folder)
+        self._journal = journal = FileJournal(
+            folder / "journal",
+            committed=store.manifest.position,
+            max_bytes=settings.config.journal.max_bytes,
+            keeps_room=self._keeps,
+        )
+        resources.callback(journal.close)
+        if journal.torn_bytes:
+            _log.warning(
+                "cut %d bytes of an unacknowledged entry off the journal", journal.torn_bytes
+            )
+        painter = resources.enter_context(closing(DrawingProcess()))
+        processing = Processing(journal, store, settings, painter, resources, keeps=self._keeps)
+        self._worker, self.board = processing.worker, processing.board
+        self.status = self.board
+        self._intake = Intake(settings, journal, self.board, self.health, resources)
+        self._crew.add_loop("collector", self._intake.collector.run)
+        processing.join(self._crew, _DRAIN_SECONDS)
+        self._registry.register(Exporter(self.board, store))
+        jobs = JobRoutes(self.board, folder, painter)
+        others = site_routes(jobs, folder, self._query_seconds)
+        return by_job(
+            app_of(*jobs.routes()), app_of(*status_routes(self.board, self._registry), *others)
+        )
+
+
+def _lock(folder: Path, resources: ExitStack) -> None:
+    file = resources.enter_context((folder / "lock").open("a"))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise StartError(
+            f"another finitewatch is using {folder}. Stop it, or choose another --data-dir."
+        ) from None

@@ -1,1 +1,0 @@
-"""A real job to watch, for a first look."""

@@ -1,0 +1,46 @@
+"""Gauges and counters in Prometheus's text format.
+
+prometheus-client's `generate_latest` checks, sorts and escapes the labels of every sample anew, and
+respells its number as Go would. That takes several times as long, with the GIL held against the
+stages. The format takes whatever Go's ParseFloat does, which includes every `repr` of a float.
+"""
+
+from collections.abc import Iterable
+
+from prometheus_client.core import Metric
+
+from finitewatch.exporters.prometheus.families import Family, Part
+
+
+class _Quoted(dict[str, str]):
+    def __missing__(self, value: str) -> str:
+        escaped = _escaped(value).replace('"', '\\"')
+        self[value] = quoted = f'"{escaped}"'
+        return quoted
+
+
+def exposition(families: Iterable[Metric]) -> bytes:
+    lines, quoted = [], _Quoted()
+    for family in families:
+        name = f"{family.name}_total" if family.type == "counter" else family.name
+        lines += [f"# HELP {name} {_escaped(family.documentation)}", f"# TYPE {name} {family.type}"]
+        for labels, rows in _parts(family):
+            if not rows:
+                continue
+            *columns, values = zip(*rows, strict=True)
+            order = sorted(range(len(labels)), key=labels.__getitem__)
+            pairs = ",".join(f"{labels[index]}=%s" for index in order)
+            template = f"{name}{{{pairs}}} %r" if pairs else f"{name} %r"
+            texts = (map(quoted.__getitem__, columns[index]) for index in order)
+            lines += map(template.__mod__, zip(*texts, map(float, values), strict=True))
+    return "\n".join([*lines, ""]).encode()
+
+
+def _parts(family: Metric) -> Iterable[Part]:
+    if isinstance(family, Family):
+        return family.parts
+    return ((list(each.labels), [(*each.labels.values(), each.value)]) for each in family.samples)
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\", "\\\\").replace("\n", "\\n")

@@ -1,0 +1,77 @@
+"""The series of the daemon's own working: journal, commits, history, access and reloads."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+
+from prometheus_client.registry import Collector
+
+from finitewatch.collector.backlog import Backlog
+from finitewatch.exporters.prometheus.families import Family, counter, gauge
+from finitewatch.exporters.snapshot_holder import SnapshotHolder
+from finitewatch.history.manifest import Manifest
+from finitewatch.history.tables import Table
+
+
+class Health(Collector):
+    """Counts that start again with the process. Each has one thread that writes it."""
+
+    def __init__(self) -> None:
+        self.backlog: Backlog | None = None
+        self.denials = Counter(dict.fromkeys(("key", "handshake", "token"), 0))
+        self.reloads = Counter(dict.fromkeys(("applied", "failed"), 0))
+        self.last_reload_worked = True
+        self.suppressed_lines: Callable[[], int] = int
+        self._version = version("finitewatch")
+
+    def collect(self) -> Iterator[Family]:
+        yield gauge("build_info", "The daemon's version.", ["version"], [[self._version, 1]])
+        worked = [[int(self.last_reload_worked)]]
+        yield gauge("config_last_reload_successful", "0 if the last reload failed.", [], worked)
+        for name, text, label, counts in (
+            ("denied_requests", "Strangers that were kept out.", "reason", self.denials),
+            ("config_reloads", "Reloads on SIGHUP.", "outcome", self.reloads),
+        ):
+            yield counter(name, text, [label], list(counts.items()))
+        suppressed = [[self.suppressed_lines()]]
+        yield counter("suppressed_log_lines", "Lines over the log's rate.", [], suppressed)
+        if backlog := self.backlog:
+            waiting, deferred = [[backlog.waiting_bytes]], [[backlog.turned_away]]
+            yield gauge("waiting_bytes", "Messages that wait for their turn.", [], waiting)
+            yield counter("deferred_messages", "Messages that found no room.", [], deferred)
+
+
+def readiness(why_not: str | None) -> Family:
+    return gauge("ready", "1 while the daemon takes records.", [], [[int(why_not is None)]])
+
+
+def storage_series(board: SnapshotHolder, manifest: Manifest) -> Iterator[Family]:
+    journal = board.journal
+    lag = max(0, journal.bytes_between(board.position, journal.end))
+    processed, committed = board.snapshot.at_ns / 1e9, board.committed_ns / 1e9
+    yield readiness(board.why_not_ready)
+    for name, text, value in (
+        ("journal_bytes", "Size of the journal on disk.", journal.size_bytes),
+        ("journal_lag_bytes", "Journal not yet processed.", lag),
+        ("journal_torn_bytes", "Unfinished entry cut off at start.", journal.torn_bytes),
+        ("disk_free_bytes", "Room on the data folder's file system.", journal.free_bytes),
+        ("processed_timestamp_seconds", "Arrival of the last entry processed.", processed),
+        ("commit_timestamp_seconds", "Arrival of the last entry committed.", committed),
+    ):
+        yield gauge(name, text, [], [[value]])
+    failures = list(board.write_failures.items())
+    yield counter("write_failures", "Files that could not be written.", ["file"], failures)
+    by_table = {table.value: [f for f in manifest.files if f.table is table] for table in Table}
+    for what, measure in (
+        ("files", lambda _: 1),
+        ("rows", lambda f: f.rows),
+        ("bytes", lambda f: f.bytes),
+    ):
+        totals = [(table, sum(map(measure, files))) for table, files in by_table.items()]
+        yield gauge(f"history_{what}", f"Committed {what} of history.", ["table"], totals)
+    yield counter(
+        "history_expired_rows",
+        "Rows that retention has removed.",
+        ["table"],
+        [(table, manifest.expired_rows.get(table, 0)) for table in by_table],
+    )

@@ -1,0 +1,105 @@
+"""A job's ranks by its steps, around the origin. In a large job, ranks alike share a row."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from finitewatch.stages.incidents.timelines import RankTimeline, StepRange
+
+LEGEND = {
+    "origin": "first NaN or Inf",
+    "received": "received it from another rank",
+    "invalid": "NaN or Inf",
+    "damaged": "weights damaged",
+    "skipped": "skipped by the loss scaler",
+    "clean": "clean",
+    "reported": "reported; its details are no longer kept",
+    "unheard": "not reported",
+}
+_STEPS, _BEFORE_ORIGIN = 40, 14
+_SEPARATE_ROWS, _MAX_ROWS = 16, 24
+_NAMED_RUNS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    title: str
+    nodes: str
+    cells: tuple[str, ...]  # keys of LEGEND
+
+
+@dataclass(frozen=True, slots=True)
+class RankMap:
+    steps: range
+    rows: list[Row]
+    hidden_ranks: int
+
+    @property
+    def legend(self) -> dict[str, str]:
+        shown = {cell for row in self.rows for cell in row.cells}
+        return {kind: text for kind, text in LEGEND.items() if kind in shown}
+
+
+def rank_map(
+    courses: Sequence[RankTimeline], incidents: Sequence[Mapping[str, Any]]
+) -> RankMap | None:
+    stretches = [stretch for course in courses for stretch in course.stretches]
+    if not stretches:
+        return None
+    first, last = min(s.first_step for s in stretches), max(s.last_step for s in stretches)
+    origins = {
+        (site["rank"], site["node"], site["step"]): None
+        for incident in incidents
+        for site in (incident["origin"], *incident["candidates"])
+        if site["step"] is not None
+    }
+    faults = {(c.place.rank, c.place.node, s.first_step) for c in courses for s in _faults(c)}
+    marked = [origin for origin in origins if origin in faults]  # not those of earlier runs
+    start = max(first, min(last - _STEPS + 1, marked[0][2] - _BEFORE_ORIGIN if marked else last))
+    steps = range(start, min(start + _STEPS, last + 1))
+    groups: dict[tuple[int, tuple[str, ...]], list[RankTimeline]] = defaultdict(list)
+    for index, course in enumerate(sorted(courses, key=lambda each: each.place.rank or 0)):
+        apart = index if len(courses) <= _SEPARATE_ROWS else 0
+        groups[apart, _cells(course, steps, marked)].append(course)
+    order = list(LEGEND)
+    kept = set(sorted(groups, key=lambda key: min(map(order.index, key[1])))[:_MAX_ROWS])
+    return RankMap(
+        steps,
+        [_row(members, key[1]) for key, members in groups.items() if key in kept],
+        sum(len(members) for key, members in groups.items() if key not in kept),
+    )
+
+
+def _faults(course: RankTimeline) -> list[StepRange]:
+    return [each for each in course.stretches if each.kind not in ("clean", "reported")]
+
+
+def _cells(
+    course: RankTimeline, steps: range, origins: Sequence[tuple[Any, ...]]
+) -> tuple[str, ...]:
+    cells = ["unheard"] * len(steps)
+    for first, last, kind in course.stretches:
+        for step in range(max(first, steps.start), min(last + 1, steps.stop)):
+            cells[step - steps.start] = kind
+    for rank, node, step in origins:
+        is_here = (rank, node) == (course.place.rank, course.place.node) and step in steps
+        if is_here and cells[step - steps.start] != "received":
+            cells[step - steps.start] = "origin"
+    return tuple(cells)
+
+
+def _row(members: Sequence[RankTimeline], cells: tuple[str, ...]) -> Row:
+    ranks = sorted({member.place.rank or 0 for member in members})
+    runs = [
+        [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])
+    ]
+    spans = ", ".join(f"{run[0]}\N{EN DASH}{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    nodes = {member.place.node for member in members}
+    title = f"rank{'s' * (len(ranks) > 1)} {spans}"
+    return Row(
+        title if len(runs) <= _NAMED_RUNS else f"{len(ranks):,} ranks, from {ranks[0]}",
+        nodes.pop() if len(nodes) == 1 else f"{len(nodes):,} nodes",
+        cells,
+    )

@@ -1,0 +1,110 @@
+"""The page is rendered here, and its script fetches it again to keep it live.
+
+A job's id is a parameter and not part of the path, where a browser would resolve `..`.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+import polars as pl
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from finitewatch.exporters.job_list import Listing, incident_report, list_incidents
+from finitewatch.exporters.snapshot_holder import SnapshotHolder
+from finitewatch.exporters.web.plot import plot_of
+from finitewatch.exporters.web.rank_map import rank_map
+from finitewatch.history.past import PastJob
+from finitewatch.reports import explanation
+from finitewatch.reports.roofline import captions
+from finitewatch.reports.roofline.report import roofline_report
+from finitewatch.stages.column_names import FIRST, JOB
+
+_JOBS, _CAUSES = 500, 50
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; img-src 'self'; form-action 'self'; base-uri 'none'",
+    "Cache-Control": "no-store",
+}
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals["explanation"] = explanation
+    templates.filters |= {
+        "counted": captions.counted,
+        "shorten": captions.shorten,
+        "printable": captions.printable,
+        "number": "{:,}".format,
+        "quoted": lambda text: quote(text, safe=""),
+    }
+    return templates
+
+
+def _render(name: str, status: int = 200, **values: Any) -> Response:
+    return HTMLResponse(_templates().get_template(name).render(values), status, _HEADERS)
+
+
+def list_routes(listing: Callable[[], Listing]) -> list[BaseRoute]:
+    def index(request: Request) -> Response:
+        now, wanted = listing(), request.query_params.get("find", "")
+        jobs = sorted(now.jobs, key=explanation.gravity)
+        found = [job for job in jobs if wanted.casefold() in job["job_id"].casefold()]
+        return _render(
+            "jobs.html",
+            fault=now.fault,
+            tally=Counter(job["severity"] or "ok" for job in jobs),
+            running=sum(job["state"] == "running" for job in jobs),
+            wanted=wanted,
+            jobs=found[:_JOBS],
+            found=len(found),
+        )
+
+    static = StaticFiles(directory=Path(__file__).with_name("static"))
+    return [Route("/", index), Mount("/ui", static)]
+
+
+def job_page_routes(board: SnapshotHolder, folder: Path) -> list[BaseRoute]:
+    def page(request: Request) -> Response:
+        snapshot, job_id = board.snapshot, request.query_params["job"]
+        job, findings = snapshot.jobs.get(job_id), snapshot.findings.get(job_id)
+        if job is None and (past := PastJob(folder, job_id, None)).exists:
+            report = incident_report(job_id, past.state, *past.findings())
+        elif job or findings:
+            report = list_incidents(snapshot, job_id)
+        else:
+            return _render("unknown.html", 404, job_id=job_id)
+        causes = snapshot.tables["causes"].filter(pl.col(JOB) == job_id)
+        return _render(
+            "job.html",
+            fault=board.why_not_ready,
+            job_id=job_id,
+            job=job,
+            report=report,
+            map=rank_map(findings.courses if findings else (), report["incidents"]),
+            causes=causes.sort(-pl.col("count"), FIRST, "metric").head(_CAUSES).to_dicts(),
+            more_causes=max(0, causes.height - _CAUSES),
+        )
+
+    def roofline(request: Request) -> Response:
+        snapshot, job_id = board.snapshot, request.query_params["job"]
+        if job_id in snapshot.jobs:
+            return JSONResponse(plot_of(roofline_report(snapshot, job_id)))
+        if (past := PastJob(folder, job_id, None)).exists:
+            return JSONResponse(plot_of(past.roofline(snapshot.catalog)))
+        return JSONResponse({"error": "there is no such job"}, 404)
+
+    return [Route("/", page), Route("/ui/roofline", roofline)]

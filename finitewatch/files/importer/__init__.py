@@ -1,0 +1,1 @@
+"""Sends profilers' files to the daemon, each file once."""

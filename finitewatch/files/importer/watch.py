@@ -1,0 +1,159 @@
+"""Finds the files of a folder that are finished and not yet sent, and sends each once."""
+
+import hashlib
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from finitewatch.files.importer.delivery import Delivery, RefusalError
+from finitewatch.files.importer.sent_files import Entry, SentFiles, Stamp
+from finitewatch.files.importer.spool import Spool
+from finitewatch.files.importer.writers import being_written
+from finitewatch.files.readers.amd import rocprof_compute
+from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.errors import ReadError
+from finitewatch.files.readers.folders import captures_among, in_file, walk
+from finitewatch.protocol.source import Source
+
+_UNENDED_PATIENCE = 5  # times the settling time, for a file whose last line has no end
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    path: Path
+    records: int = 0
+    source: Source | None = None  # if it was sent
+    remarks: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class _Seen:
+    stamps: tuple[Stamp, ...]  # the file's, then those of the files that are read with it
+    ready_at: float
+    has_waited: bool = False
+    is_bad: bool = False
+
+
+class FolderWatch:
+    def __init__(
+        self, folder: Path, job_id: str, endpoint: str, reading: Reading, settle_seconds: float
+    ) -> None:
+        self._folder, self.job_id, self._endpoint = folder, job_id, endpoint
+        self._reading, self._settle_seconds = reading, settle_seconds
+        self._seen: dict[Path, _Seen] = {}
+        self._ledger = SentFiles(folder)
+        self._compact()
+
+    def poll(self, now: float, goes_on: Callable[[float], bool]) -> Iterator[Outcome]:
+        """Raises UnansweredError when `goes_on` says no; a later poll goes on from there."""
+        if self._ledger.is_long:
+            self._compact()
+        before, self._seen, due = self._seen, {}, {}
+        for path, files, stamps in self._captures():
+            if self._is_sent(path, stamps[0]):
+                continue
+            seen = before.get(path)
+            if seen is None or seen.stamps != stamps:
+                seen = _Seen(stamps, now + self._settle_seconds)
+            self._seen[path] = seen
+            if seen.ready_at <= now and not seen.is_bad:
+                due[path] = files
+        busy = being_written({file for files in due.values() for file in files})
+        for path in sorted(due, key=lambda each: self._seen[each].stamps[0].modified_ns):
+            if busy.isdisjoint(due[path]) and (outcome := self._try(path, now, goes_on)):
+                yield outcome
+
+    def close(self) -> None:
+        self._ledger.close()
+
+    def _compact(self) -> None:
+        self._ledger.compact({stamps[0] for _, _, stamps in self._captures()})
+
+    def _captures(self) -> Iterator[tuple[Path, list[Path], tuple[Stamp, ...]]]:
+        for folder, files in walk(self._folder):
+            captures = captures_among(files)
+            for path in self._without_repeats(folder, list(captures)):
+                with suppress(OSError):  # it has just been moved
+                    together = [path, *captures[path]]
+                    yield path, together, tuple(map(Stamp.of, together))
+
+    def _without_repeats(self, folder: Path, files: list[Path]) -> list[Path]:
+        """rocprof-compute joins its passes into pmc_perf.csv, in some releases only later."""
+        passes = set(filter(rocprof_compute.is_pass, files))
+        if not passes:
+            return files
+        joined = set(filter(rocprof_compute.is_joined, files))
+        if any(self._key(file) in self._ledger.entries for file in passes):
+            return [file for file in files if file not in joined]
+        is_to_be_joined = (folder / "perfmon").is_dir() and not any(
+            file.name.startswith("results_") for file in passes
+        )
+        return [file for file in files if file not in passes or not (joined or is_to_be_joined)]
+
+    def _key(self, path: Path) -> str:
+        return str(path.relative_to(self._folder))
+
+    def _is_sent(self, path: Path, stamp: Stamp) -> bool:
+        entry = self._ledger.entries.get(self._key(path))
+        if (entry is None or entry.stamp != stamp) and (old := self._ledger.renamed_from(stamp)):
+            entry = replace(old, path=self._key(path))
+            self._ledger.record(entry)
+        return entry is not None and entry.stamp == stamp and entry.is_done
+
+    def _try(self, path: Path, now: float, goes_on: Callable[[float], bool]) -> Outcome | None:
+        seen = self._seen[path]
+        try:
+            return self._send(path, seen, now, goes_on)
+        except FileNotFoundError:
+            return None
+        except (ReadError, RefusalError, OSError) as error:
+            seen.is_bad = True  # until it changes
+            cause = str(error) if isinstance(error, ReadError) else f"{path}: {error}"
+            return Outcome(path, remarks=(f"not sent: {cause}",))
+
+    def _send(
+        self, path: Path, seen: _Seen, now: float, goes_on: Callable[[float], bool]
+    ) -> Outcome | None:
+        entry = self._entry(path, seen.stamps[0])
+        if entry.is_done:
+            self._ledger.record(entry)
+            return None
+        reading = replace(self._reading, remarks=[], unended=[])
+        with Spool() as spool:
+            spooled = spool.add(in_file(path), self.job_id, reading, entry.skipped)
+            if Stamp.of(path) != entry.stamp:
+                return None
+            if path in reading.unended and not seen.has_waited:
+                seen.ready_at, seen.has_waited = (
+                    now + _UNENDED_PATIENCE * self._settle_seconds,
+                    True,
+                )
+                return None
+            entry = replace(entry, records=entry.skipped + spooled.records)
+            self._ledger.record(entry)
+            with Delivery(self._endpoint, spooled, entry.sender) as delivery:
+                delivery.send(goes_on)
+                self._ledger.record(replace(entry, is_done=True))
+                delivery.say_goodbye()
+        return Outcome(path, spooled.records, spooled.source, tuple(reading.remarks))
+
+    def _entry(self, path: Path, stamp: Stamp) -> Entry:
+        """A file that was only touched is the same. Of one that has grown, the rest is new."""
+        old, digest = self._ledger.entries.get(self._key(path)), _sha256(path, stamp.size)
+        if old and old.sha256 == digest:
+            return replace(old, stamp=stamp)
+        has_grown = old and old.is_done and _sha256(path, old.stamp.size) == old.sha256
+        skipped = old.records if old and has_grown else 0
+        return Entry(self._key(path), stamp, digest, uuid.uuid4().hex, skipped, 0, is_done=False)
+
+
+def _sha256(path: Path, size: int) -> str:
+    """Of its first `size` bytes."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while size > 0 and (block := file.read(min(size, 1 << 20))):
+            digest.update(block)
+            size -= len(block)
+    return digest.hexdigest()

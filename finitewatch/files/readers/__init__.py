@@ -1,0 +1,1 @@
+"""Turns profilers' files into kernel records. `formats.py` lists the readers."""

@@ -1,0 +1,97 @@
+"""A table with a row per dispatch and counter, turned into a row per dispatch and pass."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from finitewatch.files.readers.amd import names
+from finitewatch.files.readers.amd.names import COUNTER, END, START, VALUE
+from finitewatch.files.readers.amd.wide import difference
+from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.counter_names import canonical, names_fault
+from finitewatch.files.readers.files import Head
+from finitewatch.files.readers.text.csv_file import Chunk, CsvFile
+from finitewatch.protocol.kernel_records import DISPATCH, DURATION, KERNEL
+
+PROCESS, AGENT, ROWS = "_process", "_agent", "_rows"
+_TEXT = {PROCESS: "Process_Id", AGENT: "Agent_Id"}
+
+
+def is_long(head: Head) -> bool:
+    header = head.header(*names.KERNEL_NAMES)
+    return header is not None and header.has(COUNTER)
+
+
+def long_frames(path: Path, reading: Reading) -> Iterator[pl.DataFrame]:
+    file = CsvFile(path, names.KERNEL_NAMES, reading, text=(COUNTER, *_TEXT.values()))
+    for needed in (COUNTER, VALUE, DISPATCH):
+        if not file.header.has(needed):
+            raise file.header_fault(f"there is no {needed} column; is the file cut short?")
+    if not file.header.has(START, END):
+        reading.remark(f"{path} has no timestamps, so its kernels have no durations")
+    held = pl.DataFrame()
+    for chunk in file.chunks():
+        rows = pl.concat([held, _rows(file, chunk)], how="diagonal_relaxed")
+        # Nothing marks a dispatch's last row, so the next chunk may hold more of this one.
+        identity = pl.struct(_identity(rows))
+        is_last = rows.select(identity.eq_missing(identity.last())).to_series()
+        held = rows.filter(is_last)
+        if not is_last.all():
+            yield _widened(file, rows.filter(~is_last), reading)
+    yield _widened(file, held, reading)
+
+
+def numbered(keys: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Where each distinct row first occurs, and which of them each row is."""
+    first = keys.with_row_index("_at").select(pl.col("_at").min().over(keys.columns))
+    return np.unique(first.to_series().to_numpy(), return_inverse=True)
+
+
+def _identity(rows: pl.DataFrame) -> list[str]:
+    return [name for name in (PROCESS, DISPATCH, KERNEL, START) if name in rows]
+
+
+def _rows(file: CsvFile, chunk: Chunk) -> pl.DataFrame:
+    header = file.header
+    numeric = {
+        index: name
+        for index, cell in enumerate(header.cells)
+        if (name := (names.OF_DISPATCH | {VALUE.lower(): VALUE}).get(cell.lower()))
+    }
+    table = {
+        KERNEL: file.names(chunk, file.key),
+        COUNTER: file.names(chunk, header.find(COUNTER) or 0),
+    }
+    table |= zip(numeric.values(), file.numbers(chunk, list(numeric)), strict=True)
+    for name, spelling in _TEXT.items():
+        if (index := header.find(spelling)) is not None:
+            table[name] = chunk.text(index)
+    if START in table and END in table:
+        table[DURATION] = difference(table[END], table[START])
+    # A kernel's name can have thousands of characters, and is on every row.
+    return pl.DataFrame(pa.table(table)).cast({VALUE: pl.Float64, KERNEL: pl.Categorical})
+
+
+def _widened(file: CsvFile, rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
+    """Rows of one counter in one pass are its hardware instances, and add up."""
+    firsts, dispatch = numbered(rows.select(_identity(rows)))
+    spellings = {each: canonical(each) for each in rows[COUNTER].unique(maintain_order=True)}
+    counters = {name: index for index, name in enumerate(dict.fromkeys(spellings.values()))}
+    described = rows.drop(COUNTER, VALUE)[firsts]
+    if fault := names_fault([*counters, *(n for n in described.columns if n[0].isupper())]):
+        raise file.header_fault(fault)
+    index_of = {spelling: counters[name] for spelling, name in spellings.items()}
+    counter = rows[COUNTER].replace_strict(index_of, return_dtype=pl.Int64).to_numpy()
+    given = rows[VALUE].is_not_null().to_numpy()
+    cell, shape = (counter * len(firsts) + dispatch)[given], (len(counters), len(firsts))
+    size = shape[0] * shape[1]
+    sums = np.bincount(cell, rows[VALUE].to_numpy()[given], size).astype(float).reshape(shape)
+    repeats = np.bincount(cell, minlength=size).reshape(shape)
+    if AGENT in rows and repeats.max() > 1:  # rocprofv3 has added up the instances already
+        reading.remark(f"{file.path} repeats counters of a dispatch; they are added up")
+    absent = repeats == 0
+    values = [pl.Series(n, pa.array(sums[i], mask=absent[i])) for n, i in counters.items()]
+    return described.hstack([pl.Series(ROWS, np.bincount(dispatch)), *values])

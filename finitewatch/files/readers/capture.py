@@ -1,0 +1,77 @@
+"""What every reader takes and gives."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
+
+import polars as pl
+import pyarrow as pa
+
+from finitewatch.files.readers.decimal import Decimal
+from finitewatch.files.readers.files import Head, Progress
+from finitewatch.protocol.source import Ceilings, Variable
+
+_CELLS_PER_TABLE = 1 << 23
+_SYNONYMS = ("num_hbm_channels", "num_memory_channels")  # rocprof-compute 3.8 renamed it
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """One reading of a capture: the user's choices, and what the user should hear of it."""
+
+    decimal: Decimal | None = None
+    facts: Mapping[str, Variable] = field(default_factory=dict)  # win over the capture's own
+    progress: Progress | None = None
+    remarks: list[str] = field(default_factory=list)
+    unended: list[Path] = field(default_factory=list)
+
+    def doubt_end(self, path: Path, line: int) -> None:
+        """Profilers end every line, but editors may not."""
+        self.unended.append(path)
+        self.remark(f"{path}:{line}: the line has no end; is the file cut short?")
+
+    def remark(self, text: str) -> None:
+        if text not in self.remarks:
+            self.remarks.append(text)
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    node: str | None = None
+    gpu_model: str | None = None
+    variables: dict[str, Variable] = field(default_factory=dict)
+    ceilings: Ceilings | None = None
+    rank: int | None = None
+
+    def with_facts(self, facts: Mapping[str, Variable]) -> "Machine":
+        variables = dict(self.variables)
+        for given in (self.variables, facts):
+            for name, value in given.items():
+                variables |= dict.fromkeys(_SYNONYMS if name in _SYNONYMS else [name], value)
+        model = variables.pop("gpu_model", None)
+        if model is None:
+            return replace(self, variables=variables)
+        if "gpu_chip_id" not in facts:
+            variables.pop("gpu_chip_id", None)  # which would name the old model
+        return replace(self, gpu_model=str(model), variables=variables)
+
+
+@dataclass(frozen=True, slots=True)
+class Capture:
+    machine: Machine
+    tables: Iterable[pa.Table]  # the kernel records; may be read only once
+
+
+class Reader(Protocol):
+    """A module that reads one format."""
+
+    def recognises(self, head: Head) -> bool: ...
+
+    def read(self, path: Path, reading: Reading) -> Capture: ...
+
+
+def in_pieces(frames: Sequence[pl.DataFrame]) -> Iterator[pa.Table]:
+    for frame in frames:
+        for piece in frame.iter_slices(max(1, _CELLS_PER_TABLE // frame.width)):
+            yield piece.to_arrow(compat_level=pl.CompatLevel.oldest())

@@ -1,0 +1,173 @@
+"""A file's bytes, whether or not it is gzipped, and its text as UTF-8, whatever it was saved in."""
+
+import codecs
+import csv
+import gzip
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from finitewatch.files.readers.errors import ReadError
+
+Progress = Callable[[int], None]  # is told how many more bytes of the file have been read
+
+GZIP = b"\x1f\x8b"
+_HEAD_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 22
+_DELIMITERS = ",;\t|"
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+
+    def find(self, *names: str) -> int | None:
+        """The first of `names` that is a column, in any letter case."""
+        folded = [cell.casefold() for cell in self.cells]
+        return next((folded.index(n.casefold()) for n in names if n.casefold() in folded), None)
+
+    def has(self, *names: str) -> bool:
+        return all(self.find(name) is not None for name in names)
+
+
+class Head:
+    """The start of a file, from which its format is told."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.bytes = next(blocks(path, size=_HEAD_BYTES), b"")
+        self.text = decode(next(_as_utf8([self.bytes]), b""))
+
+    def header(self, *keys: str) -> Header | None:
+        """The first line that has one of the columns `keys`."""
+        return find_header(enumerate(self.text.split("\n"), 1), keys)
+
+
+def find_header(lines: Iterable[tuple[int, str]], keys: Iterable[str]) -> Header | None:
+    wanted = {key.casefold() for key in keys}
+    for number, line in lines:
+        folded = line.casefold()
+        if any(key in folded for key in wanted):
+            splits = {delimiter: split(line, delimiter) for delimiter in _DELIMITERS}
+            fitting = [d for d, cells in splits.items() if wanted & set(map(str.casefold, cells))]
+            if fitting:
+                delimiter = max(fitting, key=lambda each: len(splits[each]))
+                cells = splits[delimiter]
+                while not cells[-1]:
+                    cells.pop()
+                return Header(number, delimiter, cells)
+    return None
+
+
+def split(line: str, delimiter: str) -> list[str]:
+    try:
+        cells = next(
+            csv.reader([line.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=True), []
+        )
+    except csv.Error:
+        return []
+    return [cell.strip(" \t\r\ufeff") for cell in cells]
+
+
+def decode(text: bytes) -> str:
+    try:
+        return codecs.getincrementaldecoder("utf-8")().decode(text)
+    except UnicodeDecodeError:
+        return text.decode("cp1252", errors="replace")  # as Windows saves it
+
+
+def blocks(path: Path, progress: Progress | None = None, size: int = 0) -> Iterator[bytes]:
+    line, told = 1, 0
+    try:
+        with path.open("rb") as file:
+            is_gzipped = file.peek(2).startswith(GZIP)
+            stream = gzip.GzipFile(fileobj=file) if is_gzipped else file
+            while block := stream.read(size or _BLOCK_BYTES):
+                line += block.count(b"\n") if is_gzipped else 0
+                if progress:
+                    progress(file.tell() - told)
+                    told = file.tell()
+                yield block
+    except EOFError:
+        raise ReadError(f"{path}:{line}: the gzip stream ends early; is it cut short?") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise ReadError(f"{path}:{line}: the gzip stream is damaged: {error}") from None
+    except OSError as error:
+        raise ReadError(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def text_blocks(path: Path, progress: Progress | None = None, size: int = 0) -> Iterator[bytes]:
+    """They may end anywhere, even within a character."""
+    return _as_utf8(blocks(path, progress, size))
+
+
+def whole_lines(pieces: Iterable[bytes], *, quoted: bool = False) -> Iterator[bytes]:
+    """Cut again, so that each piece ends with a line; with `quoted`, outside double quotes."""
+    rest = b""
+    for piece in pieces:
+        end = piece.rfind(b"\n") + 1
+        if quoted and (rest.count(b'"') + piece.count(b'"', 0, end)) % 2:
+            before = piece.rfind(b"\n", 0, max(0, piece.rfind(b'"', 0, end))) + 1
+            end = before if piece.count(b'"', before, end) % 2 else end  # or it is a stray quote
+        if end:
+            lines, rest = b"".join((rest, memoryview(piece)[:end])), piece[end:]
+            del piece
+            yield lines
+        else:
+            rest += piece
+    if rest:
+        yield rest
+
+
+def numbered_lines(path: Path, progress: Progress | None = None) -> Iterator[tuple[int, str]]:
+    """With their line ends."""
+    number = 0
+    for piece in whole_lines(text_blocks(path, progress)):
+        for line in re.findall(r"[^\n]*\n|[^\n]+", decode(piece)):
+            number += 1
+            yield number, line
+
+
+def _as_utf8(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    decoder, ends_with_returns = None, False
+    for index, piece in enumerate(pieces):
+        if index == 0 and (encoding := _wide_encoding(piece)):
+            decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+        if decoder:
+            piece = decoder.decode(piece).encode()
+        if index == 0:
+            piece = piece.removeprefix(codecs.BOM_UTF8)
+            ends_with_returns = b"\n" not in piece and b"\r" in piece
+        yield piece.replace(b"\r", b"\n") if ends_with_returns else piece
+
+
+def _wide_encoding(start: bytes) -> str | None:
+    """PowerShell's `>` writes UTF-16."""
+    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return "utf-16"
+    return "utf-16-le" if re.match(rb"(?:[\t\n\r -~]\0){8}", start) else None
+
+
+def beside(path: Path, name: str) -> Path | None:
+    """The file `name` in the folder of `path`, in any letter case, gzipped or not."""
+    return next((found for found in files_in(path.parent) if plain_name(found) == name), None)
+
+
+def files_in(folder: Path) -> list[Path]:
+    try:
+        return sorted((found for found in folder.iterdir() if found.is_file()), key=in_order)
+    except OSError as error:
+        raise ReadError(f"{folder}: cannot be read: {error.strerror}") from None
+
+
+def plain_name(path: Path) -> str:
+    return path.name.lower().removesuffix(".gz")
+
+
+def in_order(path: Path) -> list[str]:
+    """A sort key that puts pass_2 before pass_10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]

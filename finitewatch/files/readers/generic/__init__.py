@@ -1,0 +1,1 @@
+"""The readers for tables that use finitewatch's own column names."""

@@ -1,0 +1,86 @@
+"""Checks a table that has our own column names, and leaves out what is no part of a record."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+
+from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.counter_names import canonical, names_fault
+from finitewatch.files.readers.errors import ReadError
+from finitewatch.files.readers.text.numbers import CellError, Notation, are_numbers, typed
+from finitewatch.protocol import kernel_records
+
+
+class OwnColumns:
+    def __init__(self, path: Path, reading: Reading) -> None:
+        self._path, self._reading = path, reading
+        self._notation = Notation(reading.decimal, likely_point=True)
+        self._left_out: set[str] = set()
+        self._counters: set[str] = set()
+
+    def named(self, names: Iterable[str], line: int = 1) -> dict[int, str]:
+        """Columns that start with `_` are the daemon's own, in a file that it has exported."""
+        kept = {i: canonical(n) for i, n in enumerate(names) if n.strip() and n[0] != "_"}
+        found = list(kept.values())
+        text = [name for name in kernel_records.TEXT_COLUMNS if found.count(name) == 1]
+        if kernel_records.KERNEL not in found:
+            raise ReadError(f"{self._path}:{line}: there is no kernel column, only {found!r:.200}")
+        if fault := names_fault(name for name in found if name not in text):
+            raise ReadError(f"{self._path}:{line}: {fault}")
+        return kept
+
+    def is_left_out(self, name: str, holds_only_words: Callable[[], bool]) -> bool:
+        """A column that has had a number stays, so that a word in it is an error."""
+        is_open = name not in self._left_out and name not in self._counters
+        if is_open and name not in kernel_records.QUANTITIES and holds_only_words():
+            self._reading.remark(f"{self._path}: column {name} holds no numbers, and is left out")
+            self._left_out.add(name)
+        return name in self._left_out
+
+    def records(self, frame: pl.DataFrame, place: Callable[[int], str]) -> pa.Table:
+        """`frame` has been `named`, and `place` tells where one of its rows is."""
+        kept = []
+        for column in frame:
+            try:
+                if (checked := self._checked(column)) is not None:
+                    kept.append(checked.alias(column.name))
+            except CellError as error:
+                raise ReadError(f"{place(error.row)}: column {column.name}: {error}") from None
+        return pl.DataFrame(kept).to_arrow(compat_level=pl.CompatLevel.oldest())
+
+    def _checked(self, column: pl.Series) -> pl.Series | None:
+        name, dtype = column.name, column.dtype
+        if name in kernel_records.TEXT_COLUMNS:
+            if dtype.is_nested() or dtype == pl.Binary:
+                raise CellError(0, f"it must hold text, not {dtype}")
+            return _text(name, column.cast(pl.String).str.strip_chars())
+        if dtype == pl.Duration:
+            column = column.dt.total_nanoseconds()
+        elif dtype in (pl.Decimal, pl.Float16, pl.Int128):
+            column = column.cast(pl.Float64)
+        elif dtype in (pl.String, pl.Categorical, pl.Enum):
+            cells = column.cast(pl.String)
+            if self.is_left_out(name, lambda: set(are_numbers(cells).drop_nulls()) == {False}):
+                return None
+            column = typed(self._notation.plain(cells))
+        elif not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null)):
+            if self.is_left_out(name, lambda: True):
+                return None
+            raise CellError(0, f"it must hold numbers, not {dtype}")
+        if column.count():
+            self._counters.add(name)
+        return None if name in self._left_out else column
+
+
+def _text(name: str, cells: pl.Series) -> pl.Series:
+    cells = cells.replace("", None)
+    if name == kernel_records.KERNEL and cells.has_nulls():
+        raise CellError(cells.is_null().arg_true()[0], "the name is missing")
+    if allowed := kernel_records.ALLOWED_TEXT.get(name):
+        cells = cells.str.to_lowercase().replace("n/a", None)
+        if (wrong := ~cells.is_in(allowed)).any():
+            row = wrong.arg_true()[0]
+            raise CellError(row, f"{cells[row]!r:.60} is none of {', '.join(allowed)}")
+    return cells

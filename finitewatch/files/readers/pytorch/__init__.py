@@ -1,0 +1,1 @@
+"""The reader for the traces of PyTorch's profiler."""

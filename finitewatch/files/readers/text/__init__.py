@@ -1,0 +1,1 @@
+"""Parses CSV, JSON and numbers for the readers."""

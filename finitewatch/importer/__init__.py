@@ -1,1 +1,0 @@
-"""Takes profilers' files to the daemon, once each."""

@@ -1,0 +1,176 @@
+"""What a cluster keeps in JetStream, at format version 1. Whoever starts first creates it.
+
+stream NAME-journal-<n>    a partition's entries, on the subject NAME.journal.<n>; see parts.py
+bucket NAME-partitions     `layout`, `folder`, and for each partition its holder and manifest
+bucket NAME-workers        a key for each worker, which expires unless it is renewed
+subject NAME.ask.<worker>  requests between workers; see calls.py
+"""
+
+import asyncio
+import json
+import logging
+import time
+import uuid
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from nats.js import JetStreamContext
+from nats.js.api import DiscardPolicy, Header, StorageType, StreamConfig
+from nats.js.errors import (
+    APIError,
+    BucketNotFoundError,
+    KeyNotFoundError,
+    NotFoundError,
+)
+from nats.js.kv import KeyValue
+
+from finitewatch.journal.jetstream.link import Link, LinkError
+from finitewatch.storage import StoreError
+
+_log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_ELECTION_SECONDS = 30  # a cluster that has just started has no leaders yet
+_BUCKET_BYTES = 8 << 20
+_WRONG_REVISION = (10071, 10164)  # JetStream's error codes
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    name: str
+    partitions: int
+
+    def partition_of(self, job_id: str) -> int:
+        return zlib.crc32(job_id.encode(errors="replace")) % self.partitions
+
+    def stream(self, partition: int) -> str:
+        return f"{self.name}-journal-{partition}"
+
+    def subject(self, partition: int) -> str:
+        return f"{self.name}.journal.{partition}"
+
+    def inbox(self, worker: str) -> str:
+        return f"{self.name}.ask.{worker}"
+
+    @property
+    def partitions_bucket(self) -> str:
+        return f"{self.name}-partitions"
+
+    @property
+    def workers_bucket(self) -> str:
+        return f"{self.name}-workers"
+
+
+@dataclass(frozen=True, slots=True)
+class Buckets:
+    partitions: KeyValue
+    workers: KeyValue
+    lease_seconds: float  # as the cluster has it
+
+
+def set_up(
+    link: Link, layout: Layout, *, replicas: int, lease_seconds: float, stream_bytes: int
+) -> Buckets:
+    async def once() -> Buckets:
+        jetstream = link.jetstream
+        partitions = await _bucket(jetstream, layout.partitions_bucket, replicas, None)
+        own = json.dumps({"format_version": FORMAT_VERSION, "partitions": layout.partitions})
+        _check(layout, json.loads(await first_value(link, layout, partitions, "layout", own)))
+        workers = await _bucket(jetstream, layout.workers_bucket, replicas, lease_seconds)
+        for partition in range(layout.partitions):
+            await _stream(jetstream, layout, partition, replicas, stream_bytes)
+        return Buckets(partitions, workers, (await workers.status()).ttl or lease_seconds)
+
+    if replicas > 1 and has_weak_swaps(link):
+        _log.warning("NATS before 2.9.21 is only fit for a trial; see docs/cluster.md")
+    deadline = time.monotonic() + _ELECTION_SECONDS
+    while True:
+        try:
+            return link.call(once(), _ELECTION_SECONDS)
+        except LinkError as error:  # another may also have created the same thing just then
+            if time.monotonic() > deadline:
+                raise LinkError(
+                    f"cannot set up {layout.name!r} in JetStream: {error}. It needs JetStream on "
+                    f"{replicas} servers, with {stream_bytes * layout.partitions} bytes on each."
+                ) from None
+            link.call(asyncio.sleep(0.5))
+
+
+def has_weak_swaps(link: Link) -> bool:
+    version = link.client.connected_server_version
+    return (version.major, version.minor, version.patch) < (2, 9, 21)
+
+
+async def swap_value(link: Link, layout: Layout, key: str, revision: int, value: str) -> int | None:
+    """The key's new revision in the partitions' bucket, or None if it was not at `revision`."""
+    headers: dict[str, str] = {Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(revision)}
+    if has_weak_swaps(link):
+        # These compare before they replicate, so all swaps that are under way at once succeed.
+        # Duplicates they drop afterwards, so with one id for a revision only the first does.
+        headers[Header.MSG_ID.value] = f"{key}@{revision}"
+    subject = f"$KV.{layout.partitions_bucket}.{key}"
+    try:
+        answer = await link.jetstream.publish(subject, value.encode(), headers=headers)
+    except APIError as error:
+        if error.err_code in _WRONG_REVISION:
+            return None
+        raise
+    return None if answer.duplicate else answer.seq
+
+
+async def first_value(link: Link, layout: Layout, bucket: KeyValue, key: str, value: str) -> str:
+    """What the key holds, which is `value` if it held nothing."""
+    while True:
+        with suppress(KeyNotFoundError):
+            return ((await bucket.get(key)).value or b"").decode()
+        if await swap_value(link, layout, key, 0, value):
+            return value
+        await asyncio.sleep(0.1)
+
+
+def _check(layout: Layout, found: dict[str, int]) -> None:
+    if found["format_version"] != FORMAT_VERSION:
+        raise StoreError(
+            f"the cluster {layout.name!r} has format version {found['format_version']}, and this "
+            f"finitewatch reads version {FORMAT_VERSION}. Upgrade it."
+        )
+    if found["partitions"] != layout.partitions:
+        raise StoreError(
+            f"the cluster {layout.name!r} has {found['partitions']} partitions, and "
+            f"jetstream.partitions is {layout.partitions}. Their number cannot change; start "
+            "another cluster, with another jetstream.name and data folder."
+        )
+
+
+async def _bucket(
+    jetstream: JetStreamContext, name: str, replicas: int, ttl: float | None
+) -> KeyValue:
+    with suppress(BucketNotFoundError):
+        return await jetstream.key_value(name)
+    # Not `direct`: any replica could then answer, with a value that is out of date.
+    return await jetstream.create_key_value(
+        bucket=name, replicas=replicas, ttl=ttl, direct=False, max_bytes=_BUCKET_BYTES
+    )
+
+
+async def _stream(
+    jetstream: JetStreamContext, layout: Layout, partition: int, replicas: int, max_bytes: int
+) -> None:
+    try:
+        config = (await jetstream.stream_info(layout.stream(partition))).config
+    except NotFoundError:
+        wanted = StreamConfig(
+            name=layout.stream(partition),
+            description=uuid.uuid4().hex,  # tells it from an earlier stream of the same name
+            subjects=[layout.subject(partition)],
+            storage=StorageType.FILE,
+            num_replicas=replicas,
+            max_bytes=max_bytes,
+            discard=DiscardPolicy.NEW,  # when full it refuses, and forgets nothing
+        )
+        await jetstream.add_stream(wanted)
+        return
+    # A smaller limit would make JetStream drop the oldest messages, which may not be committed.
+    if 0 < (config.max_bytes or 0) < max_bytes:
+        await jetstream.update_stream(replace(config, max_bytes=max_bytes))

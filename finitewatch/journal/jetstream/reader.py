@@ -1,0 +1,192 @@
+"""A worker's end of one partition's journal. A position is the sequence of the last message read.
+
+The commit is the only record of how far a partition has got, so the JetStream consumer keeps
+nothing, and is replaced whenever it seems to have failed or to have skipped a message.
+"""
+
+import logging
+import os
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from nats.aio.msg import Msg
+from nats.js import JetStreamContext
+from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy, StreamState
+
+from finitewatch.journal.entry import Entry, EntryKind
+from finitewatch.journal.jetstream.link import FAILURES, LeaseLostError, Link, LinkError
+from finitewatch.journal.jetstream.parts import Assembler
+
+_log = logging.getLogger(__name__)
+
+_FETCH_BYTES, _FETCH_MESSAGES = 32 << 20, 256
+_FETCH_SECONDS = 0.2
+_LOOK_SECONDS = 1.0
+_STALL_SECONDS = 5.0
+_ROUNDING_SECONDS = 0.001
+_IDLE_CONSUMER_SECONDS = 60
+
+
+class StreamReader:
+    torn_bytes = 0
+
+    def __init__(self, link: Link, stream: str, folder: Path) -> None:
+        self._link, self._stream, self._folder = link, stream, folder
+        info = link.call(link.jetstream.stream_info(stream))
+        self.stream_id = info.config.description or ""
+        self.fault: str | None = None
+        self.first = max(1, info.state.first_seq)  # when it was opened
+        # From the first that is kept: an entry behind the commit may have parts before it.
+        self._taken, self._committed = self.first - 1, 0
+        self._note(info.state)
+        self._assembler = Assembler()
+        self._ready: deque[tuple[int, Entry]] = deque()
+        self._consumer: tuple[str, JetStreamContext.PullSubscription] | None = None
+        self._delivered = 0
+        self._looked_at = self._moved_at = time.monotonic()
+
+    @property
+    def free_bytes(self) -> int:
+        with suppress(OSError):
+            disk = os.statvfs(self._folder)
+            return disk.f_bavail * disk.f_frsize
+        return 0
+
+    def latest(self) -> int | None:
+        try:
+            return self._link.call(self._link.jetstream.stream_info(self._stream)).state.last_seq
+        except LinkError:
+            return None
+
+    def has_lost(self, position: int, at_ns: int) -> bool:
+        """Whether it is shorter than it was, or has grown again and has a later message there."""
+        if not (at_ns and self.first <= position <= self.end):
+            return position > self.end
+        stored = self._link.call(self._link.jetstream.get_msg(self._stream, position)).time
+        return stored is not None and stored.timestamp() - at_ns / 1e9 > _ROUNDING_SECONDS
+
+    def bytes_between(self, start: int, end: int) -> int:
+        """An estimate, from the mean size of a message."""
+        return (end - start) * self._mean_bytes
+
+    def wait_past(self, position: int, timeout_seconds: float) -> None:
+        if not (self._ready or self._fetch(position, timeout_seconds)) and self.fault:
+            time.sleep(timeout_seconds)
+
+    def read(
+        self, position: int, max_bytes: int, until: int | None = None
+    ) -> tuple[list[Entry], int]:
+        entries: list[Entry] = []
+        size, end = 0, min(self.end, until or self.end)
+        while size < max_bytes and position < end:
+            if not self._ready:
+                if self._fetch(position, _FETCH_SECONDS):
+                    continue
+                break
+            sequence, entry = self._ready[0]
+            if sequence > position + 1:
+                _log.error(
+                    "%s lacks its messages %d to %d", self._stream, position + 1, sequence - 1
+                )
+                sequence, entry = sequence - 1, Entry(EntryKind.DAMAGED, 0)
+            else:
+                self._ready.popleft()
+            entries.append(entry)
+            position, size = sequence, size + len(entry.body) + 1024
+        return entries, position
+
+    def release(self, committed: int) -> None:
+        """Each look at the stream tries again: a full one takes no tick, so no commit follows."""
+        self._committed = committed
+        self._purge(self.first)
+
+    def close(self) -> None:
+        with suppress(LinkError):
+            self._link.call(self._drop_consumer())
+
+    def _purge(self, first: int) -> None:
+        if self._taken < self._committed:  # it is not yet known which parts are still needed
+            return
+        # The last is kept, so that the stream's sequence never rests on its metadata alone.
+        keep = min(self._assembler.first_needed(self._committed), self._committed)
+        if keep > max(1, first):  # a purge without a sequence would take everything
+            with suppress(LinkError):
+                self._link.call(self._link.jetstream.purge_stream(self._stream, keep))
+
+    def _note(self, state: StreamState) -> None:
+        self.size_bytes: int = state.bytes
+        self._mean_bytes = max(1, state.bytes // max(1, state.messages))
+        self.end: int = max(self._taken, state.last_seq)
+
+    def _fetch(self, position: int, seconds: float) -> bool:
+        """Whether any message came. Those up to `position` are only looked at for their parts."""
+        try:
+            self._look()
+            messages = self._link.call(self._pull(seconds))
+        except LinkError as error:
+            fault, self.fault = self.fault, f"cannot read the stream {self._stream}: {error}"
+            if fault is None:
+                _log.error("%s", self.fault)
+            self.close()
+            return False
+        self.fault = None
+        for message in messages:
+            facts, self._moved_at = message.metadata, time.monotonic()
+            if facts.sequence.consumer != self._delivered + 1:  # one was lost on its way here
+                self.close()
+                break
+            self._delivered, sequence = facts.sequence.consumer, facts.sequence.stream
+            if sequence <= self._taken:  # before 2.11, a replica that lags starts at its own end
+                continue
+            at_ns = round(facts.timestamp.timestamp() * 1e6) * 1000
+            entry = self._assembler.take(sequence, at_ns, message.data, self._moved_at)
+            self._taken, self.end = sequence, max(self.end, sequence + facts.num_pending)
+            if sequence > position:
+                self._ready.append((sequence, entry))
+        return bool(messages)
+
+    def _look(self) -> None:
+        now = time.monotonic()
+        if now - self._looked_at < _LOOK_SECONDS:
+            return
+        info = self._link.call(self._link.jetstream.stream_info(self._stream))
+        if (info.config.description or "") != self.stream_id:
+            raise LeaseLostError(f"the stream {self._stream} has been replaced")
+        self._note(info.state)
+        self._assembler.abandon(self._taken, info.state.last_seq, now)
+        self._purge(info.state.first_seq)
+        if self._taken >= self.end or now - self._looked_at > _STALL_SECONDS:
+            self._moved_at = now
+        elif now - self._moved_at > _STALL_SECONDS:
+            self.close()
+        self._looked_at = now
+
+    async def _pull(self, seconds: float) -> list[Msg]:
+        jetstream = self._link.jetstream
+        if self._consumer is None:
+            config = ConsumerConfig(
+                deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
+                opt_start_seq=self._taken + 1,
+                ack_policy=AckPolicy.NONE,
+                inactive_threshold=_IDLE_CONSUMER_SECONDS,
+                num_replicas=1,
+                mem_storage=True,
+            )
+            name = (await jetstream.add_consumer(self._stream, config)).name
+            self._consumer = name, await jetstream.pull_subscribe_bind(name, self._stream)
+            self._delivered, self._moved_at = 0, time.monotonic()
+        fit = _FETCH_BYTES // self._link.client.max_payload
+        count = max(1, min(_FETCH_MESSAGES, max(fit, _FETCH_BYTES // 8 // self._mean_bytes)))
+        try:
+            return await self._consumer[1].fetch(count, seconds)
+        except TimeoutError:
+            return []
+
+    async def _drop_consumer(self) -> None:
+        if self._consumer is not None:
+            (name, subscription), self._consumer = self._consumer, None
+            with suppress(*FAILURES):
+                await subscription.unsubscribe()
+            await self._link.jetstream.delete_consumer(self._stream, name)

@@ -1,0 +1,1 @@
+"""The journal as files on one machine."""

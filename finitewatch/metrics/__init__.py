@@ -1,0 +1,1 @@
+"""The formula language and the metric packs. Imports `protocol`."""

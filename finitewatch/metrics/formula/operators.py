@@ -1,0 +1,117 @@
+"""Arithmetic, comparisons and logic, with IEEE 754 results and exact integers."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from finitewatch.metrics.formula.program import Program
+from finitewatch.metrics.formula.values import (
+    MAX_EXACT_BITS,
+    Exact,
+    Value,
+    number,
+    sound_integers,
+    truth_value,
+    whole,
+)
+
+_Operation = Callable[[pl.Expr, pl.Expr], pl.Expr]
+_RING: dict[str, _Operation] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_COMPARE: dict[str, _Operation] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+
+def shared(program: Program, value: Value) -> Value:
+    """The same value, fit to be mentioned many times."""
+    exact = value.exact
+    if exact is not None:
+        poison = None if exact.poison is None else program.bind(exact.poison)
+        exact = replace(exact, expr=program.bind(exact.expr), poison=poison)
+    cause = None if value.cause is None else program.bind(value.cause)
+    return Value(value.type, program.bind(value.expr), exact, cause)
+
+
+def negate(program: Program, value: Value) -> Value:
+    if value.exact is None:
+        return number(value.expr * program.constant(-1.0))
+    return whole(replace(value.exact, expr=pl.lit(0, pl.Int128) - value.exact.expr, negated=True))
+
+
+def arithmetic(program: Program, symbol: str, left: Value, right: Value) -> Value:
+    if symbol == "/":
+        return number(left.expr / right.expr)
+    if symbol == "**":
+        return number(left.expr.pow(right.expr))
+    if symbol == "%":
+        return _remainder(program, left, right)
+    apply = _RING[symbol]
+    real = apply(left.expr, right.expr)
+    a, b = left.exact, right.exact
+    if a is None or b is None:
+        return number(real)
+    bits = a.bits + b.bits if symbol == "*" else max(a.bits, b.bits) + 1
+    if bits > MAX_EXACT_BITS:
+        return number(real)
+    poisons = [poison for poison in (a.poison, b.poison) if poison is not None]
+    poison = sum(poisons[1:], poisons[0]) if poisons else None
+    exact = Exact(apply(a.expr, b.expr), bits, poison, symbol == "-" or a.negated or b.negated)
+    if exact.negated:
+        # Timestamps pass 2**53, so subtract before casting to float.
+        return whole(exact)
+    # Int128 is slow, so it is computed only if a subtraction further up asks for it.
+    if symbol == "*":
+        real = real + program.constant(0.0)  # whole numbers have no -0.0
+    return replace(number(real), exact=exact)
+
+
+def _remainder(program: Program, left: Value, right: Value) -> Value:
+    if exacts := sound_integers([left, right]):
+        dividend, divisor = (program.bind(exact.expr) for exact in exacts)
+        by_zero = (divisor == 0) & dividend.is_not_null()
+        poison = pl.when(by_zero).then(float("nan")).otherwise(0.0)
+        safe = pl.when(divisor == 0).then(pl.lit(1, pl.Int128)).otherwise(divisor)
+        return whole(Exact(dividend % safe, exacts[1].bits, poison))
+    operands = [program.bind(left.expr), program.bind(right.expr)]
+    return number(pl.map_batches(operands, _exact_remainder, pl.Float64, is_elementwise=True))
+
+
+def _exact_remainder(operands: Sequence[pl.Series]) -> pl.Series:
+    # Polars computes a - b * floor(a / b), which is wrong for large a and for infinite b.
+    left, right = operands
+    with np.errstate(all="ignore"):
+        result = pl.Series(np.mod(left.to_numpy(), right.to_numpy()) + 0.0)  # never -0.0
+    return pl.select(pl.when(left.is_not_null() & right.is_not_null()).then(result)).to_series()
+
+
+def compare_text(symbol: str, left: Value, right: Value) -> pl.Expr:
+    return _COMPARE[symbol](left.expr, right.expr)
+
+
+def compare_numbers(symbol: str, left: Value, right: Value) -> pl.Expr:
+    """Both operands must be shared. Polars sorts NaN above all numbers; IEEE leaves it out."""
+    a, b = left.exact, right.exact
+    pair = (left.expr, right.expr) if a is None or b is None else (a.expr, b.expr)
+    result = _COMPARE[symbol](*pair)
+    if sound_integers([left, right]):
+        return result
+    unordered = (left.expr.is_nan() | right.expr.is_nan()) & result.is_not_null()
+    return pl.when(unordered).then(pl.lit(symbol == "!=")).otherwise(result)
+
+
+def is_true(value: Value) -> pl.Expr:
+    return value.expr != 0.0
+
+
+def logic(symbol: str, left: Value, right: Value) -> Value:
+    """Absent stands for "unknown": `absent and 0` is 0, and `absent and 1` is absent."""
+    a, b = is_true(left), is_true(right)
+    return truth_value(a & b if symbol == "and" else a | b)

@@ -1,0 +1,87 @@
+"""What a compiled subformula is: its type, its Polars expression and why it may be invalid."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+
+import polars as pl
+
+from finitewatch.metrics.formula.program import ONES
+
+MAX_EXACT_BITS = 126  # what Int128 holds with room for a sign and a carry
+NO_NUMBER = pl.lit(None, pl.Float64)
+
+
+class Cause(IntEnum):
+    """Why a value is invalid. Where several apply, the lowest wins: it is nearest the root."""
+
+    SENTINEL = 1
+    BOUNDS = 2
+    INPUT = 3
+    ZERO_DIVISION = 4
+    DOMAIN = 5
+    OVERFLOW = 6
+
+    @property
+    def expr(self) -> pl.Expr:
+        return pl.lit(int(self), pl.UInt8)
+
+
+class Type(Enum):
+    NUMBER = "a number"
+    TEXT = "text"
+    NOTHING = "absent"  # in every record, and so fits wherever either of the others does
+
+
+@dataclass(frozen=True, slots=True)
+class Exact:
+    """The same number as an Int128, for as long as it is known to be whole."""
+
+    expr: pl.Expr
+    bits: int
+    # An integer cannot be NaN. For one that may be out of range, this is NaN there and 0 elsewhere.
+    poison: pl.Expr | None = None
+    negated: bool = False  # adding it may cancel, so the sum must be exact too
+
+    @property
+    def real(self) -> pl.Expr:
+        real = self.expr.cast(pl.Float64) * ONES
+        return real if self.poison is None else real + self.poison
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """Null in `expr` means absent. Numbers are Float64, and truth values are 0 and 1."""
+
+    type: Type
+    expr: pl.Expr = field(default_factory=lambda: NO_NUMBER)
+    exact: Exact | None = None
+    cause: pl.Expr | None = None  # a Cause where `expr` is not finite; only set when tracing
+
+
+NOTHING = Value(Type.NOTHING)
+
+
+def number(expr: pl.Expr) -> Value:
+    return Value(Type.NUMBER, expr)
+
+
+def whole(exact: Exact) -> Value:
+    return Value(Type.NUMBER, exact.real, exact)
+
+
+def truth_value(condition: pl.Expr) -> Value:
+    return Value(
+        Type.NUMBER, condition.cast(pl.Float64) * ONES, Exact(condition.cast(pl.Int128), 1)
+    )
+
+
+def sound_integers(values: Sequence[Value]) -> list[Exact] | None:
+    """The exact form of every value, if all of them have one that is never out of range."""
+    exacts = [value.exact for value in values if value.exact and value.exact.poison is None]
+    return exacts if len(exacts) == len(values) else None
+
+
+def first_cause(causes: Iterable[pl.Expr | None]) -> pl.Expr | None:
+    known = [cause for cause in causes if cause is not None]
+    return pl.min_horizontal(known) if known else None

@@ -1,0 +1,56 @@
+"""Looks into an Arrow IPC stream's message headers, before anything is decoded.
+
+A compressed batch of a few kilobytes can take gigabytes to decode, and pyarrow neither limits
+that nor says whether a batch is compressed. The slots below are those of Arrow's Message.fbs.
+"""
+
+import struct
+
+import pyarrow as pa
+
+from finitewatch.protocol.messages import Reason, RefusedError
+
+_MESSAGE_HEADER_SLOT = 2
+_DICTIONARY_DATA_SLOT = 1
+_BATCH_COMPRESSION_SLOT = 3
+_MAX_MESSAGES = 4096
+
+
+def check_headers(stream: bytes) -> None:
+    dictionaries = batches = 0
+    for message in pa.ipc.MessageReader.open_stream(stream):
+        if message.type == "schema":
+            continue
+        header = message.metadata.to_pybytes()
+        batch = _child(header, _offset(header, 0), _MESSAGE_HEADER_SLOT)
+        if message.type == "dictionary":
+            if batches:  # each would make a new copy of all the dictionary so far
+                raise RefusedError(
+                    Reason.NOT_ARROW, "a dictionary may not change after the first record batch"
+                )
+            dictionaries += 1
+            batch = _child(header, batch, _DICTIONARY_DATA_SLOT)
+        else:
+            batches += 1
+        if _child(header, batch, _BATCH_COMPRESSION_SLOT) is not None:
+            raise RefusedError(Reason.NOT_ARROW, "the batch is compressed; send it uncompressed")
+        if dictionaries + batches > _MAX_MESSAGES:
+            raise RefusedError(
+                Reason.TOO_LARGE, f"the stream has more than {_MAX_MESSAGES} IPC messages"
+            )
+
+
+def _offset(buffer: bytes, at: int) -> int:
+    return at + int(struct.unpack_from("<I", buffer, at)[0])
+
+
+def _child(buffer: bytes, table: int | None, slot: int) -> int | None:
+    """Where the FlatBuffers table in `slot` of `table` starts. Arrow has verified the buffer."""
+    if table is None:
+        return None
+    vtable = table - struct.unpack_from("<i", buffer, table)[0]
+    entry = 4 + 2 * slot
+    if entry >= struct.unpack_from("<H", buffer, vtable)[0]:
+        return None
+    field = struct.unpack_from("<H", buffer, vtable + entry)[0]
+    return _offset(buffer, table + field) if field else None

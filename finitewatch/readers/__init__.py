@@ -1,1 +1,0 @@
-"""Profiler files, turned into kernel records."""

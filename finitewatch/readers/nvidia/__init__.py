@@ -1,1 +1,0 @@
-"""What the reader of Nsight Compute's files is made of."""

@@ -1,0 +1,1 @@
+"""Analyses, rooflines and explanations. Imports `stages`, `metrics`, `files` and `protocol`."""

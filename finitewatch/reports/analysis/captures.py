@@ -1,0 +1,93 @@
+"""What `analyze` and `roofline` give for the captures at a path."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+
+from finitewatch.files.readers.amd.machine import FACTS, ROOFLINE_DEVICE
+from finitewatch.files.readers.capture import Capture, Reading
+from finitewatch.metrics.formula.errors import suggestion
+from finitewatch.metrics.packs import architectures
+from finitewatch.metrics.packs.catalog import Catalog, read_packs
+from finitewatch.metrics.packs.norm import Norm
+from finitewatch.metrics.packs.rules import Rules
+from finitewatch.protocol.kernel_records import KERNEL, QUANTITIES
+from finitewatch.protocol.source import Source
+from finitewatch.reports.analysis.choice import chosen
+from finitewatch.reports.analysis.report import Json, capture_report, remarks_on
+from finitewatch.reports.analysis.selection import By, Selection, SelectionError, matches
+from finitewatch.reports.analysis.totals import tally
+from finitewatch.reports.roofline.report import report_of
+
+_OTHER_FACTS = ("gpu_arch", "gpu_model", "num_memory_channels", ROOFLINE_DEVICE)
+
+
+def catalog_for(
+    capture: Capture, paths: Sequence[Path], reading: Reading, norm: Norm = Norm.PER_KERNEL
+) -> Catalog:
+    """One folder of panels was asked for by name, so it applies whatever the GPU is."""
+    packs, panels = read_packs(paths)
+    stated = architectures.stated(capture.machine.variables)
+    if len(panels) == 1:
+        meant, panels[0].architectures = panels[0].architectures, ()
+        if stated and meant and not architectures.fits(stated, meant):
+            reading.remark(f"the panels are for {meant[0]}, and the capture is from a {stated}")
+    elif panels and not any(architectures.fits(stated or "", p.architectures) for p in panels):
+        reading.remark(f"no panels are for {stated or 'an unnamed GPU'}; see --set gpu_arch=NAME")
+    for meant in (pack.architectures for pack in packs if not pack.built_in):
+        if stated and meant and not architectures.fits(stated, meant):
+            reading.remark(f"a pack for {', '.join(meant)} does not apply to this {stated}")
+    if stated and not any(architectures.fits(stated, pack.architectures) for pack in packs):
+        reading.remark(f"no built-in pack is for a {stated}")
+    catalog = Catalog(packs, panels, norm)
+    known = {*FACTS, *_OTHER_FACTS, *catalog.used_variables} if reading.facts else set()
+    for name in reading.facts.keys() - known:
+        reading.remark(f"--set {name}: no formula uses ${name}{suggestion(name, known)}")
+    return catalog
+
+
+def analyze(capture: Capture, catalog: Catalog, selection: Selection, reading: Reading) -> Json:
+    choose = partial(chosen, patterns=selection.metrics)
+    tallied = tally(capture.tables, capture.machine.variables, catalog, selection, choose)
+    if selection.metrics and not tallied.chosen:
+        known = [m.cell.row if m.cell else m.name for m in tallied.rules.metrics.values()]
+        near = suggestion(selection.metrics[0], [*known, *tallied.columns])
+        raise SelectionError(f"no metric or counter is named like {selection.metrics[0]!r}{near}")
+    report = capture_report(tallied, capture.machine.gpu_model)
+    given = tallied.variables.keys() | tallied.rules.variables.keys()
+    counts = {name for panels in catalog.panels for name in panels.counts} - given
+    if counts and any(metric.cell for metric in tallied.rules.metrics.values()):
+        report["missing_facts"] = sorted({*report["missing_facts"], *counts})
+    return report | {"remarks": reading.remarks + remarks_on(tallied)}
+
+
+def roofline(
+    capture: Capture, name: str, catalog: Catalog, kernels: Sequence[str], reading: Reading
+) -> Json:
+    machine, selection = capture.machine, Selection(By.KERNEL, kernels)
+    tallied = tally(capture.tables, machine.variables, catalog, selection, _quantities)
+    source = Source(
+        name,
+        "",
+        gpu_model=machine.gpu_model,
+        variables=tallied.variables,
+        ceilings=machine.ceilings,
+    )
+    rows = tallied.sums.with_columns(pl.Series(KERNEL, tallied.groups.labels))
+    report = report_of(rows, source, catalog)
+    if not report["ceilings"]:
+        known = [gpu.name for pack in catalog.packs for gpu in pack.gpus]
+        alike = [name for name in known if machine.gpu_model and matches(name, [machine.gpu_model])]
+        near = f"; there are {', '.join(alike)}" if alike else ""
+        which = repr(machine.gpu_model) if machine.gpu_model else "an unnamed GPU"
+        reading.remark(
+            f"no roof is known for {which}; --set gpu_model=NAME or a pack gives one{near}"
+        )
+    report["warnings"] = reading.remarks + remarks_on(tallied) + report["warnings"]
+    return report
+
+
+def _quantities(rules: Rules, columns: Collection[str]) -> list[str]:
+    return [name for name in QUANTITIES if name in rules.metrics or name in columns]

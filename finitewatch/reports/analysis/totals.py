@@ -1,0 +1,216 @@
+"""Runs a capture's tables through the daemon's stages, and adds up what they give.
+
+Records are let go table by table. Kept to the end are only the inputs of quantiles, and the
+counters of formulas that need an aggregate's result for each record, which take further rounds.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import polars as pl
+import pyarrow as pa
+
+from finitewatch.metrics.packs.architectures import with_assumed
+from finitewatch.metrics.packs.catalog import Catalog
+from finitewatch.metrics.packs.rules import Rules
+from finitewatch.protocol.kernel_records import DURATION, KERNEL
+from finitewatch.protocol.source import Variable
+from finitewatch.reports.analysis.groups import GROUP, Groups
+from finitewatch.reports.analysis.selection import By, Selection, SelectionError
+from finitewatch.stages import column_names
+from finitewatch.stages.kernels.aggregate import aggregate
+from finitewatch.stages.kernels.evaluate import evaluate, to_records
+from finitewatch.stages.kernels.filter import filter_invalid
+from finitewatch.stages.kernels.plan import Plan
+from finitewatch.stages.kernels.pooling import pool_kernels
+from finitewatch.stages.kernels.quantities import complete_quantities
+from finitewatch.stages.kernels.window import Window
+from finitewatch.stages.totals.grouping import Grouping
+from finitewatch.stages.totals.merging import merge_rows
+from finitewatch.yaml_file import SettingsError
+
+Choose = Callable[[Rules, Collection[str]], list[str]]
+
+_CELLS_PER_FRAME = 1 << 22
+_MAX_VALUES = 20_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Tallied:
+    sums: pl.DataFrame  # a row per group, in the order of `groups`
+    groups: Groups
+    invalid: pl.DataFrame  # metric, kind, cause and count
+    rules: Rules
+    variables: dict[str, Variable]
+    columns: list[str]  # all that any record had
+    chosen: list[str]
+    hints: dict[str, str]
+
+
+def tally(
+    tables: Iterable[pa.Table],
+    variables: dict[str, Variable],
+    catalog: Catalog,
+    selection: Selection,
+    choose: Choose,
+) -> Tallied:
+    groups = Groups(selection)
+    # Panels have thousands of sums, and none that needs the kernels kept apart.
+    first = _Round(
+        by_kernel=selection.by is By.ALL and bool(selection.metrics or not catalog.panels)
+    )
+    columns: dict[str, None] = {}
+    held: list[pl.DataFrame] = []
+    known = variables
+    for records in _frames(tables):
+        known = with_assumed(variables, records.columns, known)
+        rules = catalog.rules_for(known)
+        records = _in_the_case_of(rules, records)
+        columns |= dict.fromkeys(records.columns)
+        chosen = choose(rules, list(columns))
+        needed = rules.behind([*chosen, DURATION])
+        records = groups.assign(records)
+        if len(groups) * len(chosen) > _MAX_VALUES:
+            raise SelectionError(
+                f"that is more than {_MAX_VALUES:,} values. Choose fewer with --kernel, --dispatch "
+                "or --metric."
+            )
+        if records.height:
+            own = [n for n in needed if n in rules.metrics and not rules.rounds[n]]
+            first.add(records, rules, known, [*own, *(n for n in chosen if n not in rules.metrics)])
+            later = rules.behind(name for name in needed if rules.rounds.get(name))
+            held.append(records[[n for n in records.columns if n in later or n in _CARRIED]])
+    groups.check_any()
+    sums, invalid = first.sums(rules.only(needed), known), first.invalid
+    for number in range(1, max(rules.rounds.get(name, 0) for name in needed) + 1):
+        own = [name for name in needed if rules.rounds.get(name) == number]
+        sums = _go_on(sums, invalid, pl.concat(held, how="diagonal_relaxed"), rules, known, own)
+    counted = pl.concat(invalid).group_by("metric", "kind", "cause").agg(pl.col("count").sum())
+    return Tallied(sums, groups, counted, rules, known, list(columns), chosen, first.hints())
+
+
+_CARRIED = (GROUP, KERNEL, column_names.RECORD)
+
+
+class _Round:
+    """One pass over the records."""
+
+    def __init__(self, *, by_kernel: bool = False) -> None:
+        self._keys = [GROUP, KERNEL] if by_kernel else [GROUP]
+        self.invalid: list[pl.DataFrame] = []
+        self._sums: list[pl.DataFrame] = []
+        self._kept: list[pl.DataFrame] = []
+        self._of_kept: dict[str, pl.Expr] = {}
+        self._plan: Plan | None = None
+        self._shape: object = None
+
+    def add(
+        self, records: pl.DataFrame, rules: Rules, variables: dict[str, Variable], own: list[str]
+    ) -> None:
+        shape = rules, list(records.schema.items()), variables, set(own)
+        if self._plan is None or shape != self._shape:
+            self._plan = Plan(rules.only(own), records.schema, variables, averaged=own)
+            self._shape = shape
+            if self._plan.faults:
+                raise SettingsError(next(iter(self._plan.faults.values())))
+        plan = self._plan
+        origin = (pl.lit(None, pl.UInt8).alias(n) for n in _UNUSED)
+        evaluated = evaluate(records.with_columns(origin), plan)
+        filtered = filter_invalid(evaluated, plan)
+        sums = aggregate(filtered, plan, Grouping.of(evaluated, self._keys))
+        self._sums.append(sums.kernels)
+        self.invalid.append(sums.invalid.select("metric", "kind", "cause", "count"))
+        self._keep(filtered.clean, plan)
+        if sum(frame.height * frame.width for frame in self._sums[1:]) > 4 * _CELLS_PER_FRAME:
+            self._sums = [self._merged()]
+
+    def sums(self, rules: Rules, variables: dict[str, Variable]) -> pl.DataFrame:
+        if KERNEL in self._keys:
+            sums = pool_kernels(self._merged().drop(KERNEL), [pl.col(GROUP)], rules, variables)
+        else:
+            sums = complete_quantities(self._merged(), rules, variables)
+        sums = sums.sort(GROUP)
+        if not self._of_kept:
+            return sums
+        kept = pl.concat(self._kept, how="diagonal_relaxed").group_by(GROUP)
+        return sums.hstack(kept.agg(**self._of_kept).sort(GROUP).drop(GROUP))
+
+    def hints(self) -> dict[str, str]:
+        return self._plan.hints if self._plan else {}
+
+    def _merged(self) -> pl.DataFrame:
+        if len(self._sums) == 1:
+            return self._sums[0]
+        return merge_rows(pl.concat(self._sums, how="diagonal_relaxed"), self._keys)
+
+    def _keep(self, clean: pl.DataFrame, plan: Plan) -> None:
+        kept = {GROUP: None}
+        for summary in plan.rules.summaries.values():
+            for part in summary.parts:
+                if part.quantile is not None and part.column in plan.outputs:
+                    kept[part.column] = None
+                    if part.name not in self._of_kept:
+                        quantile = pl.col(part.column).quantile(part.quantile, "linear")
+                        self._of_kept[part.name] = quantile
+        for name in plan.texts:
+            kept[name], text = None, pl.col(name)
+            self._of_kept[f"n:{name}"] = text.count()
+            self._of_kept[f"text:{name}"] = pl.when(text.min() == text.max()).then(text.min())
+        self._kept.append(clean[list(kept)])
+
+
+_UNUSED = (column_names.JOB, column_names.RECEIVED, column_names.NODE, column_names.RANK)
+
+
+def _go_on(
+    sums: pl.DataFrame,
+    invalid: list[pl.DataFrame],
+    held: pl.DataFrame,
+    rules: Rules,
+    variables: dict[str, Variable],
+    own: list[str],
+) -> pl.DataFrame:
+    """Each record gets its group's results so far, as if they were counters."""
+    behind = rules.behind(own, through_summaries=False)
+    known = [name for name in behind if name in rules.summaries and name not in own]
+    results = Window(sums, rules, variables).results(known)
+    records = held.with_columns(
+        result.values.gather(held[GROUP]).alias(name) for name, result in results.items()
+    )
+    this = _Round()
+    this.add(records, rules, variables, [n for n in behind - set(known) if n in rules.metrics])
+    labels = [rules.metrics[name].label for name in own]
+    invalid += [frame.filter(pl.col("metric").is_in(labels)) for frame in this.invalid]
+    return sums.hstack(
+        [column for column in this.sums(rules.only(own), variables) if column.name not in sums]
+    )
+
+
+def _frames(tables: Iterable[pa.Table]) -> Iterator[pl.DataFrame]:
+    """Small tables are joined, because each frame costs as much as a few thousand rows do."""
+    waiting: list[pa.Table] = []
+    for table in tables:
+        if waiting and not waiting[0].schema.equals(table.schema):
+            yield _taken(waiting)
+        waiting.append(table)
+        del table
+        if sum(each.num_rows for each in waiting) * waiting[0].num_columns >= _CELLS_PER_FRAME:
+            yield _taken(waiting)
+    if waiting:
+        yield _taken(waiting)
+
+
+def _taken(tables: list[pa.Table]) -> pl.DataFrame:
+    frame = to_records(pa.concat_tables(tables))
+    tables.clear()
+    return frame
+
+
+def _in_the_case_of(rules: Rules, records: pl.DataFrame) -> pl.DataFrame:
+    """A spreadsheet's `HITS` is the formula's `hits`."""
+    present = set(records.columns)
+    used = {name for each in rules.uses.values() for name in each} | rules.limits.keys()
+    lacking = {name.casefold(): name for name in used - present - rules.metrics.keys()}
+    spare = (name for name in records.columns if name not in used)
+    renamed = {name: lacking.pop(name.casefold()) for name in spare if name.casefold() in lacking}
+    return records.rename(renamed) if renamed else records

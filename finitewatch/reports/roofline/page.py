@@ -1,0 +1,20 @@
+"""A roofline as one HTML file that needs no other: the picture, and a table of every kernel."""
+
+import jinja2
+
+from finitewatch.reports.roofline import captions
+from finitewatch.reports.roofline.captions import LEVEL_NAMES, Json
+from finitewatch.reports.roofline.picture import draw
+
+
+def as_page(report: Json) -> bytes:
+    svg = draw(report, "svg").decode()
+    kernels = sorted(report["kernels"], key=captions.total_seconds, reverse=True)
+    levels = {
+        key: name for key, name in LEVEL_NAMES.items() if kernels and key in kernels[0]["levels"]
+    }
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
+    page = templates.get_template("roofline.html").render(
+        report=report, svg=svg[svg.index("<svg") :], kernels=kernels, levels=levels, c=captions
+    )
+    return page.encode(errors="replace")

@@ -1,0 +1,150 @@
+"""One kernel's points, from the sums of its launches.
+
+A point is built from each quantity's own mean, because counter sets rotate between launches. The
+kernel's name and its points stay in one object, so no filter can part them.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from finitewatch.protocol import kernel_records
+from finitewatch.protocol.source import Ceilings
+from finitewatch.stages.column_names import KINDS, TRAITS
+from finitewatch.stages.kernels import traits
+
+Json = dict[str, Any]
+
+_SPELLED = {"nan": "NaN", "posinf": "+Inf", "neginf": "-Inf", "out_of_range": "out of range"}
+_ZERO = {
+    "duration": "a duration of 0",
+    "flops": "no floating-point work",
+    "bytes": "no bytes moved at this level",
+}
+
+
+@dataclass(slots=True)
+class _Quantity:
+    name: str
+    finite: int
+    invalid: dict[str, int]
+    mean: float | None
+
+    @classmethod
+    def of(cls, sums: Mapping[str, Any], name: str) -> "_Quantity":
+        finite = sums.get(f"n:{name}") or 0
+        invalid = {kind: sums.get(f"{kind}:{name}") or 0 for kind in KINDS}
+        return cls(name, finite, invalid, _ratio(sums.get(f"sum:{name}"), finite))
+
+    @property
+    def collected(self) -> int:
+        return self.finite + sum(self.invalid.values())
+
+    def obstacle(self, role: str) -> tuple[str, str] | None:
+        """Why it has no place on a logarithmic axis: a code, and words."""
+        if self.mean is not None:
+            return None if self.mean > 0 else (f"zero_{role}", _ZERO[role])
+        if self.finite:
+            return f"invalid_{role}", f"the sum of {self.name} overflows"
+        if kinds := [_SPELLED[kind] for kind, count in self.invalid.items() if count]:
+            return f"invalid_{role}", f"{self.name} was {' or '.join(kinds)} in every launch"
+        return f"absent_{role}", f"{self.name} was not collected"
+
+
+def kernel_entry(sums: Mapping[str, Any], levels: Sequence[str], roof: Ceilings | None) -> Json:
+    bits = sums[TRAITS] or 0
+    duration = _Quantity.of(sums, kernel_records.DURATION)
+    by_precision = {
+        precision: quantity
+        for precision, name in kernel_records.FLOPS_BY_PRECISION.items()
+        if f"n:{name}" in sums and (quantity := _Quantity.of(sums, name)).collected
+    }
+    flops = _Quantity.of(sums, kernel_records.FLOPS)
+    traffic = {level: _Quantity.of(sums, kernel_records.BYTES[level]) for level in levels}
+    seconds = _ratio(duration.mean, 1e9)
+    rate = _ratio(flops.mean, seconds)
+    declared = traits.unpack(bits, kernel_records.PRECISION)
+    used = [name for name, quantity in by_precision.items() if quantity.mean] or declared
+    peak = _peak(used, roof, either_unit=not by_precision)
+    bandwidths = roof.bandwidth if roof else {}
+    return {
+        "kernel": sums[kernel_records.KERNEL],
+        "launches": sums["launches"],
+        "mean_seconds": seconds,
+        "mean_flops": flops.mean,
+        "flop_rate": rate,
+        "flops_source": _weakest(bits, kernel_records.FLOPS_SOURCE),
+        "bytes_source": _weakest(bits, kernel_records.BYTES_SOURCE),
+        "time_source": _weakest(bits, kernel_records.TIME_SOURCE),
+        "precision": _precision(used),
+        "flops_by_precision": {name: quantity.mean for name, quantity in by_precision.items()},
+        "missing_precisions": [
+            name for name in traits.unpack(bits, traits.COUNTABLE) if name not in by_precision
+        ],
+        "levels": {
+            level: _point(duration, flops, moved, rate, peak, bandwidths.get(level))
+            for level, moved in traffic.items()
+        },
+        "counts": {
+            q.name: {"finite": q.finite, **q.invalid, "absent": sums["launches"] - q.collected}
+            for q in (duration, flops, *traffic.values())
+        },
+    }
+
+
+def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+    if numerator is None or not denominator:
+        return None
+    ratio = numerator / denominator
+    return ratio if math.isfinite(ratio) else None
+
+
+def _weakest(bits: int, group: str) -> str | None:
+    return next(reversed(traits.unpack(bits, group)), None)
+
+
+def _precision(used: Sequence[str]) -> str | None:
+    if len(used) > 1:
+        return "mixed"
+    return None if not used or used[0] == traits.UNKNOWN_PRECISION else used[0]
+
+
+def _peak(used: Sequence[str], roof: Ceilings | None, *, either_unit: bool) -> float | None:
+    """The highest roof of the precisions in use, or None if one of them has no known roof."""
+    peaks = []
+    for precision in used:
+        # A sender that says "fp16" does not say whether matrix units did the work.
+        names = [precision, f"matrix_{precision}"] if either_unit else [precision]
+        known = [roof.compute[name] for name in names if roof and name in roof.compute]
+        if not known:
+            return None
+        peaks += known
+    return max(peaks, default=None)
+
+
+def _point(
+    duration: _Quantity,
+    flops: _Quantity,
+    moved: _Quantity,
+    rate: float | None,
+    peak: float | None,
+    bandwidth: float | None,
+) -> Json:
+    intensity = _ratio(flops.mean, moved.mean)
+    found = [duration.obstacle("duration"), flops.obstacle("flops"), moved.obstacle("bytes")]
+    # An invalid value is the news, even where the point would have been left out anyway.
+    obstacles = sorted(filter(None, found), key=lambda pair: not pair[0].startswith("invalid"))
+    if not obstacles and not (intensity and rate):
+        obstacles = [("invalid_ratio", "its intensity or its rate is beyond a 64-bit float")]
+    code, words = obstacles[0] if obstacles else (None, None)
+    slope = _ratio(bandwidth * intensity, 1) if bandwidth and intensity else None
+    roofs = [value for value in (peak, slope) if value is not None]
+    return {
+        "mean_bytes": moved.mean,
+        "intensity": intensity,
+        "excluded": code,
+        "reason": words,
+        "roof": min(roofs) if len(roofs) == 2 else None,
+        "above_roof": rate > min(roofs) if rate and roofs and not code else None,
+    }

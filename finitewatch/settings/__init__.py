@@ -1,1 +1,0 @@
-"""YAML files read into strict models, with errors that name file, line and cause."""

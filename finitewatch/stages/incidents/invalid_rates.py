@@ -1,0 +1,137 @@
+"""Whether a series holds invalid values at a share well above its own past.
+
+A series is a counter, a metric or an observed tensor of one job. It gets state with its first
+invalid value. Until then it is enough to count the job's records by group, which is their set of
+columns or their tensor's name, so a clean batch costs one addition however wide it is.
+
+A series' window runs from its oldest invalid value of the last minute. All before is its past.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from operator import itemgetter
+
+from finitewatch.stages.incidents.ranks import TensorInfo
+from finitewatch.stages.incidents.thresholds import Thresholds
+
+_MAX_GROUPS = 4096
+_MAX_SERIES = 1024
+_BUCKETS = 12
+# Healthy jobs make 0/0 and -Inf, so for those a short clean past proves little. It counts as if
+# this many more records had been invalid.
+_DOUBT = 3
+_INVALID = itemgetter(1)  # of a window's bucket
+
+
+class SeriesKind(StrEnum):
+    COUNTER = "counter"
+    METRIC = "metric"
+    TENSOR = "tensor"  # NaN or +Inf
+    MASK = "mask"  # -Inf alone
+
+
+@dataclass(slots=True)
+class InvalidCount:
+    """The invalid records of one series in one batch."""
+
+    kind: SeriesKind
+    name: str
+    group: str
+    records: int
+    clean_before: int  # of its group, in the batch
+    first: TensorInfo
+    key: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.key = self.kind + ":" + self.name
+
+
+@dataclass(slots=True)
+class _Series:
+    kind: SeriesKind
+    groups: list[str] = field(default_factory=list)
+    past_invalid: int = 0
+    window: list[tuple[float, int, int]] = field(default_factory=list)  # when, invalid, seen before
+
+
+@dataclass(slots=True)
+class Rate:
+    records: int
+    share: float
+    usual: float
+
+
+def is_well_above(share: float, usual: float, thresholds: Thresholds) -> bool:
+    """By odds, so that a rise from 30% to 90% counts too."""
+    return share > usual and share * (1 - usual) >= thresholds.burst_rise * usual * (1 - share)
+
+
+@dataclass(slots=True)
+class InvalidRates:
+    seen: dict[str, int] = field(default_factory=dict)
+    series: dict[str, _Series] = field(default_factory=dict)
+    records: list[tuple[float, int, int]] = field(default_factory=list)  # with any invalid input
+
+    def count(self, group: str, records: int) -> None:
+        if group in self.seen or len(self.seen) < _MAX_GROUPS:
+            self.seen[group] = self.seen.get(group, 0) + records
+
+    def add(self, sighting: InvalidCount, now: float, thresholds: Thresholds) -> None:
+        """Comes before the `count` of its batch."""
+        if sighting.key not in self.series and len(self.series) >= _MAX_SERIES:
+            del self.series[next(iter(self.series))]
+        series = self.series.pop(sighting.key, None) or _Series(sighting.kind)
+        self.series[sighting.key] = series  # the one that has been clean longest comes first
+        if sighting.group not in series.groups:
+            if earlier := self.seen.get(sighting.group):
+                series.window = [(when, n, seen + earlier) for when, n, seen in series.window]
+            if len(series.groups) < _MAX_GROUPS:
+                series.groups.append(sighting.group)
+        series.past_invalid += _expire(series.window, now, thresholds)
+        before = self._seen(series) + sighting.clean_before
+        _append(series.window, now, sighting.records, before, thresholds)
+
+    def add_records(self, records: int, now: float, thresholds: Thresholds) -> None:
+        _expire(self.records, now, thresholds)
+        _append(self.records, now, records, 0, thresholds)
+
+    def level(self, key: str, now: float, thresholds: Thresholds) -> Rate:
+        series = self.series.get(key)
+        if series is not None:
+            series.past_invalid += _expire(series.window, now, thresholds)
+        if series is None or not series.window:
+            return Rate(0, 0.0, 0.0)
+        records, past = sum(map(_INVALID, series.window)), series.window[0][2]
+        share = records / max(records, self._seen(series) - past)
+        if series.kind in (SeriesKind.COUNTER, SeriesKind.TENSOR):
+            usual = series.past_invalid / past if past else 0.0
+        else:
+            usual = (series.past_invalid + _DOUBT) / (past + _DOUBT) if past >= _DOUBT else 1.0
+        return Rate(records, share, min(usual, 1.0))
+
+    @property
+    def invalid_records(self) -> int:
+        """A record counts once, however many of its counters are invalid."""
+        return sum(records for _, records, _ in self.records)
+
+    def _seen(self, series: _Series) -> int:
+        seen = 0
+        for group in series.groups:
+            seen += self.seen.get(group, 0)
+        return seen
+
+
+def _expire(window: list[tuple[float, int, int]], now: float, thresholds: Thresholds) -> int:
+    expired = 0
+    while window and now - window[0][0] > thresholds.burst_seconds * (1 + 1 / _BUCKETS):
+        expired += window.pop(0)[1]
+    return expired
+
+
+def _append(
+    window: list[tuple[float, int, int]], now: float, n: int, seen: int, thresholds: Thresholds
+) -> None:
+    if window and now - window[-1][0] < thresholds.burst_seconds / _BUCKETS:
+        now, earlier, seen = window.pop()
+        n += earlier
+    window.append((now, n, seen))

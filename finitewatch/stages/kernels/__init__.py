@@ -1,0 +1,1 @@
+"""The stage for kernel records: evaluate metrics, filter invalid values, and aggregate."""

@@ -1,0 +1,35 @@
+"""What a batch's columns alone decide. Senders repeat their schemas, so it is worked out once."""
+
+import zlib
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from finitewatch.protocol.batches import schema_digest
+
+_REMEMBERED = 128
+
+
+@dataclass(frozen=True, slots=True)
+class ColumnLayout:
+    digest: bytes
+    names: list[str]
+    group: str  # stands for its set of columns
+    dictionaries: list[int]  # the columns that have one
+
+
+class LayoutCache:
+    def __init__(self) -> None:
+        self._known: dict[bytes, ColumnLayout] = {}
+
+    def of(self, stream: bytes, table: pa.Table) -> ColumnLayout:
+        """`table` is what `stream` holds."""
+        digest = schema_digest(stream)
+        if digest not in self._known:
+            if len(self._known) >= _REMEMBERED:
+                self._known.clear()
+            names, types = table.column_names, table.schema.types
+            group = f"{zlib.crc32(repr(sorted(names)).encode()):x}"
+            coded = [index for index, kind in enumerate(types) if pa.types.is_dictionary(kind)]
+            self._known[digest] = ColumnLayout(digest, names, group, coded)
+        return self._known[digest]

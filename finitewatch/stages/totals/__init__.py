@@ -1,0 +1,1 @@
+"""Tables of sums, which both stages add to: grouping, merging and row limits."""
