@@ -19,7 +19,7 @@ from benchmarks.scale.load import JOBS, Batch, Totals, check
 from benchmarks.scale.processes import cpu_seconds
 from benchmarks.scale.senders import connected, drain, feed, standard_sources
 from benchmarks.scale.training import STEPS_PER_BATCH, rank_sources, steps_batch
-from finitewatch.protocol.messages import MessageType
+from finitewatch.protocol.record_types import TENSORS
 
 PROGRAM = "nats-server"
 _RANKS, _ROUNDS, _BATCHES_PER_SECOND = 250, 4, 500
@@ -102,7 +102,7 @@ def cluster_costs(batches: list[Batch], records: int) -> Costs:
                     for sender in senders:
                         time.sleep(1 / _BATCHES_PER_SECOND)
                         sender.listen()
-                        sender.send(MessageType.TENSORS, body, rows)
+                        sender.send(TENSORS, body, rows)
                 drain(senders)
                 _processed(worker, sent.records + len(senders) * _ROUNDS * STEPS_PER_BATCH)
 

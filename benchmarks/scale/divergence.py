@@ -14,7 +14,7 @@ from benchmarks.scale.daemon import Daemon, serving
 from benchmarks.scale.load import Batch, check
 from benchmarks.scale.senders import Sender, connected, drain
 from benchmarks.scale.training import BATCH_SECONDS, STEPS_PER_BATCH, rank_sources, steps_batch
-from finitewatch.protocol.messages import MessageType
+from finitewatch.protocol.record_types import KERNELS, TENSORS
 from finitewatch.stages.policy import Policy
 
 RANKS, LATE_SECONDS = 1000, 2.0
@@ -41,7 +41,7 @@ def diverge(kernels: list[Batch]) -> Divergence:
         ThreadPoolExecutor(1) as pool,
     ):
         for sender, batch in zip(senders, kernels, strict=False):  # to press on the series' cap
-            sender.send(MessageType.KERNELS, batch.body, batch.rows)
+            sender.send(KERNELS, batch.body, batch.rows)
         drain(senders)
         daemon.catch_up()
         started = time.monotonic()
@@ -76,7 +76,7 @@ def _play(senders: list[Sender], events: list[_Event], started: float) -> None:
     for due, rank, body, rows in events:
         time.sleep(max(0, started + due - time.monotonic()))
         senders[rank].listen()
-        senders[rank].send(MessageType.TENSORS, body, rows)
+        senders[rank].send(TENSORS, body, rows)
     drain(senders)
 
 

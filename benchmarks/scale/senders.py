@@ -13,6 +13,7 @@ import zmq
 
 from benchmarks.scale.load import Batch, check, job_id
 from finitewatch.protocol.messages import Envelope, MessageType, Reply
+from finitewatch.protocol.record_types import KERNELS, RecordType
 from finitewatch.protocol.source import Source
 
 _WINDOW = 8  # the client's
@@ -27,7 +28,7 @@ class Sender:
         self._seq = 0
         self.flights: dict[int, tuple[float, list[bytes]]] = {}
 
-    def send(self, kind: MessageType, body: bytes = b"", rows: int = 0) -> None:
+    def send(self, kind: MessageType | RecordType, body: bytes = b"", rows: int = 0) -> None:
         floor = min(self.flights, default=self._seq)
         envelope = Envelope(kind, self._name, self._seq, floor, rows)
         self._transmit(self._seq, [envelope.encode(), self._source, *([body] if body else [])])
@@ -105,7 +106,7 @@ def feed(
             check("answered in time", time.monotonic() < deadline, True)
             time.sleep(0.002)
             sender.listen()
-        sender.send(MessageType.KERNELS, batch.body, batch.rows)
+        sender.send(KERNELS, batch.body, batch.rows)
         sent += 1
     drain(senders)
     return sent

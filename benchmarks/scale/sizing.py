@@ -10,6 +10,7 @@ from benchmarks.scale.processes import MB, cpu_seconds, memory_mb
 from benchmarks.scale.senders import Sender, connected, drain
 from benchmarks.scale.training import BATCH_SECONDS, STEPS_PER_BATCH, rank_sources, steps_batch
 from finitewatch.protocol.messages import MessageType
+from finitewatch.protocol.record_types import TENSORS
 
 JOBS, RANKS = 8, 250
 _ROUNDS = 5
@@ -55,7 +56,7 @@ def _cost(
         for sender in senders:
             time.sleep(max(0, started + BATCH_SECONDS * sent / len(senders) - time.monotonic()))
             sender.listen()
-            sender.send(MessageType.TENSORS if rows else MessageType.HEARTBEAT, body, rows)
+            sender.send(TENSORS if rows else MessageType.HEARTBEAT, body, rows)
             sent += 1
     drain(senders)
     daemon.catch_up()

@@ -24,7 +24,8 @@ from benchmarks.scale.senders import standard_sources
 from finitewatch.daemon.settings import load_settings
 from finitewatch.journal.entry import Entry, EntryKind
 from finitewatch.protocol.batches import decode_batch
-from finitewatch.protocol.messages import Envelope, MessageType
+from finitewatch.protocol.messages import Envelope
+from finitewatch.protocol.record_types import KERNELS
 from finitewatch.stages.pipeline import Pipeline
 
 _BATCHES_PER_PASS = 64  # for both
@@ -61,7 +62,7 @@ def _own_passes(batches: list[Batch], count: int) -> Iterator[float]:
     sources, entries = [source.encode() for source in standard_sources(JOBS)], []
     for index in range(count):
         (seq, sender), batch = divmod(index, JOBS), batches[index % len(batches)]
-        envelope = Envelope(MessageType.KERNELS, str(sender), seq, seq, batch.rows).encode()
+        envelope = Envelope(KERNELS, str(sender), seq, seq, batch.rows).encode()
         at_ns = 10**18 + index * 10**6
         entries.append(
             Entry(EntryKind.MESSAGE, at_ns, batch.rows, envelope, sources[sender], batch.body)

@@ -4,16 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from finitewatch.journal.entry import Entry, EntryKind
-from finitewatch.protocol.batch_checks import BatchChecker, at_most
+from finitewatch.protocol.batch_checks import BatchChecker
 from finitewatch.protocol.fields import FieldError
 from finitewatch.protocol.limits import MAX_BATCH_BYTES
-from finitewatch.protocol.messages import (
-    Envelope,
-    Reason,
-    RefusedError,
-    Reply,
-    salvage_seq,
-)
+from finitewatch.protocol.messages import Envelope, Reply, salvage_seq
+from finitewatch.protocol.record_types import RecordType
+from finitewatch.protocol.refusals import Reason, RefusedError, at_most
 from finitewatch.protocol.source import Source, decode_source
 
 
@@ -37,16 +33,17 @@ def admit(
         envelope = Envelope.decode(frames[0])
         if len(frames) > 1:
             source = decode_source(frames[1])
-        has_batch = envelope.type.has_batch
-        if len(frames) != 2 + has_batch:
+        record_type = envelope.type if isinstance(envelope.type, RecordType) else None
+        expected = 3 if record_type else 2
+        if len(frames) != expected:
             found = "more" if len(frames) > 3 else len(frames)
-            raise FieldError(f"a {envelope.type} message has {2 + has_batch} frames, not {found}")
+            raise FieldError(f"a {envelope.type} message has {expected} frames, not {found}")
         at_most(oversize, MAX_BATCH_BYTES, "bytes")
         if source and not has_room_for(source.job_id):
             raise RefusedError(
                 Reason.TOO_MANY_JOBS, "the daemon has as many running jobs as its jobs.max_jobs"
             )
-        rows = checker.count_rows(frames[2], envelope.type) if has_batch else 0
+        rows = checker.count_rows(frames[2], record_type) if record_type else 0
         entry = Entry(EntryKind.MESSAGE, at_ns, rows, *frames)
         return Admission(entry, Reply(envelope.seq), source)
     except (RefusedError, FieldError) as error:

@@ -8,7 +8,7 @@ import struct
 
 import pyarrow as pa
 
-from finitewatch.protocol.messages import Reason, RefusedError
+from finitewatch.protocol.refusals import Reason, RefusedError
 
 _MESSAGE_HEADER_SLOT = 2
 _DICTIONARY_DATA_SLOT = 1

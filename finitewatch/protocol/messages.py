@@ -1,4 +1,4 @@
-"""The envelope that opens each message, and the reply that settles it."""
+"""The envelope that opens each message, and the reply to it."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,44 +12,27 @@ from finitewatch.protocol.fields import (
     encode_object,
 )
 from finitewatch.protocol.limits import MAX_NAME_CHARS, MAX_WINDOW, VERSION
+from finitewatch.protocol.record_types import RECORD_TYPES, RecordType
+from finitewatch.protocol.refusals import Reason, RefusedError
 
 
 class MessageType(StrEnum):
+    """The messages that carry no records."""
+
     HELLO = "hello"
-    KERNELS = "kernels"
-    TENSORS = "tensors"
     HEARTBEAT = "heartbeat"
     GOODBYE = "goodbye"
 
-    @property
-    def has_batch(self) -> bool:
-        return self in (MessageType.KERNELS, MessageType.TENSORS)
 
-
-_TYPES = tuple(MessageType)
-
-
-class Reason(StrEnum):
-    """Why a message was refused. These are label values, so the set stays small."""
-
-    BAD_MESSAGE = "bad_message"
-    UNSUPPORTED_VERSION = "unsupported_version"
-    NOT_ARROW = "not_arrow"
-    NO_KERNEL = "no_kernel"
-    BAD_COLUMN = "bad_column"
-    TOO_LARGE = "too_large"
-    TOO_MANY_JOBS = "too_many_jobs"
-
-
-class RefusedError(Exception):
-    def __init__(self, reason: Reason, detail: str) -> None:
-        super().__init__(detail)
-        self.reason = reason
+_TYPES: dict[str, MessageType | RecordType] = {
+    **{each.name: each for each in RECORD_TYPES},
+    **{each.value: each for each in MessageType},
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Envelope:
-    type: MessageType
+    type: MessageType | RecordType
     sender: str
     seq: int
     floor: int  # the sender will never again send a `seq` below this
@@ -58,7 +41,8 @@ class Envelope:
     exit_code: int | None = None  # in a goodbye
 
     def encode(self) -> bytes:
-        return encode_object({"v": VERSION} | {key: getattr(self, key) for key in self.__slots__})
+        fields = {key: getattr(self, key) for key in self.__slots__}
+        return encode_object({"v": VERSION} | fields | {"type": str(self.type)})
 
     @classmethod
     def decode(cls, frame: bytes) -> Self:
@@ -68,13 +52,13 @@ class Envelope:
                 Reason.UNSUPPORTED_VERSION,
                 f"this daemon speaks protocol version {VERSION}, not {fields['v']}",
             )
-        if fields.get("type") not in _TYPES:
+        if not isinstance(fields.get("type"), str) or fields["type"] not in _TYPES:
             raise FieldError(
-                f"type must be one of {', '.join(MessageType)}, not {fields.get('type')!r:.60}"
+                f"type must be one of {', '.join(_TYPES)}, not {fields.get('type')!r:.60}"
             )
         exit_code = fields.get("exit_code")
         envelope = cls(
-            MessageType(fields["type"]),
+            _TYPES[fields["type"]],
             check_text("sender", fields.get("sender"), MAX_NAME_CHARS),
             check_count("seq", fields.get("seq")),
             check_count("floor", fields.get("floor")),

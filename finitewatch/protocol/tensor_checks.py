@@ -1,29 +1,51 @@
-"""Whether a valid Arrow table holds tensor records. Unknown columns are for later versions."""
+"""Checks that a valid Arrow table holds tensor records.
+
+Unknown columns are allowed, so that a later client can talk to this daemon.
+"""
 
 import math
+from collections import Counter
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from finitewatch.protocol import tensor_records as records
 from finitewatch.protocol.batches import is_text
-from finitewatch.protocol.messages import Reason, RefusedError
+from finitewatch.protocol.column_checks import CheckValues, check_text_sizes
+from finitewatch.protocol.limits import MAX_KERNEL_BYTES
+from finitewatch.protocol.refusals import Reason, RefusedError
 
 _ENDS = dict.fromkeys(records.COUNTS, records.MAX_COUNT + 1) | dict.fromkeys(
     records.NUMBERS, math.inf
 )
 
 
-def is_usual(schema: pa.Schema) -> bool:
-    """Only known columns, each of the very type that our client sends."""
-    return "record" in schema.names and all(
+def check_schema(schema: pa.Schema) -> CheckValues:
+    names = Counter(schema.names)
+    for field in schema:
+        dtype = field.type
+        is_flat = is_text(dtype) or pa.types.is_primitive(dtype) or pa.types.is_null(dtype)
+        if not is_flat or names[field.name] > 1:
+            raise RefusedError(
+                Reason.BAD_COLUMN,
+                f"column {field.name!r:.80} must occur once and hold plain text or numbers",
+            )
+    is_standard = "record" in names and all(
         field.name in records.TYPES and field.type == records.TYPES[field.name] for field in schema
     )
+    text_columns = [field.name for field in schema if is_text(field.type)]
+    return partial(_check_values, is_standard, text_columns)
 
 
-def is_plainly_good(table: pa.Table) -> bool:
-    """A quick look at a few rows of a usual schema. It passes nothing that others would refuse."""
-    return table.num_rows <= records.FEW_ROWS and all(map(_is_good, records.rows_of(table)))
+def _check_values(
+    is_standard: bool, text_columns: list[str], table: pa.Table, stream_bytes: int
+) -> None:
+    """Most batches are a few rows in the client's own types. A loop accepts those faster."""
+    is_small = stream_bytes <= MAX_KERNEL_BYTES and table.num_rows <= records.FEW_ROWS
+    if not (is_standard and is_small and all(map(_is_good, records.rows_of(table)))):
+        check_text_sizes(table, text_columns)
+        check_tensor_records(table)
 
 
 def _is_good(row: records.Row) -> bool:

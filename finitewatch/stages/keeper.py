@@ -6,7 +6,7 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from finitewatch.protocol.messages import MessageType
+from finitewatch.protocol.record_types import RecordType
 from finitewatch.protocol.source import Source
 from finitewatch.stages.incidents.state import EntryContext
 from finitewatch.stages.kernels.batch import KernelBatch, KernelResults
@@ -19,7 +19,7 @@ class SetAside:
 
     source: Source
     at_ns: int
-    type: MessageType
+    type: RecordType
     rows: int
     content: bytes  # an Arrow IPC stream
     why: str

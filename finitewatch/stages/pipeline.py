@@ -6,6 +6,7 @@ first settles the batches before it, so it does not matter how many entries each
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import polars as pl
 
@@ -14,6 +15,7 @@ from finitewatch.metrics.packs.architectures import with_assumed
 from finitewatch.metrics.packs.catalog import Catalog
 from finitewatch.protocol.batches import decode_batch
 from finitewatch.protocol.messages import Envelope, MessageType
+from finitewatch.protocol.record_types import KERNELS, TENSORS
 from finitewatch.protocol.source import Source, decode_source
 from finitewatch.stages.column_names import JOB, SLICE
 from finitewatch.stages.incidents.detector import Detector
@@ -103,7 +105,7 @@ class Pipeline:
         if self._keeper:
             self._keeper.note(self.snapshot())
 
-    def _set_aside(self, entry: Entry, kind: MessageType, source: Source, why: str) -> None:
+    def _set_aside(self, entry: Entry, kind: Any, source: Source, why: str) -> None:
         self._tally.set_aside(SetAside(source, entry.at_ns, kind, entry.rows, entry.body, why))
 
     def _settle(self) -> None:
@@ -159,7 +161,7 @@ class Pipeline:
         refused = entry.rows if is_new and entry.kind is EntryKind.REFUSAL else 0
         self._count_losses(sender, envelope, source, refused)
         heard = EntryContext(source, envelope.sender, ledger.next_entry, entry.at_ns, self._seconds)
-        if has_records and envelope.type is MessageType.KERNELS:
+        if has_records and envelope.type is KERNELS:
             self._take_kernels(entry, heard)
         elif has_records:
             self._take_tensors(entry, heard)
@@ -220,7 +222,7 @@ class Pipeline:
             table = decode_batch(entry.body)
             batch = summarize(table, patterns_for(self._policy.expected, job_id))
         except (Exception, pl.exceptions.PanicException) as error:
-            self._set_aside(entry, MessageType.TENSORS, heard.source, failure(error))
+            self._set_aside(entry, TENSORS, heard.source, failure(error))
             return
         job = self._roster.jobs[job_id]
         self._roster.jobs[job_id] = replace(job, tensor_records=job.tensor_records + entry.rows)

@@ -4,7 +4,9 @@ import pytest
 from finitewatch.protocol.batch_checks import BatchChecker
 from finitewatch.protocol.batches import schema_digest
 from finitewatch.protocol.fields import encode_object
-from finitewatch.protocol.messages import MessageType, RefusedError, Reply
+from finitewatch.protocol.messages import Reply
+from finitewatch.protocol.record_types import KERNELS, TENSORS
+from finitewatch.protocol.refusals import RefusedError
 
 
 def stream_of(columns, is_legacy=False):
@@ -25,9 +27,9 @@ def test_a_schemas_digest_follows_its_names_and_types_and_not_its_rows(is_legacy
 
 def test_a_schema_that_was_good_for_tensors_is_checked_again_for_kernels():
     checker, stream = BatchChecker(), stream_of({"record": ["later"]})
-    assert checker.count_rows(stream, MessageType.TENSORS) == 1
+    assert checker.count_rows(stream, TENSORS) == 1
     with pytest.raises(RefusedError, match="no `kernel`"):
-        checker.count_rows(stream, MessageType.KERNELS)
+        checker.count_rows(stream, KERNELS)
 
 
 def test_an_ack_is_encoded_like_any_other_reply():

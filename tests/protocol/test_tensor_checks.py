@@ -11,7 +11,8 @@ from finitewatch.journal.entry import EntryKind
 from finitewatch.protocol import tensor_records as wire
 from finitewatch.protocol.batch_checks import BatchChecker
 from finitewatch.protocol.batches import encode_batch
-from finitewatch.protocol.messages import MessageType, RefusedError
+from finitewatch.protocol.record_types import TENSORS
+from finitewatch.protocol.refusals import RefusedError
 from finitewatch.protocol.tensor_checks import check_tensor_records
 from finitewatch.stages.tensors.few_rows import summarize
 from finitewatch.stages.tensors.many_rows import summarize_many
@@ -116,7 +117,7 @@ def test_a_few_rows_are_judged_as_many_are(rows, odd, lacking):
     rows[-1] |= dict([odd])
     table = pa.Table.from_pylist(rows, pa.schema(wire.TYPES)).drop_columns(list(lacking))
     stream = encode_batch(table).to_pybytes()
-    quickly = refusal(BatchChecker().count_rows, stream, MessageType.TENSORS)
+    quickly = refusal(BatchChecker().count_rows, stream, TENSORS)
     assert quickly == refusal(check_tensor_records, table)
 
 

@@ -20,7 +20,7 @@ from finitewatch.journal.entry import Entry, EntryKind
 from finitewatch.metrics.packs.catalog import load_catalog
 from finitewatch.protocol.batch_checks import BatchChecker
 from finitewatch.protocol.batches import encode_batch
-from finitewatch.protocol.messages import Envelope, MessageType
+from finitewatch.protocol.messages import Envelope
 from finitewatch.protocol.source import Source
 from finitewatch.protocol.tensor_records import to_tensor_table
 from finitewatch.reports.roofline.report import roofline_report
@@ -60,7 +60,7 @@ class Script:
         seq = self._seqs[job_id, sender] = self._seqs.get((job_id, sender), -1) + 1
         rows = 0 if table is None else table.num_rows
         frames = [
-            Envelope(MessageType(kind), sender, seq, 0, rows, dropped, exit_code).encode(),
+            Envelope(kind, sender, seq, 0, rows, dropped, exit_code).encode(),
             Source.from_fields({"job_id": job_id, "node": node} | source).encode(),
             *([] if table is None else [encode_batch(table).to_pybytes()]),
         ]

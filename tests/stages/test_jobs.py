@@ -1,7 +1,8 @@
 import math
 
 from finitewatch.journal.entry import Entry, EntryKind
-from finitewatch.protocol.messages import Envelope, MessageType
+from finitewatch.protocol.messages import Envelope
+from finitewatch.protocol.record_types import KERNELS
 from finitewatch.stages.jobs import Sender
 from tests.rig.offline import Offline
 
@@ -25,9 +26,9 @@ def test_resent_batches_and_refusals_count_once_in_any_order():
 def test_a_senders_floor_closes_the_gaps_in_its_marks():
     sender = Sender("job")
     for seq in range(1, 1000, 2):
-        assert sender.is_new(Envelope(MessageType.KERNELS, "s", seq, max(0, seq - 4)))
+        assert sender.is_new(Envelope(KERNELS, "s", seq, max(0, seq - 4)))
     assert len(sender.seen) <= 3
-    assert not sender.is_new(Envelope(MessageType.KERNELS, "s", 501, 501))
+    assert not sender.is_new(Envelope(KERNELS, "s", 501, 501))
 
 
 def test_drops_are_a_running_total_so_none_counts_twice():

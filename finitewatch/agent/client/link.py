@@ -18,6 +18,7 @@ from finitewatch.protocol.fields import FieldError
 from finitewatch.protocol.keys import ClientKeys
 from finitewatch.protocol.limits import HEARTBEAT_SECONDS, MAX_WINDOW
 from finitewatch.protocol.messages import Envelope, MessageType, Reply
+from finitewatch.protocol.record_types import RecordType
 
 # Few enough in flight that an urgent piece has little to wait behind.
 _WINDOW = 8
@@ -28,7 +29,7 @@ _LAST_RESEND_SECONDS = 60.0
 
 @dataclass(slots=True)
 class _Flight:
-    type: MessageType
+    type: MessageType | RecordType
     pieces: Sequence[Piece] = ()
     due_at: float = -math.inf
     patience: float = _FIRST_RESEND_SECONDS
@@ -87,7 +88,7 @@ class Link:
         if self.is_idle and (has_news or now - self._sent_at >= HEARTBEAT_SECONDS):
             self.launch(MessageType.HEARTBEAT)
 
-    def launch(self, kind: MessageType, pieces: Sequence[Piece] = ()) -> bool:
+    def launch(self, kind: MessageType | RecordType, pieces: Sequence[Piece] = ()) -> bool:
         seq, self._next_seq = self._next_seq, self._next_seq + 1
         self._flights[seq] = _Flight(kind, pieces)
         return self.connection.is_up and self._transmit(seq, self._flights[seq])

@@ -15,10 +15,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from finitewatch.agent.client.pieces import MAX_CELLS, TARGET_BYTES, Piece, cut, make_piece
-from finitewatch.agent.client.tables import invalid_rows
 from finitewatch.protocol.limits import MAX_FRAME_BYTES
-from finitewatch.protocol.messages import MessageType, Reply
-from finitewatch.protocol.tensor_records import evidence_rows
+from finitewatch.protocol.messages import Reply
+from finitewatch.protocol.record_types import KERNELS, RecordType
 
 _log = logging.getLogger("finitewatch")
 
@@ -89,7 +88,7 @@ class Outbox:
     def put(
         self,
         table: pa.Table,
-        kind: MessageType = MessageType.KERNELS,
+        kind: RecordType = KERNELS,
         *,
         wait: bool = False,
         force: bool = False,
@@ -97,7 +96,7 @@ class Outbox:
         """False if any record was dropped. `force` goes over the budget instead."""
         complete = True
         for part in cut(table, self._piece_bytes) if table.num_rows else ():
-            invalid = invalid_rows(part) if kind is MessageType.KERNELS else evidence_rows(part)
+            invalid = kind.urgent_rows(part)
             # With the budget spent, a job should not pay for encoding what will be dropped.
             hopeless = not (wait or force or self._has_room(False, part.num_rows * 8))
             if hopeless or not self._offer(
@@ -200,7 +199,7 @@ class Outbox:
                 self._wake()
             return True
 
-    def _reserve(self, invalid: pa.Table, kind: MessageType) -> int:
+    def _reserve(self, invalid: pa.Table, kind: RecordType) -> int:
         """How many of these records found room, counting from the first."""
         rows = invalid.num_rows
         while rows and self._has_room(True, 1024):

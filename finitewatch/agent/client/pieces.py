@@ -9,7 +9,7 @@ import pyarrow as pa
 from finitewatch.agent.client.tables import has_sound_text
 from finitewatch.protocol.batches import decode_batch, encode_batch
 from finitewatch.protocol.limits import MAX_KERNEL_BYTES
-from finitewatch.protocol.messages import MessageType
+from finitewatch.protocol.record_types import KERNELS, RecordType
 
 TARGET_BYTES = 1 << 20
 MAX_CELLS = 1 << 20
@@ -24,7 +24,7 @@ class Piece:
     rows: int
     cells: int
     joins: bytes | None  # pieces that have this in common may travel in one batch
-    type: MessageType
+    type: RecordType
     serial: int = 0
     queued_at: float = 0.0
     reserved: bool = False
@@ -47,13 +47,13 @@ def cut(table: pa.Table, target_bytes: int) -> Iterator[pa.Table]:
         yield from cut(table.slice(rows // 2), target_bytes)
 
 
-def make_piece(table: pa.Table, kind: MessageType = MessageType.KERNELS) -> Piece:
+def make_piece(table: pa.Table, kind: RecordType = KERNELS) -> Piece:
     stream = encode_batch(table.combine_chunks()).to_pybytes()
     joins = None
     # A refusal takes a whole batch, so only what cannot be refused for a value gets company.
     if len(stream) <= MAX_KERNEL_BYTES and has_sound_text(table):
         joins = hashlib.blake2b(table.schema.serialize(), digest_size=16).digest()
-        joins += kind.encode()
+        joins += kind.name.encode()
     return Piece(stream, table.num_rows, table.num_rows * table.num_columns, joins, kind)
 
 

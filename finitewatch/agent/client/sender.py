@@ -21,6 +21,7 @@ from finitewatch.agent.client.tables import to_table
 from finitewatch.agent.kernels.device_timers import DeviceTimers
 from finitewatch.protocol.keys import KeyFileError, read_client_keys
 from finitewatch.protocol.messages import MessageType
+from finitewatch.protocol.record_types import TENSORS
 
 _log = logging.getLogger("finitewatch")
 
@@ -151,7 +152,7 @@ class Sender:
             for table in self.launches.take_tables():
                 self._outbox.put(table, force=force)
             for table in self.tensor_rows.take_tables() if tensors else ():
-                self._outbox.put(table, MessageType.TENSORS, force=force)
+                self._outbox.put(table, TENSORS, force=force)
 
     def _run(self) -> None:
         try:

@@ -33,18 +33,6 @@ def to_table(data: Any) -> pa.Table:
     return pa.Table.from_arrays([_plain(column) for column in table.columns], table.column_names)
 
 
-def invalid_rows(table: pa.Table) -> pa.ChunkedArray | None:
-    """Which records hold a NaN or an infinity, or None if none does."""
-    found = None
-    for index, dtype in enumerate(table.schema.types):
-        if pa.types.is_floating(dtype):
-            finite = pc.is_finite(table.column(index))
-            if pc.all(finite).as_py() is False:
-                bad = pc.invert(pc.fill_null(finite, True))
-                found = bad if found is None else pc.or_(found, bad)
-    return found
-
-
 def has_sound_text(table: pa.Table) -> bool:
     """False if a value, rather than the schema, would get the table and its companions refused."""
     for name, column in zip(table.column_names, table.columns, strict=True):

@@ -16,7 +16,7 @@ from finitewatch.exporters.prometheus.roofline_series import roofline_series
 from finitewatch.exporters.snapshot_holder import SnapshotHolder
 from finitewatch.history.store import Store
 from finitewatch.protocol.kernel_records import BYTES, DURATION, FLOPS, KERNEL
-from finitewatch.protocol.messages import Reason
+from finitewatch.protocol.refusals import Reason
 from finitewatch.stages.column_names import JOB, NODE
 from finitewatch.stages.jobs import Liveness
 from finitewatch.stages.recent import SCHEMAS

@@ -17,7 +17,9 @@ from finitewatch.files.importer.spool import Spooled
 from finitewatch.files.readers.files import Progress
 from finitewatch.protocol.fields import FieldError
 from finitewatch.protocol.keys import KEY_FILE, SERVER_KEY_FILE, KeyFileError, read_client_keys
-from finitewatch.protocol.messages import Envelope, MessageType, Reason, Reply
+from finitewatch.protocol.messages import Envelope, MessageType, Reply
+from finitewatch.protocol.record_types import KERNELS, RecordType
+from finitewatch.protocol.refusals import Reason
 
 _POLL_MS = 100
 _FIRST_RESEND_SECONDS, _LAST_RESEND_SECONDS = 2.0, 15.0
@@ -51,7 +53,7 @@ class Delivery:
         """`goes_on` is asked, with the seconds since the last answer, whether to keep waiting."""
         self._exchange(MessageType.HELLO, goes_on)
         for batch, rows in self._spooled:
-            self._exchange(MessageType.KERNELS, goes_on, rows, batch)
+            self._exchange(KERNELS, goes_on, rows, batch)
             self.acknowledged += rows
             if progress:
                 progress(len(batch))
@@ -68,7 +70,11 @@ class Delivery:
         self._connection.close(0)
 
     def _exchange(
-        self, kind: MessageType, goes_on: Callable[[float], bool], rows: int = 0, *batch: bytes
+        self,
+        kind: MessageType | RecordType,
+        goes_on: Callable[[float], bool],
+        rows: int = 0,
+        *batch: bytes,
     ) -> None:
         envelope = Envelope(kind, self._sender, self._seq, self._seq, rows)
         frames = [envelope.encode(), self._spooled.source.encode(), *batch]

@@ -13,7 +13,7 @@ from finitewatch.files.readers.folders import Found
 from finitewatch.protocol.batch_checks import BatchChecker
 from finitewatch.protocol.batches import encode_batch
 from finitewatch.protocol.fields import FieldError
-from finitewatch.protocol.messages import RefusedError
+from finitewatch.protocol.refusals import RefusedError
 from finitewatch.protocol.source import Source
 
 _BATCH_BYTES = 4 << 20

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from finitewatch.metrics.packs.catalog import Catalog
 from finitewatch.protocol.batches import encode_batch
 from finitewatch.protocol.kernel_records import BYTES, DURATION, FLOPS, KERNEL
-from finitewatch.protocol.messages import MessageType
+from finitewatch.protocol.record_types import KERNELS
 from finitewatch.protocol.source import Source
 from finitewatch.stages.column_names import FIRST, JOB, NODE, PROVENANCE
 from finitewatch.stages.keeper import Keeper, SetAside
@@ -146,7 +146,7 @@ class Tally:
                 return
             source, at_ns, table = arrivals[0].source, arrivals[0].at_ns, arrivals[0].table
             content, why = encode_batch(table).to_pybytes(), failure(error)
-            self.set_aside(SetAside(source, at_ns, MessageType.KERNELS, len(table), content, why))
+            self.set_aside(SetAside(source, at_ns, KERNELS, len(table), content, why))
         else:
             yield arrivals, outcome
 

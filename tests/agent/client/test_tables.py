@@ -7,9 +7,10 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from finitewatch.agent.client.tables import invalid_rows, to_table
+from finitewatch.agent.client.tables import to_table
 from finitewatch.protocol.batch_checks import BatchChecker
 from finitewatch.protocol.batches import encode_batch
+from finitewatch.protocol.kernel_checks import invalid_rows
 
 KERNELS, VALUES = ["a", "b", "a"], [1.5, math.nan, -math.inf]
 COLUMNS = {"kernel": KERNELS, "x": VALUES}
