@@ -69,7 +69,8 @@ def _own_passes(batches: list[Batch], count: int) -> Iterator[float]:
         )
     for start in range(0, count, _BATCHES_PER_PASS):
         started = time.process_time()
-        pipeline.advance(entries[start : start + _BATCHES_PER_PASS])
+        for _ in pipeline.advance(entries[start : start + _BATCHES_PER_PASS]):
+            pass
         tables = pipeline.snapshot().tables
         yield time.process_time() - started
     sent = Totals.of(batches, count)

@@ -16,7 +16,7 @@ import polars as pl
 from finitewatch.history.manifest import Manifest, newer
 from finitewatch.stages.checkpoint import schema
 from finitewatch.stages.checkpoint.convert import from_json, to_json
-from finitewatch.stages.state import Ledger, State
+from finitewatch.stages.state import State
 from finitewatch.storage import StoreError
 
 _log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def encode_state(state: State) -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         archive.writestr("state.json", json.dumps({"format_version": schema.VERSION}))
-        archive.writestr("ledger.json", to_json(state.ledger))
+        archive.writestr("ledger.json", to_json(state))
         for name in schema.TABLES:
             table = state.tables[name].write_ipc(None, compression="lz4")
             archive.writestr(f"{name}.arrow", table.getvalue())
@@ -39,9 +39,8 @@ def read_state(path: Path) -> State:
             version = json.loads(archive.read("state.json"))["format_version"]
             if version != schema.VERSION:
                 raise StoreError(newer(path, version))
-            ledger = from_json(archive.read("ledger.json"))
             tables = {name: pl.read_ipc(archive.read(f"{name}.arrow")) for name in schema.TABLES}
-            return State(ledger, tables)
+            return from_json(archive.read("ledger.json"), tables)
     except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError) as error:
         raise StoreError(
             f"{path} is damaged ({error!s:.200}). Move it away to start with history whole, and "
@@ -54,5 +53,6 @@ def committed_state(folder: Path, manifest: Manifest) -> State:
         return read_state(folder / manifest.state)
     if manifest.state:
         _log.warning("%s is gone, so the counts start anew", folder / manifest.state)
-    # Both numbers must go on rising. The journal has more bytes than entries.
-    return State(Ledger(next_record=manifest.next_record, next_entry=manifest.position))
+    # Neither number may repeat an earlier one. The position is safe to use for entries,
+    # because it is never less than their number.
+    return State(next_record=manifest.next_record, next_entry=manifest.position)

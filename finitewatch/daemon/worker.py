@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from finitewatch.daemon.checkpoint_file import committed_state, encode_state
@@ -13,8 +14,8 @@ from finitewatch.exporters.snapshot_holder import SnapshotHolder
 from finitewatch.history.store import Store
 from finitewatch.history.writer import HistoryWriter
 from finitewatch.journal.entry import EntryKind, JournalReader
-from finitewatch.stages.kernels.notices import Notice
-from finitewatch.stages.pipeline import Pipeline
+from finitewatch.stages.notices import Notice
+from finitewatch.stages.pipeline import Output, Pipeline
 from finitewatch.stages.state import State
 
 _log = logging.getLogger(__name__)
@@ -71,9 +72,11 @@ class Worker:
 
     def _new_pipeline(self, state: State) -> Pipeline:
         settings = self._applied
+        pipeline = Pipeline(settings.catalog, settings.policy, state)
         if self._archive:
             self._archive.only_invalid = settings.config.history.records == "invalid"
-        return Pipeline(settings.catalog, settings.policy, state, self._archive)
+            self._archive.add(pipeline.snapshot())
+        return pipeline
 
     def _follow_settings(self) -> None:
         """A commit first, so that a replay does not use the new packs for the old entries."""
@@ -92,10 +95,11 @@ class Worker:
         is_convicted = self._suspect.is_convicted(start, behind)
         if is_convicted:
             _log.error("the journal's entry at %d has ended the daemon three times", start)
-            notices = self._pipeline.pass_over(entries[-1], "the daemon died on them three times")
+            why = "the daemon died on them three times"
+            notices = self._route(self._pipeline.skip(entries[-1], why))
         else:
             with self._suspect.working_on(start, behind):
-                notices = self._pipeline.advance(entries)
+                notices = self._route(self._pipeline.advance(entries))
         for entry in entries:
             if entry.kind is EntryKind.DAMAGED:
                 _log.error(
@@ -108,6 +112,16 @@ class Worker:
             self._commit()
         return behind < end
 
+    def _route(self, outputs: Iterable[Output]) -> list[Notice]:
+        """Gives the pipeline's outputs to history, and returns those that are for the log."""
+        notices = []
+        for output in outputs:
+            if isinstance(output, Notice):
+                notices.append(output)
+            elif self._archive:
+                self._archive.add(output)
+        return notices
+
     def _commit(self) -> None:
         """Counts, incidents, marks, history's files and the position: all of them, or none."""
         self._tried_at, state, archive = time.monotonic(), self._pipeline.state, self._archive
@@ -117,9 +131,7 @@ class Worker:
                     archive.write_all()
                 encoded = encode_state(state)
             files = archive.written if archive else []
-            self._store.commit(
-                self._position, state.ledger.next_record, encoded, files, self._at_ns
-            )
+            self._store.commit(self._position, state.next_record, encoded, files, self._at_ns)
         except OSError as error:
             self._failed(error)
             return

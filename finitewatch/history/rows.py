@@ -13,9 +13,9 @@ from finitewatch.protocol import tensor_records
 from finitewatch.protocol.kernel_records import KERNEL, QUANTITIES
 from finitewatch.protocol.source import Source
 from finitewatch.stages import column_names
-from finitewatch.stages.incidents.state import EntryContext
-from finitewatch.stages.kernels.batch import KernelBatch, KernelResults
+from finitewatch.stages.kernels.batch import KernelResults
 from finitewatch.stages.kernels.filter import ROW
+from finitewatch.stages.message import Message
 from finitewatch.stages.text import with_copied_text
 
 MOMENT = pl.Datetime("us", "UTC")
@@ -31,17 +31,15 @@ _ORIGIN = (
 _RECORD = pl.col(column_names.RECORD).alias("record_id")
 
 
-def records(
-    arrivals: Sequence[KernelBatch], outcome: KernelResults, *, only_invalid: bool
-) -> pl.DataFrame:
-    sizes = [arrival.table.num_rows for arrival in arrivals]
-    attempts = np.repeat([arrival.source.attempt for arrival in arrivals], sizes)
-    clean = outcome.filtered.clean.hstack([pl.Series("_attempt", attempts, pl.Int64)])
+def records(results: KernelResults, *, only_invalid: bool) -> pl.DataFrame:
+    sizes = [batch.table.num_rows for batch in results.batches]
+    attempts = np.repeat([batch.source.attempt for batch in results.batches], sizes)
+    clean = results.filtered.clean.hstack([pl.Series("_attempt", attempts, pl.Int64)])
     if only_invalid:
-        clean = with_copied_text(clean[outcome.filtered.quarantine[ROW].unique().sort()])
-    own = [name for name in outcome.plan.public if name != KERNEL]
+        clean = with_copied_text(clean[results.filtered.quarantine[ROW].unique().sort()])
+    own = [name for name in results.plan.public if name != KERNEL]
     first = clean.select(*_ORIGIN, pl.col("_attempt").alias("attempt"), _RECORD, KERNEL)
-    stored = _apart(own, SCHEMAS[Table.RECORDS], outcome.plan.outputs)
+    stored = _apart(own, SCHEMAS[Table.RECORDS], results.plan.outputs)
     return first.hstack([_widened(clean[name]).alias(stored[name]) for name in own])
 
 
@@ -67,18 +65,18 @@ def _apart(wanted: Iterable[str], taken: Iterable[str], metrics: Container[str])
     return chosen
 
 
-def quarantine(outcome: KernelResults) -> pl.DataFrame:
-    cells = outcome.filtered.quarantine
+def quarantine(results: KernelResults) -> pl.DataFrame:
+    cells = results.filtered.quarantine
     return cells.select(*_ORIGIN, _RECORD, KERNEL, "metric", "kind", "cause", "value")
 
 
-def kernel_sums(arrivals: Sequence[KernelBatch], outcome: KernelResults) -> pl.DataFrame:
+def kernel_sums(results: KernelResults) -> pl.DataFrame:
     """Of the roofline's quantities, and of the counters behind them."""
-    needed, sums = outcome.plan.rules.behind(QUANTITIES), outcome.sums.kernels
+    needed, sums = results.plan.rules.behind(QUANTITIES), results.sums.kernels
     parts = (name.partition(":") for name in sums.columns)
     kept = [f"{what}:{name}" for what, _, name in parts if what in _STATISTICS and name in needed]
-    first = {arrival.source.job_id: arrival.at_ns for arrival in reversed(arrivals)}
-    last = {arrival.source.job_id: arrival.at_ns for arrival in arrivals}
+    first = {batch.source.job_id: batch.at_ns for batch in reversed(results.batches)}
+    last = {batch.source.job_id: batch.at_ns for batch in results.batches}
     jobs = sums[column_names.JOB].rle()  # a job's rows are together
     job_ids, sizes = jobs.struct["value"], jobs.struct["len"].to_numpy()
     times = {
@@ -129,14 +127,12 @@ def origin(source: Source, at_ns: int) -> dict[str, Any]:
     return {"job_id": source.job_id, TIME: at_ns // 1000, "node": source.node, "rank": source.rank}
 
 
-def tensors(
-    batches: Sequence[tuple[EntryContext, pa.Table]], *, only_invalid: bool
-) -> pl.DataFrame:
+def tensors(batches: Sequence[tuple[Message, pa.Table]], *, only_invalid: bool) -> pl.DataFrame:
     origins = framed(
         Table.TENSORS,
         [
-            origin(heard.source, heard.at_ns) | {"attempt": heard.source.attempt}
-            for heard, _ in batches
+            origin(message.source, message.at_ns) | {"attempt": message.source.attempt}
+            for message, _ in batches
         ],
     ).drop(tensor_records.TYPES)
     # Like with like first, or each small batch would get its own columns of nulls.

@@ -1,7 +1,7 @@
 """Takes what the stages give, and writes it to files that the next commit will name."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import polars as pl
@@ -14,11 +14,13 @@ from finitewatch.history.revisions import Revisions
 from finitewatch.history.store import Store
 from finitewatch.history.tables import TIME, Table
 from finitewatch.protocol.tensor_records import known_columns
-from finitewatch.stages.incidents.state import EntryContext
-from finitewatch.stages.keeper import SetAside
-from finitewatch.stages.kernels.batch import KernelBatch, KernelResults
+from finitewatch.stages.kernels.batch import KernelResults
+from finitewatch.stages.message import Message
+from finitewatch.stages.pipeline import Output
 from finitewatch.stages.recent import size_of
+from finitewatch.stages.set_aside import SetAside
 from finitewatch.stages.state import Snapshot
+from finitewatch.stages.tensors.stage import TensorResults
 from finitewatch.stages.totals.bounded import TotalsMerger
 
 _MAX_HELD_BYTES = 32 << 20
@@ -34,38 +36,46 @@ class HistoryWriter:
         self._store, self._wait = store, wait
         self._revisions = Revisions()
         self._frames: dict[Table, list[pl.DataFrame]] = defaultdict(list)
-        self._tensors: list[tuple[EntryContext, pa.Table]] = []
+        self._tensors: list[tuple[Message, pa.Table]] = []
         self._set_aside: list[dict[str, Any]] = []
         self._sums, self._adder = pl.DataFrame(), TotalsMerger(rows.SUMS_KEYS)
         self._new_sums: list[pl.DataFrame] = []
         self._unwritten: list[tuple[Table, pl.DataFrame]] = []
         self._held_bytes = 0
 
-    def keep_kernels(self, arrivals: Sequence[KernelBatch], outcome: KernelResults) -> None:
-        self._new_sums.append(rows.kernel_sums(arrivals, outcome))
+    def add(self, output: Output) -> None:
+        match output:
+            case KernelResults():
+                self._add_kernels(output)
+            case TensorResults(message, table):
+                self._add_tensors(message, table)
+            case SetAside():
+                self._add_set_aside(output)
+            case Snapshot():
+                self._revisions.note(output)
+
+    def _add_kernels(self, results: KernelResults) -> None:
+        self._new_sums.append(rows.kernel_sums(results))
         if sum(frame.height + 100 for frame in self._new_sums) > _MAX_UNMERGED_SUMS:
             self._merge_sums()
             if size_of(self._sums) > _MAX_HELD_BYTES:
                 self._hold_sums()
-        self._hold(Table.RECORDS, rows.records(arrivals, outcome, only_invalid=self.only_invalid))
-        self._hold(Table.QUARANTINE, rows.quarantine(outcome))
+        self._hold(Table.RECORDS, rows.records(results, only_invalid=self.only_invalid))
+        self._hold(Table.QUARANTINE, rows.quarantine(results))
         self._make_room()
 
-    def keep_tensors(self, heard: EntryContext, table: pa.Table) -> None:
-        self._tensors.append((heard, known_columns(table)))
+    def _add_tensors(self, message: Message, table: pa.Table) -> None:
+        self._tensors.append((message, known_columns(table)))
         self._held_bytes += table.get_total_buffer_size() + _BATCH_OVERHEAD_BYTES
         self._held_bytes += table.num_rows * 400  # once it has every column
         self._make_room()
 
-    def keep_set_aside(self, batch: SetAside) -> None:
-        described = {"records": batch.rows, "type": str(batch.type), "why": batch.why}
+    def _add_set_aside(self, batch: SetAside) -> None:
+        described = {"records": batch.rows, "type": batch.type, "why": batch.why}
         content = {"source": batch.source.encode().decode(), "batch": batch.content}
         self._set_aside.append(rows.origin(batch.source, batch.at_ns) | described | content)
         self._held_bytes += len(batch.content) + _BATCH_OVERHEAD_BYTES
         self._make_room()
-
-    def note(self, snapshot: Snapshot) -> None:
-        self._revisions.note(snapshot)
 
     def write_all(self) -> None:
         """Raises OSError, and may then be called again."""

@@ -9,7 +9,7 @@ SLICE = "_slice"
 TRAITS = "_traits"
 FIRST = "_first"  # the earliest RECORD behind a row of totals
 
-# What both sets of records tell their readers about each row's origin.
+# The columns that say where a clean or quarantined record came from.
 PROVENANCE = (RECORD, RECEIVED, NODE, RANK)
 
 KINDS = ("nan", "posinf", "neginf", "out_of_range")

@@ -1,8 +1,4 @@
-"""Which jobs and senders there are, what each has sent already, and when they are forgotten.
-
-Silence and expiry are measured in watched time, which skips the gaps in the journal: a daemon
-that was down for an hour has heard nothing, but that says nothing about its jobs.
-"""
+"""The jobs and their senders: which are running, which messages have been seen, and expiry."""
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -11,8 +7,8 @@ from finitewatch.protocol.messages import Envelope, MessageType
 from finitewatch.protocol.source import Source
 from finitewatch.stages.policy import SECOND_NS, Policy
 
-# A resend can only be told from a new batch while its sender's marks are kept. One that said
-# goodbye is exiting, but a silent one may be behind a broken link.
+# How long a sender's sequence numbers are kept, which is how long a resend is recognised. A sender
+# that said goodbye is exiting. A silent one may be behind a broken link, and resend much later.
 _KEEP_ENDED_NS = 3600 * SECOND_NS
 _KEEP_SILENT_NS = 7 * 86_400 * SECOND_NS
 
@@ -25,7 +21,7 @@ class Liveness(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Slice:
-    """A stretch of a job's records. Its window is its last two."""
+    """A fixed period of a job's records. The job's window is its last two slices."""
 
     index: int
     first_ns: int
@@ -34,13 +30,13 @@ class Slice:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    source: Source  # of its latest records, and what they left unsaid from earlier ones
+    source: Source  # of its latest records, with missing fields filled in from earlier ones
     first_ns: int
     last_ns: int
     attempt: int = 0  # the latest
     running_senders: int = 0
     silent_senders: int = 0
-    idle_since_ns: int = 0  # in watched time
+    idle_since_ns: int = 0  # in uptime
     slices: tuple[Slice, ...] = ()
     records: int = 0
     tensor_records: int = 0
@@ -61,10 +57,10 @@ class Sender:
     attempt: int = 0
     node: str = ""
     rank: int | None = None
-    heard_ns: int = 0  # in watched time
+    heard_ns: int = 0  # in uptime
     state: Liveness | None = None
     floor: int = 0  # every seq below this has been seen
-    seen: set[int] = field(default_factory=set)  # and these above it
+    seen: set[int] = field(default_factory=set)  # the seqs at or above `floor` that have been seen
     dropped: int = 0
 
     def is_new(self, envelope: Envelope) -> bool:
@@ -91,7 +87,7 @@ class JobRegistry:
     senders: dict[str, Sender] = field(default_factory=dict)
 
     def sender(self, envelope: Envelope, source: Source, policy: Policy) -> Sender | None:
-        """None if it is new and every place is held by a sender that is running."""
+        """Registers a new sender. Returns None if the limit is reached and all are running."""
         key = f"{len(envelope.sender)}:{envelope.sender}:{source.job_id}"
         if key not in self.senders:
             if len(self.senders) >= policy.max_senders and not self._evict_sender():
@@ -105,20 +101,20 @@ class JobRegistry:
         ]
         return min(idle)[1] if idle else None
 
-    def hear(
-        self, sender: Sender, envelope: Envelope, source: Source, at_ns: int, watched_ns: int
+    def note_message(
+        self, sender: Sender, envelope: Envelope, source: Source, at_ns: int, uptime_ns: int
     ) -> None:
         job = self.jobs.get(source.job_id) or Job(source, at_ns, at_ns)
         attempt = max(job.attempt, source.attempt)
         self.jobs[source.job_id] = replace(
-            job, last_ns=at_ns, attempt=attempt, idle_since_ns=watched_ns
+            job, last_ns=at_ns, attempt=attempt, idle_since_ns=uptime_ns
         )
-        sender.heard_ns = watched_ns
-        if sender.state is not Liveness.ENDED:  # a resent batch can arrive behind the goodbye
+        sender.heard_ns = uptime_ns
+        if sender.state is not Liveness.ENDED:  # a resent batch can arrive after the goodbye
             ended = envelope.type is MessageType.GOODBYE
-            self._move(sender, Liveness.ENDED if ended else Liveness.RUNNING, watched_ns)
+            self._set_liveness(sender, Liveness.ENDED if ended else Liveness.RUNNING, uptime_ns)
 
-    def place(self, source: Source, at_ns: int, policy: Policy) -> tuple[int, bool]:
+    def assign_slice(self, source: Source, at_ns: int, policy: Policy) -> tuple[int, bool]:
         """The slice for records that arrive now, and whether it has pushed an old one out."""
         job = self.jobs[source.job_id]
         index = (at_ns - job.first_ns) // int(policy.slice_seconds * SECOND_NS)
@@ -138,23 +134,23 @@ class JobRegistry:
         self.jobs[source.job_id] = replace(job, source=source, slices=slices[-2:])
         return index, len(slices) > 2
 
-    def sweep(self, watched_ns: int, policy: Policy) -> list[str]:
+    def update_liveness(self, uptime_ns: int, policy: Policy) -> list[str]:
         """Notes which senders have gone silent. Returns the jobs that are due to be forgotten."""
         for key, sender in list(self.senders.items()):
-            quiet_ns = watched_ns - sender.heard_ns
+            quiet_ns = uptime_ns - sender.heard_ns
             if (
                 sender.state is Liveness.SILENT
                 and sender.attempt < self.jobs[sender.job_id].attempt
             ):
-                self._release(sender)  # the job has started again without it
+                self._stop_counting(sender)  # the job has started again without it
             elif sender.state is Liveness.RUNNING:
                 if quiet_ns > policy.silent_after_seconds * SECOND_NS:
-                    self._move(sender, Liveness.SILENT, watched_ns)
+                    self._set_liveness(sender, Liveness.SILENT, uptime_ns)
             elif quiet_ns > (_KEEP_ENDED_NS if sender.state is Liveness.ENDED else _KEEP_SILENT_NS):
-                self._release(sender)
+                self._stop_counting(sender)
                 del self.senders[key]
-        self._name_the_silent()
-        oldest_ns = watched_ns - policy.expire_after_seconds * SECOND_NS
+        self._note_first_silent()
+        oldest_ns = uptime_ns - policy.expire_after_seconds * SECOND_NS
         return [
             job_id
             for job_id, job in self.jobs.items()
@@ -166,16 +162,16 @@ class JobRegistry:
             del self.jobs[job_id]
         for sender in self.senders.values():
             if sender.state is Liveness.SILENT and sender.job_id in job_ids:
-                sender.state = None  # its marks stay, but it counts towards no job
+                sender.state = None  # its seqs are kept, but it counts towards no job
 
-    def _name_the_silent(self) -> None:
+    def _note_first_silent(self) -> None:
         silent = [sender for sender in self.senders.values() if sender.state is Liveness.SILENT]
         silent.sort(key=lambda sender: (sender.heard_ns, sender.rank or 0), reverse=True)
         for job_id, first in {sender.job_id: sender for sender in silent}.items():
             if self.jobs[job_id].first_silent != (place := (first.node, first.rank)):
                 self.jobs[job_id] = replace(self.jobs[job_id], first_silent=place)
 
-    def _move(self, sender: Sender, state: Liveness, watched_ns: int) -> None:
+    def _set_liveness(self, sender: Sender, state: Liveness, uptime_ns: int) -> None:
         before, sender.state = sender.state, state
         if before is state:
             return
@@ -188,18 +184,18 @@ class JobRegistry:
             job,
             running_senders=job.running_senders + change(Liveness.RUNNING),
             silent_senders=job.silent_senders + change(Liveness.SILENT),
-            idle_since_ns=watched_ns,
+            idle_since_ns=uptime_ns,
         )
 
     def _evict_sender(self) -> bool:
         for key, sender in self.senders.items():
             if sender.state is not Liveness.RUNNING:
-                self._release(sender)
+                self._stop_counting(sender)
                 del self.senders[key]
                 return True
         return False
 
-    def _release(self, sender: Sender) -> None:
+    def _stop_counting(self, sender: Sender) -> None:
         if sender.state is Liveness.SILENT:
             job, sender.state = self.jobs[sender.job_id], None
             self.jobs[sender.job_id] = replace(job, silent_senders=job.silent_senders - 1)

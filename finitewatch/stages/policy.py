@@ -1,4 +1,4 @@
-"""The bounds and times that the stages keep to."""
+"""The limits and periods of the stages. The daemon builds them from its config."""
 
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +12,7 @@ from finitewatch.stages.totals.bounded import TableLimit
 SECOND_NS = 1_000_000_000
 _VERDICTS = 14  # three non-finite kinds by four causes, and out_of_range by two
 
-# How the series are shared out, so that a flood of kernel names cannot crowd out a NaN count.
+# Each family's share of the series, so that many kernel names cannot displace a NaN count.
 _SHARES = {
     "kernels": 0.32,
     "metrics": 0.13,
@@ -45,7 +45,7 @@ class Policy:
     expected: tuple[Expected, ...] = ()
 
     def for_cells(self, cells: int) -> "Policy":
-        """Panels give each row of the window about two sums for each of their `cells`."""
+        """Lowers the limit on kernels for large packs: each metric adds about two sums to a row."""
         return replace(self, max_kernels=min(self.max_kernels, _MAX_SUMS // max(1, 2 * cells)))
 
     def series(self, family: str) -> tuple[int, int]:
@@ -53,21 +53,21 @@ class Policy:
         share = _SHARES[family]
         return int(self.max_series_per_job * share), int(self.max_series * share)
 
-    def bounds(self) -> dict[str, TableLimit]:
+    def table_limits(self) -> dict[str, TableLimit]:
         return {
-            "kernels": self._bound("kernels", (KERNEL,), series_per_row=3 + len(LEVELS)),
-            "nodes": self._bound("nodes", (NODE,), series_per_row=2),
-            "invalid": self._bound(
+            "kernels": self._limit("kernels", (KERNEL,), series_per_row=3 + len(LEVELS)),
+            "nodes": self._limit("nodes", (NODE,), series_per_row=2),
+            "invalid": self._limit(
                 "invalid", (NODE, "metric"), kept=("kind", "cause"), others=_VERDICTS
             ),
-            # For the page. It has no series, but the same room.
-            "causes": self._bound(
+            # Only the web page reads this table. It has no series, but the same limit.
+            "causes": self._limit(
                 "invalid", (KERNEL, "metric"), kept=("kind", "cause"), others=_VERDICTS
             ),
-            "tensors": self._bound(
+            "tensors": self._limit(
                 "tensors", (NODE,), kept=("phase", "kind"), others=len(PHASES) * len(KINDS)
             ),
-            "absent": self._bound("absent", (NODE, "metric")),
+            "absent": self._limit("absent", (NODE, "metric")),
             "window": TableLimit(
                 (KERNEL,),
                 self.max_kernels_per_job,
@@ -77,7 +77,7 @@ class Policy:
             ),
         }
 
-    def _bound(
+    def _limit(
         self,
         family: str,
         names: tuple[str, ...],

@@ -12,7 +12,8 @@ from finitewatch.stages.text import with_copied_text
 
 _COLUMN_OVERHEAD_BYTES = 512
 _SMALL_BYTES = 256 << 10
-_MOST_HELD = 1.5  # times the limit, by a frame that has been cut to fit it
+# The tail of a frame keeps the whole frame in memory. This allows that up to 1.5 times the limit.
+_MOST_HELD = 1.5
 _PROVENANCE = {
     RECORD: pl.Int64(),
     RECEIVED: pl.Datetime("ns", "UTC"),
@@ -28,21 +29,21 @@ class RecentRecords:
     def __init__(self) -> None:
         self._frames: deque[tuple[pl.DataFrame, int]] = deque()
         self._bytes = 0
-        self._slice: pl.DataFrame | None = None  # the last frame, if it holds more than its rows
+        self._slice: pl.DataFrame | None = None  # the last frame, if it is such a tail
 
     def add(self, frame: pl.DataFrame, max_bytes: int) -> int:
-        """Returns the number of rows that had to go."""
+        """Returns the number of rows that were evicted."""
         if not (rows := frame.height):
             return 0
         whole = size_of(frame)
         while frame.height and size_of(frame) > max_bytes:
             frame = frame.tail(frame.height // 2)
-        # A copy costs a tenth of a pass, and under load the next pass pushes this one out.
+        # A copy costs a tenth of a pass, so it is put off: under load, the next pass evicts it.
         if whole > _MOST_HELD * max_bytes:
             frame = _copy(frame)
         evicted, is_slice = rows - frame.height, max_bytes < whole <= _MOST_HELD * max_bytes
         if frame.height:
-            frame = self._with_the_last(frame, min(_SMALL_BYTES, max_bytes // 16))
+            frame = self._joined_with_last(frame, min(_SMALL_BYTES, max_bytes // 16))
             self._frames.append((frame, size_of(frame)))
             self._bytes += size_of(frame)
         while self._bytes > max_bytes:
@@ -59,7 +60,7 @@ class RecentRecords:
     def frames(self) -> tuple[pl.DataFrame, ...]:
         return tuple(frame for frame, _ in self._frames)
 
-    def _with_the_last(self, frame: pl.DataFrame, small_bytes: int) -> pl.DataFrame:
+    def _joined_with_last(self, frame: pl.DataFrame, small_bytes: int) -> pl.DataFrame:
         """Small frames are joined, since each column of text takes 8 KiB however short it is."""
         if not self._frames:
             return frame

@@ -1,4 +1,7 @@
-"""What the stages remember, and the view of it that exporters get."""
+"""The state that the pipeline updates, and the snapshot of it that exporters read.
+
+A change to `State`, or to a class in it, changes what is stored. See `checkpoint/schema.py`.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -13,26 +16,9 @@ from finitewatch.stages.column_names import FIRST, JOB, NODE, SLICE, TRAITS
 from finitewatch.stages.incidents.report import Findings
 from finitewatch.stages.incidents.state import IncidentState
 from finitewatch.stages.jobs import Job, JobRegistry
-from finitewatch.stages.policy import Policy
+from finitewatch.stages.notices import Noticed
+from finitewatch.stages.policy import SECOND_NS, Policy
 from finitewatch.stages.recent import SCHEMAS, RecentRecords
-
-
-@dataclass(slots=True)
-class Ledger:
-    """The part of the state that is no table."""
-
-    at_ns: int = 0
-    watched_ns: int = 0
-    next_record: int = 0
-    next_entry: int = 0
-    packs: str = ""  # the fingerprint of the formulas behind the window table
-    roster: JobRegistry = field(default_factory=JobRegistry)
-    counts: dict[str, int] = field(default_factory=dict)  # daemon-wide, as "what:label"
-    watches: dict[str, IncidentState] = field(default_factory=dict)
-    noticed: dict[str, set[str]] = field(default_factory=dict)  # job -> "cause:metric"
-
-    def count(self, key: str, amount: int = 1) -> None:
-        self.counts[key] = self.counts.get(key, 0) + amount
 
 
 def _table(text: tuple[str, ...], integers: tuple[str, ...]) -> pl.DataFrame:
@@ -42,7 +28,9 @@ def _table(text: tuple[str, ...], integers: tuple[str, ...]) -> pl.DataFrame:
 
 def empty_tables() -> dict[str, pl.DataFrame]:
     return {
+        # The sums behind metrics and rooflines, for the last two slices of each job.
         "window": _table((KERNEL,), (SLICE, TRAITS, "launches")),
+        # The other tables count from the start of each job.
         "kernels": _table((KERNEL,), ("launches",)),
         "nodes": _table((NODE,), ("records", "dropped")),
         "invalid": _table((NODE, "metric", "kind", "cause"), ("count",)),
@@ -54,17 +42,34 @@ def empty_tables() -> dict[str, pl.DataFrame]:
 
 @dataclass(slots=True)
 class State:
-    ledger: Ledger = field(default_factory=Ledger)
+    at_ns: int = 0  # when the latest entry arrived
+    # The time for which the daemon has run, over all its restarts. Silence and expiry are measured
+    # in it, so that an hour in which the daemon was down does not count against its jobs.
+    uptime_ns: int = 0
+    next_record: int = 0
+    next_entry: int = 0
+    packs: str = ""  # the fingerprint of the formulas that the window table was computed with
+    registry: JobRegistry = field(default_factory=JobRegistry)
+    counts: dict[str, int] = field(default_factory=dict)  # of the whole daemon, by "what:label"
+    incidents: dict[str, IncidentState] = field(default_factory=dict)  # by job
+    noticed: Noticed = field(default_factory=dict)
     tables: dict[str, pl.DataFrame] = field(default_factory=empty_tables)
-    # Not committed: history has these records too.
+    # This is not stored, because history has the same records.
     recent: dict[str, RecentRecords] = field(
         default_factory=lambda: {name: RecentRecords() for name in SCHEMAS}
     )
 
+    @property
+    def uptime(self) -> float:
+        return self.uptime_ns / SECOND_NS
+
+    def count(self, key: str, amount: int = 1) -> None:
+        self.counts[key] = self.counts.get(key, 0) + amount
+
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """Never changes, so any thread may take its time over it."""
+    """The state at one moment. It never changes, so any thread may read it without a lock."""
 
     at_ns: int
     jobs: Mapping[str, Job]
@@ -72,7 +77,7 @@ class Snapshot:
     tables: Mapping[str, pl.DataFrame]
     recent: Mapping[str, tuple[pl.DataFrame, ...]]
     findings: Mapping[str, Findings]  # also of expired jobs that had incidents
-    entries: int  # of the journal so far
+    entries: int  # the number of journal entries processed
     catalog: Catalog  # what the tables were computed with
     policy: Policy
 

@@ -111,7 +111,7 @@ def test_a_corrupted_batch_is_refused_or_processed_but_never_set_aside(changes):
     batch = bytearray(GOOD)
     for offset, value in changes:
         batch[offset] = value
-    seq = RUN.pipeline.state.ledger.next_entry
+    seq = RUN.pipeline.state.next_entry
     RUN.entries.append(admitted(bytes(batch), {"seq": seq, "floor": seq}).entry)
     assert "records:set_aside" not in RUN.snapshot().counts
 

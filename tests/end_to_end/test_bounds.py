@@ -107,10 +107,10 @@ def test_a_job_too_many_is_told_so_and_gets_in_when_another_ends(serve):
 
 FATAL_STAGE = """
 import os
-from finitewatch.stages import pipeline
+from finitewatch.stages.kernels import stage
 
-decode_batch = pipeline.decode_batch
-pipeline.decode_batch = lambda body: os._exit(139) if b"poison" in body else decode_batch(body)
+decode_batch = stage.decode_batch
+stage.decode_batch = lambda body: os._exit(139) if b"poison" in body else decode_batch(body)
 """
 FATAL_COMMIT = """
 import os

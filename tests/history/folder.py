@@ -10,7 +10,6 @@ from finitewatch.history.rows import MOMENT
 from finitewatch.history.sql import select
 from finitewatch.history.store import Store
 from finitewatch.history.writer import HistoryWriter
-from finitewatch.stages.pipeline import Pipeline
 from tests.rig.offline import Offline
 
 
@@ -19,7 +18,7 @@ class Folder(Offline):
         super().__init__(pack, **policy)
         self.path, self.store = path, Store(path)
         self.archive, self.compactor = HistoryWriter(self.store, _give_up), Compactor(self.store)
-        self.pipeline = Pipeline(self.catalog, self.policy, keeper=self.archive)
+        self.history = self.archive
 
     @property
     def files(self):

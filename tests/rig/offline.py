@@ -24,6 +24,7 @@ from finitewatch.protocol.messages import Envelope
 from finitewatch.protocol.source import Source
 from finitewatch.protocol.tensor_records import to_tensor_table
 from finitewatch.reports.roofline.report import roofline_report
+from finitewatch.stages.notices import Notice
 from finitewatch.stages.pipeline import Pipeline
 from finitewatch.stages.policy import Policy
 from finitewatch.stages.recent import records_of
@@ -73,7 +74,20 @@ class Script:
             self.entries.append(Entry(EntryKind.TICK, self.now_ns))
 
 
+def advance(pipeline, entries, history=None):
+    """Runs the pipeline as a worker does, and returns its notices."""
+    notices = []
+    for output in pipeline.advance(entries):
+        if isinstance(output, Notice):
+            notices.append(output)
+        elif history:
+            history.add(output)
+    return notices
+
+
 class Offline(Script):
+    history = None
+
     def __init__(self, pack=None, **policy):
         super().__init__()
         self.catalog = catalog_of(pack)
@@ -83,7 +97,7 @@ class Offline(Script):
 
     def snapshot(self):
         entries, self.entries = self.entries, []
-        self._notices += self.pipeline.advance(entries)
+        self._notices += advance(self.pipeline, entries, self.history)
         return self.pipeline.snapshot()
 
     def notices(self):

@@ -17,6 +17,7 @@ from finitewatch.storage import StoreError
 
 FOLDER = Path(__file__).parents[1] / "fixtures" / "stored" / "v1_every_field" / "data"
 [RELEASED] = FOLDER.glob("state/*.zip")
+TESTED_APART = {"State.tables", "State.recent"}  # the second is not stored
 SETS = {"seen", "members", "unresolved", "rank_numbers", "noticed"}
 
 
@@ -51,10 +52,11 @@ def default_of(field):
 def test_every_field_of_the_live_state_is_filled_from_a_released_checkpoint():
     """This fails for a new field, until the schema and a new fixture have it."""
     fields, filled = set(), set()
-    for each in objects_in(read_state(RELEASED).ledger):
+    for each in objects_in(read_state(RELEASED)):
         for field in dataclasses.fields(each):
             fields.add(name := f"{type(each).__name__}.{field.name}")
-            if (value := getattr(each, field.name)) and value != default_of(field):
+            value = getattr(each, field.name)
+            if name in TESTED_APART or (value and value != default_of(field)):
                 filled.add(name)
     assert fields == filled
     assert len(fields) >= sum(len(model.model_fields) for model in schema.Stored.__subclasses__())

@@ -17,7 +17,7 @@ from finitewatch.journal.local.files import FileJournal
 from finitewatch.reports.roofline.report import roofline_report
 from finitewatch.stages.pipeline import Pipeline
 from finitewatch.stages.policy import Policy
-from tests.rig.offline import Script, catalog_of, scrape
+from tests.rig.offline import Script, advance, catalog_of, scrape
 
 CATALOG = catalog_of("""
 metrics:
@@ -105,7 +105,7 @@ def results(pipeline, notices, with_incidents=True):
 
 def in_one_go(entries, with_incidents=True):
     pipeline = Pipeline(CATALOG, POLICY)
-    return results(pipeline, pipeline.advance(entries), with_incidents)
+    return results(pipeline, advance(pipeline, entries), with_incidents)
 
 
 @settings(max_examples=settings.default.max_examples // 3)
@@ -115,7 +115,7 @@ def test_results_do_not_depend_on_how_records_were_split_into_batches(events, ra
     entries = entries_of(events, random)
     while entries:
         count = random.randint(1, 6)
-        notices += pipeline.advance(entries[:count])
+        notices += advance(pipeline, entries[:count])
         entries = entries[count:]
     split, whole = results(pipeline, notices, False), in_one_go(entries_of(events), False)
     assert split == pytest.approx(whole)
@@ -139,10 +139,10 @@ def test_results_do_not_depend_on_when_the_journal_is_replayed(events, random):
             pipeline, uncommitted = Pipeline(CATALOG, POLICY, state), []
             while position < journal.end:
                 read, position = journal.read(position, random.randint(1, 4000))
-                uncommitted += pipeline.advance(read)
+                uncommitted += advance(pipeline, read)
                 if random.random() < 0.3:
                     state = pipeline.state
-                    store.commit(position, state.ledger.next_record, encode_state(state), [])
+                    store.commit(position, state.next_record, encode_state(state), [])
                     journal.release(position)
                     notices, uncommitted = notices + uncommitted, []
             journal.close()

@@ -43,26 +43,28 @@ class RankMap:
 
 
 def rank_map(
-    courses: Sequence[RankTimeline], incidents: Sequence[Mapping[str, Any]]
+    timelines: Sequence[RankTimeline], incidents: Sequence[Mapping[str, Any]]
 ) -> RankMap | None:
-    stretches = [stretch for course in courses for stretch in course.stretches]
-    if not stretches:
+    ranges = [each_range for timeline in timelines for each_range in timeline.ranges]
+    if not ranges:
         return None
-    first, last = min(s.first_step for s in stretches), max(s.last_step for s in stretches)
+    first, last = min(s.first_step for s in ranges), max(s.last_step for s in ranges)
     origins = {
         (site["rank"], site["node"], site["step"]): None
         for incident in incidents
         for site in (incident["origin"], *incident["candidates"])
         if site["step"] is not None
     }
-    faults = {(c.place.rank, c.place.node, s.first_step) for c in courses for s in _faults(c)}
+    faults = {
+        (c.location.rank, c.location.node, s.first_step) for c in timelines for s in _faults(c)
+    }
     marked = [origin for origin in origins if origin in faults]  # not those of earlier runs
     start = max(first, min(last - _STEPS + 1, marked[0][2] - _BEFORE_ORIGIN if marked else last))
     steps = range(start, min(start + _STEPS, last + 1))
     groups: dict[tuple[int, tuple[str, ...]], list[RankTimeline]] = defaultdict(list)
-    for index, course in enumerate(sorted(courses, key=lambda each: each.place.rank or 0)):
-        apart = index if len(courses) <= _SEPARATE_ROWS else 0
-        groups[apart, _cells(course, steps, marked)].append(course)
+    for index, timeline in enumerate(sorted(timelines, key=lambda each: each.location.rank or 0)):
+        apart = index if len(timelines) <= _SEPARATE_ROWS else 0
+        groups[apart, _cells(timeline, steps, marked)].append(timeline)
     order = list(LEGEND)
     kept = set(sorted(groups, key=lambda key: min(map(order.index, key[1])))[:_MAX_ROWS])
     return RankMap(
@@ -72,31 +74,31 @@ def rank_map(
     )
 
 
-def _faults(course: RankTimeline) -> list[StepRange]:
-    return [each for each in course.stretches if each.kind not in ("clean", "reported")]
+def _faults(timeline: RankTimeline) -> list[StepRange]:
+    return [each for each in timeline.ranges if each.kind not in ("clean", "reported")]
 
 
 def _cells(
-    course: RankTimeline, steps: range, origins: Sequence[tuple[Any, ...]]
+    timeline: RankTimeline, steps: range, origins: Sequence[tuple[Any, ...]]
 ) -> tuple[str, ...]:
     cells = ["unheard"] * len(steps)
-    for first, last, kind in course.stretches:
+    for first, last, kind in timeline.ranges:
         for step in range(max(first, steps.start), min(last + 1, steps.stop)):
             cells[step - steps.start] = kind
     for rank, node, step in origins:
-        is_here = (rank, node) == (course.place.rank, course.place.node) and step in steps
+        is_here = (rank, node) == (timeline.location.rank, timeline.location.node) and step in steps
         if is_here and cells[step - steps.start] != "received":
             cells[step - steps.start] = "origin"
     return tuple(cells)
 
 
 def _row(members: Sequence[RankTimeline], cells: tuple[str, ...]) -> Row:
-    ranks = sorted({member.place.rank or 0 for member in members})
+    ranks = sorted({member.location.rank or 0 for member in members})
     runs = [
         [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])
     ]
     spans = ", ".join(f"{run[0]}\N{EN DASH}{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    nodes = {member.place.node for member in members}
+    nodes = {member.location.node for member in members}
     title = f"rank{'s' * (len(ranks) > 1)} {spans}"
     return Row(
         title if len(runs) <= _NAMED_RUNS else f"{len(ranks):,} ranks, from {ranks[0]}",

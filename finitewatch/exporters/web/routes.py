@@ -94,7 +94,7 @@ def job_page_routes(board: SnapshotHolder, folder: Path) -> list[BaseRoute]:
             job_id=job_id,
             job=job,
             report=report,
-            map=rank_map(findings.courses if findings else (), report["incidents"]),
+            map=rank_map(findings.timelines if findings else (), report["incidents"]),
             causes=causes.sort(-pl.col("count"), FIRST, "metric").head(_CAUSES).to_dicts(),
             more_causes=max(0, causes.height - _CAUSES),
         )

@@ -1,16 +1,24 @@
 """Converts the live state to the JSON that `schema.py` describes, and back."""
 
+import polars as pl
 from pydantic import TypeAdapter
 
 from finitewatch.stages.checkpoint import schema
-from finitewatch.stages.state import Ledger
+from finitewatch.stages.incidents.state import IncidentState
+from finitewatch.stages.jobs import JobRegistry
+from finitewatch.stages.state import State
 
-_LIVE = TypeAdapter(Ledger)
+_REGISTRY = TypeAdapter(JobRegistry)
+_INCIDENTS = TypeAdapter(dict[str, IncidentState])
 
 
-def to_json(ledger: Ledger) -> str:
-    return schema.Ledger.model_validate(ledger, from_attributes=True).model_dump_json(by_alias=True)
+def to_json(state: State) -> str:
+    """All of the state but its tables."""
+    return schema.State.model_validate(state, from_attributes=True).model_dump_json(by_alias=True)
 
 
-def from_json(text: bytes) -> Ledger:
-    return _LIVE.validate_python(schema.Ledger.model_validate_json(text).model_dump())
+def from_json(text: bytes, tables: dict[str, pl.DataFrame]) -> State:
+    fields = schema.State.model_validate_json(text).model_dump()
+    fields["registry"] = _REGISTRY.validate_python(fields["registry"])
+    fields["incidents"] = _INCIDENTS.validate_python(fields["incidents"])
+    return State(**fields, tables=tables)

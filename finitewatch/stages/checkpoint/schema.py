@@ -10,14 +10,14 @@ validated. CONTRIBUTING.md lists the steps.
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 VERSION = 1
 
 # Each is an Arrow table with the text column `_job` and the integer column `_first`.
 TABLES = ("window", "kernels", "nodes", "invalid", "causes", "absent", "tensors")
 
-Site = dict[str, bool | int | float | str | None]  # keys are columns of a tensor record
+TensorInfo = dict[str, bool | int | float | str | None]  # keys are columns of a tensor record
 Bucket = tuple[float, int, int]  # its start in seconds, its invalid records, and all records before
 
 
@@ -78,24 +78,24 @@ class Sender(Stored):
     dropped: int
 
 
-class Roster(Stored):
+class JobRegistry(Stored):
     jobs: dict[str, Job]
     senders: dict[str, Sender]  # by "<length of sender id>:<sender id>:<job id>"
 
 
-class Place(Stored):
+class RankLocation(Stored):
     rank: int | None
     node: str
     gpu_uuid: str | None
 
 
 class Rank(Stored):
-    place: Place
+    location: RankLocation = Field(alias="place")
     turn: int
     step: int | None
     step_source: str
     loss_scale: float | None
-    headroom: Site | None
+    headroom: TensorInfo | None
     has_ended: bool
     heard_at: float
     spans: list[tuple[int, int, int, int]]
@@ -106,7 +106,7 @@ class Rank(Stored):
 class Episode(Stored):
     key: str  # "<run>:<first turn>:<sender id>"
     sender: str
-    place: Place
+    location: RankLocation = Field(alias="place")
     step_source: str
     first_step: int
     last_step: int
@@ -118,9 +118,9 @@ class Episode(Stored):
     least_scale: float | None
     died: bool
     is_over: bool
-    first: Site | None
-    first_damage: Site | None
-    trail: list[Site]
+    first: TensorInfo | None
+    first_damage: TensorInfo | None
+    trail: list[TensorInfo]
     incident_id: str | None
 
 
@@ -130,7 +130,7 @@ class Burst(Stored):
     imported: bool
     usual: dict[str, float]
     records: dict[str, int]
-    firsts: dict[str, Site]
+    firsts: dict[str, TensorInfo]
 
 
 class Incident(Stored):
@@ -157,13 +157,13 @@ class Series(Stored):
     window: list[Bucket]
 
 
-class Meter(Stored):
+class InvalidRates(Stored):
     seen: dict[str, int]
     series: dict[str, Series]  # by "<kind>:<name>"
     records: list[Bucket]
 
 
-class Watch(Stored):
+class IncidentState(Stored):
     run: int
     attempt: int
     world_size: int
@@ -173,21 +173,21 @@ class Watch(Stored):
     rank_numbers: set[int]
     episodes: dict[str, Episode]
     incidents: list[Incident]
-    meter: Meter
+    rates: InvalidRates = Field(alias="meter")
     skipped_steps: int
     seconds: float
     profiled_seconds: float
-    observed_headroom: dict[str, Site]
+    observed_headroom: dict[str, TensorInfo]
     blind_spots: list[str]
 
 
-class Ledger(Stored):
+class State(Stored):
     at_ns: int
-    watched_ns: int
+    uptime_ns: int = Field(alias="watched_ns")
     next_record: int
     next_entry: int
     packs: str
-    roster: Roster
+    registry: JobRegistry = Field(alias="roster")
     counts: dict[str, int]
-    watches: dict[str, Watch]
+    incidents: dict[str, IncidentState] = Field(alias="watches")
     noticed: dict[str, set[str]]

@@ -1,77 +1,67 @@
-"""Turns rises in invalid values into incidents."""
+"""The burst rule: opens an incident when a series' share of invalid records rises sharply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
+from finitewatch.stages.incidents.evidence import Evidence
 from finitewatch.stages.incidents.invalid_rates import InvalidCount, Rate, SeriesKind, is_well_above
-from finitewatch.stages.incidents.state import (
-    MAX_RANKS,
-    Burst,
-    EntryContext,
-    Incident,
-    IncidentState,
-)
+from finitewatch.stages.incidents.state import MAX_RANKS, Burst, Incident, IncidentState
 from finitewatch.stages.incidents.thresholds import Thresholds
+from finitewatch.stages.message import Message
 
 _MAX_SERIES = 64  # of one incident
 
 
-def take_sightings(
-    watch: IncidentState,
-    heard: EntryContext,
-    groups: Mapping[str, int],
-    sightings: Sequence[InvalidCount],
-    invalid_records: int,
-    thresholds: Thresholds,
+def detect_burst(
+    state: IncidentState, message: Message, evidence: Evidence, thresholds: Thresholds
 ) -> None:
-    """`groups` counts all of a batch's records, and `invalid_records` those that arrived so."""
-    meter, now = watch.meter, heard.seconds
-    for sighting in sightings:
-        meter.add(sighting, now, thresholds)
-    for group, records in groups.items():
-        meter.count(group, records)
-    if not sightings:
+    invalid_counts = evidence.invalid_counts.values()
+    rates, now = state.rates, message.uptime
+    for invalid in invalid_counts:
+        rates.add(invalid, now, thresholds)
+    for group, records in evidence.records.items():
+        rates.count(group, records)
+    if not invalid_counts:
         return
-    meter.add_records(invalid_records, now, thresholds)
-    levels = [(each, meter.level(each.key, now, thresholds)) for each in sightings]
-    rising = [(each, level) for each, level in levels if _rises(each, level, heard, thresholds)]
-    incident = _current(watch, now, thresholds)
+    rates.add_records(evidence.invalid_records, now, thresholds)
+    measured = [(each, rates.rate(each.key, now, thresholds)) for each in invalid_counts]
+    rising = [(each, rate) for each, rate in measured if _rises(each, rate, message, thresholds)]
+    incident = _current(state, now, thresholds)
     if incident is None and not rising:
         return
-    incident = incident or watch.open_incident(heard, "burst", thresholds)
-    burst = incident.burst = incident.burst or Burst(now, now, heard.source.imported)
-    for sighting, level in rising:
-        _note(burst, heard, sighting, level)
-        burst.evidence_at, incident.last_ns = now, heard.at_ns
-    for sighting, level in levels:
-        if sighting.key in burst.usual:
-            burst.records[sighting.key] += sighting.records
-            if is_well_above(level.share, burst.usual[sighting.key], thresholds):
+    incident = incident or state.open_incident(message, "burst", thresholds)
+    burst = incident.burst = incident.burst or Burst(now, now, message.source.imported)
+    for invalid, rate in rising:
+        _note(burst, message, invalid, rate)
+        burst.evidence_at, incident.last_ns = now, message.at_ns
+    for invalid, rate in measured:
+        if invalid.key in burst.usual:
+            burst.records[invalid.key] += invalid.records
+            if is_well_above(rate.share, burst.usual[invalid.key], thresholds):
                 burst.active_at = now
     if rising:
         burst.active_at = now
-    if rising and not (incident.is_critical or heard.source.imported):
+    if rising and not (incident.is_critical or message.source.imported):
         inputs = (key for key in burst.usual if not key.startswith(SeriesKind.METRIC))
-        high = [meter.level(key, now, thresholds) for key in inputs]
+        high = [rates.rate(key, now, thresholds) for key in inputs]
         records = sum(
             each.records for each in high if is_well_above(each.share, each.usual, thresholds)
         )
-        if min(records, meter.invalid_records) >= thresholds.burst_records:
+        if min(records, rates.invalid_records) >= thresholds.burst_records:
             incident.is_critical, incident.reason = True, "burst"
 
 
-def _rises(
-    sighting: InvalidCount, level: Rate, heard: EntryContext, thresholds: Thresholds
-) -> bool:
-    # A file's order is its program's, so a later kernel's steady 0/0 would look like a rise.
-    is_weak = heard.source.imported or level.records < thresholds.burst_records
-    if sighting.kind is SeriesKind.METRIC and is_weak:
+def _rises(invalid: InvalidCount, rate: Rate, message: Message, thresholds: Thresholds) -> bool:
+    # A file lists kernels in launch order. If a late kernel always gives 0/0, that looks like a
+    # rise, so the metrics of an imported file never count.
+    is_weak = message.source.imported or rate.records < thresholds.burst_records
+    if invalid.kind is SeriesKind.METRIC and is_weak:
         return False
-    return is_well_above(level.share, level.usual, thresholds)
+    return is_well_above(rate.share, rate.usual, thresholds)
 
 
-def _current(watch: IncidentState, now: float, thresholds: Thresholds) -> Incident | None:
-    for incident in reversed(watch.incidents):
-        if incident.run != watch.run:
+def _current(state: IncidentState, now: float, thresholds: Thresholds) -> Incident | None:
+    for incident in reversed(state.incidents):
+        if incident.run != state.run:
             continue
         if incident.burst and now - incident.burst.active_at <= thresholds.burst_seconds:
             return incident
@@ -80,26 +70,27 @@ def _current(watch: IncidentState, now: float, thresholds: Thresholds) -> Incide
     return None
 
 
-def _note(burst: Burst, heard: EntryContext, sighting: InvalidCount, level: Rate) -> None:
-    if sighting.key not in burst.usual:
-        if len(burst.usual) >= _MAX_SERIES:  # room for what can page is made at the others' cost
+def _note(burst: Burst, message: Message, invalid: InvalidCount, rate: Rate) -> None:
+    if invalid.key not in burst.usual:
+        if len(burst.usual) >= _MAX_SERIES:
+            # A derived metric cannot page, so it gives way to a series that can.
             derived = [key for key in burst.usual if key.startswith(SeriesKind.METRIC)]
-            if sighting.kind is SeriesKind.METRIC or not derived:
+            if invalid.kind is SeriesKind.METRIC or not derived:
                 return
             del burst.usual[derived[-1]], burst.records[derived[-1]]
-        burst.usual[sighting.key] = level.usual
-        burst.records[sighting.key] = level.records - sighting.records
-    known, source = burst.firsts.get(heard.sender), heard.source
+        burst.usual[invalid.key] = rate.usual
+        burst.records[invalid.key] = rate.records - invalid.records
+    known, source = burst.firsts.get(message.sender), message.source
     if known is None and len(burst.firsts) >= MAX_RANKS:
         return
-    if known is None or _precedence(sighting.kind, sighting.first.get("step")) < precedence(known):
-        place = {"rank": source.rank, "node": source.node, "gpu_uuid": source.gpu_uuid}
-        burst.firsts[heard.sender] = sighting.first | place | {"kind": sighting.kind.value}
+    if known is None or _precedence(invalid.kind, invalid.first.get("step")) < precedence(known):
+        location = {"rank": source.rank, "node": source.node, "gpu_uuid": source.gpu_uuid}
+        burst.firsts[message.sender] = invalid.first | location | {"kind": invalid.kind.value}
 
 
-def precedence(site: Mapping[str, object]) -> tuple[bool, bool, int]:
-    """What arrived invalid comes before what was derived, and then the lower step."""
-    return _precedence(site["kind"], site.get("step"))
+def precedence(tensor: Mapping[str, object]) -> tuple[bool, bool, int]:
+    """Sorts values that arrived invalid before derived ones, and then by step."""
+    return _precedence(tensor["kind"], tensor.get("step"))
 
 
 def _precedence(kind: object, step: object) -> tuple[bool, bool, int]:

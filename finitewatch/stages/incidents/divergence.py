@@ -1,101 +1,110 @@
-"""Joins the faults of a job's ranks into incidents, by step and never by time of arrival."""
+"""The divergence rules: join the faults of a job's ranks into incidents.
+
+Faults are related by their steps, and never by their time of arrival.
+"""
 
 from finitewatch.protocol.limits import HEARTBEAT_SECONDS
+from finitewatch.protocol.messages import MessageType
 from finitewatch.stages.incidents.evidence import Evidence, Fault, Steps
 from finitewatch.stages.incidents.ranks import Episode, Rank, RankLocation
-from finitewatch.stages.incidents.state import MAX_RANKS, EntryContext, Incident, IncidentState
+from finitewatch.stages.incidents.state import MAX_RANKS, Incident, IncidentState
 from finitewatch.stages.incidents.thresholds import Thresholds
+from finitewatch.stages.message import Message
 
 _KEPT_EPISODES = 4  # of each rank, besides its first in each incident
-_STOPPED = (130, 143)  # by SIGINT or SIGTERM, which is someone's decision
+_STOPPED = (130, 143)  # exit codes of SIGINT and SIGTERM: someone stopped the job
 _LIVE_SECONDS = 3 * HEARTBEAT_SECONDS
 
 
-def take_steps(
-    watch: IncidentState, heard: EntryContext, batch: Evidence, thresholds: Thresholds
+def detect_divergence(
+    state: IncidentState, message: Message, evidence: Evidence, thresholds: Thresholds
 ) -> None:
-    rank = _rank_of(watch, heard) if batch.steps or batch.faults else None
+    rank = _rank_of(state, message) if evidence.steps or evidence.faults else None
     if rank is None:
         return
-    if batch.steps:
-        _advance(watch, rank, batch.steps)
-    source = batch.steps.source if batch.steps else rank.step_source
-    touched = [_merge(watch, heard, rank, fault, source) for fault in batch.faults]
-    for episode in watch.latest_episodes(rank):
+    if evidence.steps:
+        _note_steps(state, rank, evidence.steps)
+    source = evidence.steps.source if evidence.steps else rank.step_source
+    touched = [_merge_fault(state, message, rank, fault, source) for fault in evidence.faults]
+    for episode in state.latest_episodes(rank):
         episode.is_over = rank.turn > episode.last_turn
-        if incident := watch.incident_of(episode):
+        if incident := state.incident_of(episode):
             incident.add(episode)
     for episode in touched:
-        _judge(watch, heard, episode, thresholds)
+        _update_incident(state, message, episode, thresholds)
     while len(rank.episodes) > _KEPT_EPISODES:
-        if oldest := watch.episodes.get(key := rank.episodes.pop(0)):
+        if oldest := state.episodes.get(key := rank.episodes.pop(0)):
             rank.forgotten_step = max(rank.forgotten_step, oldest.last_step)
-        watch.retire(key)
+        state.retire(key)
 
 
-def take_goodbye(
-    watch: IncidentState, heard: EntryContext, exit_code: int | None, thresholds: Thresholds
+def detect_death(
+    state: IncidentState, message: Message, _evidence: Evidence, thresholds: Thresholds
 ) -> None:
-    if (own := watch.ranks.get(heard.sender)) is not None:
+    """A process that exits with an error during a fault is taken to have died of that fault."""
+    if message.type is not MessageType.GOODBYE:
+        return
+    exit_code = message.exit_code
+    if (own := state.ranks.get(message.sender)) is not None:
         ranks = [own]
-    elif exit_code is not None and heard.source.attempt <= watch.attempt:
-        # A sender that trains nothing is the launcher, and speaks for the ranks of its machine.
-        ranks = [rank for rank in watch.ranks.values() if rank.place.node == heard.source.node]
+    elif exit_code is not None and message.source.attempt <= state.attempt:
+        # A sender with no steps is the launcher. Its exit code applies to all ranks on its node.
+        ranks = [rank for rank in state.ranks.values() if rank.location.node == message.source.node]
     else:
         return
     for rank in ranks:
         rank.has_ended = True
-        for episode in watch.latest_episodes(rank) if exit_code else ():
+        for episode in state.latest_episodes(rank) if exit_code else ():
             if not (exit_code in _STOPPED or episode.is_over or episode.is_routine or episode.died):
                 episode.died = True
-                _judge(watch, heard, episode, thresholds)
+                _update_incident(state, message, episode, thresholds)
 
 
-def _rank_of(watch: IncidentState, heard: EntryContext) -> Rank | None:
-    source = heard.source
-    if heard.sender not in watch.ranks:
-        is_taken = (source.rank or 0) in watch.rank_numbers
-        if watch.ranks and (is_taken or source.attempt != watch.attempt):
-            is_going_on = any(
-                not rank.has_ended and heard.seconds - rank.heard_at < _LIVE_SECONDS
-                for rank in watch.ranks.values()
+def _rank_of(state: IncidentState, message: Message) -> Rank | None:
+    source = message.source
+    if message.sender not in state.ranks:
+        is_taken = (source.rank or 0) in state.rank_numbers
+        if state.ranks and (is_taken or source.attempt != state.attempt):
+            is_run_alive = any(
+                not rank.has_ended and message.uptime - rank.heard_at < _LIVE_SECONDS
+                for rank in state.ranks.values()
             )
-            if is_going_on and source.attempt < watch.attempt:
-                return None  # a straggler from before the restart
-            # Processes that each train alone, as in a sweep, are all rank 0 at once.
-            if not is_going_on or source.attempt > watch.attempt or (source.world_size or 1) > 1:
-                watch.start_run()
-        if len(watch.ranks) >= MAX_RANKS:
+            if is_run_alive and source.attempt < state.attempt:
+                return None  # a late message from before the restart
+            # A second rank 0 is not always a restart: in a sweep, each process is rank 0.
+            if not is_run_alive or source.attempt > state.attempt or (source.world_size or 1) > 1:
+                state.start_run()
+        if len(state.ranks) >= MAX_RANKS:
             return None
-        watch.ranks[heard.sender] = Rank(RankLocation(source.rank, source.node, source.gpu_uuid))
-        watch.rank_numbers.add(source.rank or 0)
-        watch.attempt = source.attempt
-        watch.world_size = max(watch.world_size, source.world_size or 0)
-    watch.ranks[heard.sender].heard_at = heard.seconds
-    return watch.ranks[heard.sender]
+        state.ranks[message.sender] = Rank(RankLocation(source.rank, source.node, source.gpu_uuid))
+        state.rank_numbers.add(source.rank or 0)
+        state.attempt = source.attempt
+        state.world_size = max(state.world_size, source.world_size or 0)
+    state.ranks[message.sender].heard_at = message.uptime
+    return state.ranks[message.sender]
 
 
-def _advance(watch: IncidentState, rank: Rank, steps: Steps) -> None:
+def _note_steps(state: IncidentState, rank: Rank, steps: Steps) -> None:
     rank.add_spans(steps.spans)
-    watch.seconds += steps.seconds
-    watch.profiled_seconds += steps.profiled_seconds
-    if rank is next(iter(watch.ranks.values())):  # all ranks skip together
-        watch.skipped_steps += steps.skipped
+    state.seconds += steps.seconds
+    state.profiled_seconds += steps.profiled_seconds
+    if rank is next(iter(state.ranks.values())):  # all ranks skip the same steps, so count one
+        state.skipped_steps += steps.skipped
     if steps.turn > rank.turn:
         rank.turn, rank.step, rank.step_source = steps.turn, steps.step, steps.source
         rank.loss_scale, rank.headroom = steps.loss_scale, steps.headroom or rank.headroom
 
 
-def _merge(
-    watch: IncidentState, heard: EntryContext, rank: Rank, fault: Fault, step_source: str
+def _merge_fault(
+    state: IncidentState, message: Message, rank: Rank, fault: Fault, step_source: str
 ) -> Episode:
-    key = f"{watch.run}:{fault.first_turn}:{heard.sender}"
-    if key not in watch.episodes:
+    key = f"{state.run}:{fault.first_turn}:{message.sender}"
+    if key not in state.episodes:
         span = fault.first_step, fault.first_step, fault.first_turn
-        watch.episodes[key] = Episode(key, heard.sender, rank.place, step_source, *span)
+        state.episodes[key] = Episode(key, message.sender, rank.location, step_source, *span)
     if key not in rank.episodes:
         rank.episodes.append(key)
-    episode = watch.episodes[key]
+    episode = state.episodes[key]
     episode.last_turn = max(episode.last_turn, fault.last_turn)
     episode.last_step = max(episode.last_step, fault.last_step)
     episode.bad_losses = max(episode.bad_losses, fault.bad_losses)
@@ -105,24 +114,24 @@ def _merge(
     episode.least_scale = min(scales, default=None)
     steps = [n for n in (episode.first_bad_loss_step, fault.first_bad_loss_step) if n is not None]
     episode.first_bad_loss_step = min(steps, default=None)
-    for site in fault.sites:
-        episode.add_site(site)
+    for tensor in fault.tensors:
+        episode.add_tensor(tensor)
     return episode
 
 
-def _judge(
-    watch: IncidentState, heard: EntryContext, episode: Episode, thresholds: Thresholds
+def _update_incident(
+    state: IncidentState, message: Message, episode: Episode, thresholds: Thresholds
 ) -> None:
-    incidents = [i for i in watch.incidents if i.run == watch.run and i.first_step is not None]
+    incidents = [i for i in state.incidents if i.run == state.run and i.first_step is not None]
     is_critical = bool(episode.evidence(thresholds))
     if not (is_critical or episode.bad_losses):
         for incident in incidents:
-            _adopt(incident, episode)
+            _add_if_same_step(incident, episode)
         return
     related = [each for each in incidents if _is_related(each, episode, is_critical)]
-    related.sort(key=lambda each: not each.is_critical)  # whichever has paged keeps its id
-    known = related[0] if related else _open_burst(watch, heard, thresholds)
-    incident = known or watch.open_incident(heard, "divergence", thresholds)
+    related.sort(key=lambda each: not each.is_critical)  # an incident that has paged keeps its id
+    known = related[0] if related else _ongoing_burst(state, message, thresholds)
+    incident = known or state.open_incident(message, "divergence", thresholds)
     if not incident.is_critical:
         incident.reason = "divergence"
     before = incident.first_step
@@ -130,16 +139,16 @@ def _judge(
     incident.first_step = min(starts)
     incident.last_step = max([episode.last_step, *(each.last_step for each in related)])
     incident.is_critical |= is_critical
-    incident.last_ns = heard.at_ns
+    incident.last_ns = message.at_ns
     for other in related[1:]:
-        for member in watch.members(other):
+        for member in state.members(other):
             incident.add(member)
         incident.burst = incident.burst or other.burst
-        watch.incidents.remove(other)
+        state.incidents.remove(other)
     incident.add(episode)
     if before != incident.first_step:
-        for each in watch.episodes.values():
-            _adopt(incident, each)
+        for each in state.episodes.values():
+            _add_if_same_step(incident, each)
 
 
 def _is_related(incident: Incident, episode: Episode, is_critical: bool) -> bool:
@@ -148,8 +157,8 @@ def _is_related(incident: Incident, episode: Episode, is_critical: bool) -> bool
         return True
     if not incident.admits(episode):
         return False
-    # A bad batch reaches the other ranks at once. Only a critical fault explains what comes later,
-    # and while it lasts it does so even if the steps between have not arrived.
+    # A bad batch reaches the other ranks within a step. A fault that starts later is related only
+    # if the earlier one is critical and still lasts, even when the steps between have not arrived.
     if abs(episode.first_step - incident.first_step) <= 1:
         return True
     if episode.first_step < incident.first_step:
@@ -158,20 +167,24 @@ def _is_related(incident: Incident, episode: Episode, is_critical: bool) -> bool
     return incident.is_critical and is_within
 
 
-def _adopt(incident: Incident, episode: Episode) -> None:
+def _add_if_same_step(incident: Incident, episode: Episode) -> None:
     """A rank with no evidence of its own, such as a pipeline stage, may still be the origin."""
     is_free = episode.incident_id is None and incident.admits(episode)
     if is_free and episode.first_step == incident.first_step:
         incident.add(episode)
 
 
-def _open_burst(
-    watch: IncidentState, heard: EntryContext, thresholds: Thresholds
+def _ongoing_burst(
+    state: IncidentState, message: Message, thresholds: Thresholds
 ) -> Incident | None:
-    """A burst that is going on is taken for the same fault, so that it pages once."""
-    for incident in reversed(watch.incidents):
+    """A divergence during a burst joins that burst's incident, so that one fault pages once."""
+    for incident in reversed(state.incidents):
         burst = incident.burst
-        is_bare = incident.run == watch.run and incident.first_step is None
-        if burst and is_bare and heard.seconds - burst.evidence_at <= thresholds.burst_seconds:
+        is_only_burst = incident.run == state.run and incident.first_step is None
+        if (
+            burst
+            and is_only_burst
+            and message.uptime - burst.evidence_at <= thresholds.burst_seconds
+        ):
             return incident
     return None

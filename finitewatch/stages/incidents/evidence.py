@@ -1,31 +1,21 @@
-"""What the incident rules need of a batch of tensor records."""
+"""The input of the incident rules: what a stage has found in one message's records."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from finitewatch.protocol.tensor_records import KINDS, Role
 from finitewatch.stages.incidents.invalid_rates import InvalidCount
-from finitewatch.stages.incidents.ranks import TensorInfo
-
-MAX_SECONDS = 1e9
-PLACE = ("step", "phase", "model", "module", "module_type", "tensor", "dtype")
-TENSOR_INFO = (
-    *("role", "turn", "order", *PLACE, "op", "file", "line", *KINDS, "elements"),
-    *("note", "capture"),
-)
-HEADROOM = ("headroom", "abs_max", "dtype", "module", "tensor")
-NAMED_ROLES = [role.value for role in Role if role is not Role.COUNTED]
+from finitewatch.stages.incidents.ranks import Span, TensorInfo
 
 
 @dataclass(frozen=True, slots=True)
 class Steps:
-    turn: int  # the latest, which the next three describe
+    """The step records of one batch. `step`, `source` and `loss_scale` are of the latest turn."""
+
+    turn: int
     step: int
     source: str
     loss_scale: float | None
-    headroom: TensorInfo | None
-    spans: list[tuple[int, int, int, int]]
+    headroom: TensorInfo | None  # the tensor that is closest to overflow
+    spans: list[Span]
     skipped: int
     seconds: float
     profiled_seconds: float
@@ -33,6 +23,8 @@ class Steps:
 
 @dataclass(frozen=True, slots=True)
 class Fault:
+    """The records of one batch that belong to the fault that began in `first_turn`."""
+
     first_turn: int
     first_step: int
     last_turn: int
@@ -42,19 +34,18 @@ class Fault:
     skips: int
     damaged: int
     least_scale: float | None
-    sites: list[TensorInfo]
+    tensors: list[TensorInfo]
 
 
 @dataclass(slots=True)
 class Evidence:
+    # For divergence:
     steps: Steps | None = None
     faults: list[Fault] = field(default_factory=list)
-    totals: list[tuple[str, str, float]] = field(default_factory=list)  # phase, kind, count
-    groups: dict[str, int] = field(default_factory=dict)
-    sightings: list[InvalidCount] = field(default_factory=list)
+    # For bursts:
+    records: dict[str, int] = field(default_factory=dict)  # all of them, by group
+    invalid_counts: dict[str, InvalidCount] = field(default_factory=dict)  # by series
+    invalid_records: int = 0  # those that arrived with NaN or Inf, each counted once
+    # For the job's report:
     observed_headroom: dict[str, TensorInfo] = field(default_factory=dict)
     blind_spots: list[str] = field(default_factory=list)
-
-
-def pick(row: Mapping[str, Any], names: tuple[str, ...]) -> TensorInfo:
-    return {name: row.get(name) for name in names}

@@ -1,4 +1,4 @@
-"""The values that the operator has declared expected. They are counted, and are no evidence."""
+"""Values that the operator has declared expected. They are counted, but open no incident."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ def is_expected(name: str, patterns: Sequence[str]) -> bool:
 
 
 def without_expected_buffers(rows: pl.DataFrame, patterns: Sequence[str]) -> pl.DataFrame:
-    """Damage is excused only in a record that names all of it, when every name is expected."""
+    """Clears a record's damage if it names every damaged buffer, and all of them are expected."""
     listed = pl.col("damaged_buffers")
     lists = {text: text.split("\n") for text in rows["damaged_buffers"].drop_nulls().unique()}
     if not lists:

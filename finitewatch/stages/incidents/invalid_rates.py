@@ -1,10 +1,10 @@
-"""Whether a series holds invalid values at a share well above its own past.
+"""Measures each series' share of invalid records, now and in its past.
 
-A series is a counter, a metric or an observed tensor of one job. It gets state with its first
-invalid value. Until then it is enough to count the job's records by group, which is their set of
-columns or their tensor's name, so a clean batch costs one addition however wide it is.
+A series is a counter, a metric or an observed tensor of one job. It gets its own state only with
+its first invalid value. Until then the job's records are counted by group: the set of columns of a
+kernel batch, or the name of a tensor. A clean batch therefore costs one addition, however wide.
 
-A series' window runs from its oldest invalid value of the last minute. All before is its past.
+A series' window starts at its oldest invalid value of the last minute. Its past is all before that.
 """
 
 from dataclasses import dataclass, field
@@ -17,9 +17,9 @@ from finitewatch.stages.incidents.thresholds import Thresholds
 _MAX_GROUPS = 4096
 _MAX_SERIES = 1024
 _BUCKETS = 12
-# Healthy jobs make 0/0 and -Inf, so for those a short clean past proves little. It counts as if
-# this many more records had been invalid.
-_DOUBT = 3
+# Healthy jobs make 0/0 in metrics and -Inf in masks, so a short clean past proves little there.
+# The past of such a series is taken to have had this many more invalid records.
+_ASSUMED_INVALID = 3
 _INVALID = itemgetter(1)  # of a window's bucket
 
 
@@ -38,7 +38,7 @@ class InvalidCount:
     name: str
     group: str
     records: int
-    clean_before: int  # of its group, in the batch
+    clean_before: int  # records of its group in the batch before the first invalid one
     first: TensorInfo
     key: str = field(init=False)
 
@@ -62,7 +62,7 @@ class Rate:
 
 
 def is_well_above(share: float, usual: float, thresholds: Thresholds) -> bool:
-    """By odds, so that a rise from 30% to 90% counts too."""
+    """Compares odds and not shares, so that a rise from 30% to 90% counts as 21-fold."""
     return share > usual and share * (1 - usual) >= thresholds.burst_rise * usual * (1 - share)
 
 
@@ -76,26 +76,26 @@ class InvalidRates:
         if group in self.seen or len(self.seen) < _MAX_GROUPS:
             self.seen[group] = self.seen.get(group, 0) + records
 
-    def add(self, sighting: InvalidCount, now: float, thresholds: Thresholds) -> None:
-        """Comes before the `count` of its batch."""
-        if sighting.key not in self.series and len(self.series) >= _MAX_SERIES:
+    def add(self, invalid: InvalidCount, now: float, thresholds: Thresholds) -> None:
+        """Call this before `count` for the same batch."""
+        if invalid.key not in self.series and len(self.series) >= _MAX_SERIES:
             del self.series[next(iter(self.series))]
-        series = self.series.pop(sighting.key, None) or _Series(sighting.kind)
-        self.series[sighting.key] = series  # the one that has been clean longest comes first
-        if sighting.group not in series.groups:
-            if earlier := self.seen.get(sighting.group):
+        series = self.series.pop(invalid.key, None) or _Series(invalid.kind)
+        self.series[invalid.key] = series  # so that the series clean for longest is the first
+        if invalid.group not in series.groups:
+            if earlier := self.seen.get(invalid.group):
                 series.window = [(when, n, seen + earlier) for when, n, seen in series.window]
             if len(series.groups) < _MAX_GROUPS:
-                series.groups.append(sighting.group)
+                series.groups.append(invalid.group)
         series.past_invalid += _expire(series.window, now, thresholds)
-        before = self._seen(series) + sighting.clean_before
-        _append(series.window, now, sighting.records, before, thresholds)
+        before = self._seen(series) + invalid.clean_before
+        _append(series.window, now, invalid.records, before, thresholds)
 
     def add_records(self, records: int, now: float, thresholds: Thresholds) -> None:
         _expire(self.records, now, thresholds)
         _append(self.records, now, records, 0, thresholds)
 
-    def level(self, key: str, now: float, thresholds: Thresholds) -> Rate:
+    def rate(self, key: str, now: float, thresholds: Thresholds) -> Rate:
         series = self.series.get(key)
         if series is not None:
             series.past_invalid += _expire(series.window, now, thresholds)
@@ -106,7 +106,11 @@ class InvalidRates:
         if series.kind in (SeriesKind.COUNTER, SeriesKind.TENSOR):
             usual = series.past_invalid / past if past else 0.0
         else:
-            usual = (series.past_invalid + _DOUBT) / (past + _DOUBT) if past >= _DOUBT else 1.0
+            usual = (
+                (series.past_invalid + _ASSUMED_INVALID) / (past + _ASSUMED_INVALID)
+                if past >= _ASSUMED_INVALID
+                else 1.0
+            )
         return Rate(records, share, min(usual, 1.0))
 
     @property

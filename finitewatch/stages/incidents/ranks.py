@@ -1,14 +1,16 @@
 """What one training process has reported.
 
-Every step record of a fault names the turn in which that fault began, and all that is kept of them
-merges by minimum or maximum. So neither the order of batches nor a lost one changes what is known.
+A turn is one pass of the training loop, as the process counts them from its start. Every step
+record of a fault names the turn in which the fault began, and is merged by minimum or maximum. So
+the result is the same if batches arrive out of order, or if one in the middle is lost.
 """
 
 from dataclasses import dataclass, field
 
 from finitewatch.stages.incidents.thresholds import Thresholds
 
-TensorInfo = dict[str, bool | int | float | str | None]  # one tensor's place and counts
+TensorInfo = dict[str, bool | int | float | str | None]  # one tensor's location and counts
+Span = tuple[int, int, int, int]  # first and last turn, then lowest and highest step
 
 _KEPT_SPANS = 16
 _KEPT_TRAIL = 6
@@ -23,11 +25,11 @@ class RankLocation:
 
 @dataclass(slots=True)
 class Episode:
-    """A run of faulty turns on one rank."""
+    """Consecutive faulty turns on one rank."""
 
     key: str
     sender: str
-    place: RankLocation
+    location: RankLocation
     step_source: str
     first_step: int
     last_step: int
@@ -50,11 +52,11 @@ class Episode:
 
     @property
     def is_routine(self) -> bool:
-        """A loss scaler that has overflowed on purpose, as far as can be told."""
+        """Whether this is only a loss scaler's expected overflow, with a finite loss."""
         return self.least_scale is not None and self.skips > 0 and not self.bad_losses
 
     def evidence(self, thresholds: Thresholds) -> list[str]:
-        """Why it is critical, the gravest first."""
+        """The reasons why it is critical, the most serious first."""
         scale = self.least_scale
         found = {
             "damaged_weights": self.damaged > 0,
@@ -65,35 +67,35 @@ class Episode:
         }
         return [name for name, holds in found.items() if holds]
 
-    def add_site(self, site: TensorInfo) -> None:
-        if site["role"] in ("origin", "received"):
-            self.first = site
-        elif site["role"] == "damage":
-            self.first_damage = min(filter(None, (self.first_damage, site)), key=_position)
+    def add_tensor(self, tensor: TensorInfo) -> None:
+        if tensor["role"] in ("origin", "received"):
+            self.first = tensor
+        elif tensor["role"] == "damage":
+            self.first_damage = min(filter(None, (self.first_damage, tensor)), key=_position)
         else:
-            self.trail = sorted([*self.trail, site], key=_position)[:_KEPT_TRAIL]
+            self.trail = sorted([*self.trail, tensor], key=_position)[:_KEPT_TRAIL]
 
 
-def _position(site: TensorInfo) -> tuple[int, int]:
-    return int(site["turn"] or 0), int(site["order"] or 0)
+def _position(tensor: TensorInfo) -> tuple[int, int]:
+    return int(tensor["turn"] or 0), int(tensor["order"] or 0)
 
 
 @dataclass(slots=True)
 class Rank:
-    place: RankLocation
-    turn: int = -1  # the latest, which the next four describe
+    location: RankLocation
+    turn: int = -1  # the latest turn, which the next four fields describe
     step: int | None = None
     step_source: str = "inferred"
     loss_scale: float | None = None
     headroom: TensorInfo | None = None
     has_ended: bool = False
     heard_at: float = 0.0
-    spans: list[tuple[int, int, int, int]] = field(default_factory=list)  # turns, then steps
+    spans: list[Span] = field(default_factory=list)
     episodes: list[str] = field(default_factory=list)  # keys of the latest few
-    forgotten_step: int = -1  # the last of any episode before those
+    forgotten_step: int = -1  # the last step of any episode that is no longer kept
 
-    def add_spans(self, spans: list[tuple[int, int, int, int]]) -> None:
-        joined: list[tuple[int, int, int, int]] = []
+    def add_spans(self, spans: list[Span]) -> None:
+        joined: list[Span] = []
         for span in sorted([*self.spans, *spans]):
             if joined and span[0] <= joined[-1][1] + 1:
                 first, last, low, high = joined.pop()

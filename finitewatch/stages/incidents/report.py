@@ -1,6 +1,6 @@
 """A job's training and incidents as JSON, which docs/incidents.md describes."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,74 +15,104 @@ from finitewatch.stages.incidents.timelines import RankTimeline, timelines_of
 Json = dict[str, Any]
 
 _LISTED = 16
-_SITE = (
+_TENSOR = (
     *("step", "phase", "model", "module", "module_type", "tensor", "dtype", "op", "file", "line"),
     *(*KINDS, "elements"),
 )
 _ORIGIN = (
-    *("step_source", "rank", "node", "gpu_uuid", *_SITE),
+    *("step_source", "rank", "node", "gpu_uuid", *_TENSOR),
     *("metric", "kernel", "cause", "note", "capture"),
 )
 
 
 @dataclass(frozen=True, slots=True)
 class Findings:
-    """Never changed once made. An incident's `first_ns` and `last_ns` are for exporters."""
+    """What is known of one job. Snapshots share it between threads, so it is never changed.
+
+    An incident's `first_ns` and `last_ns` are not public: exporters turn them into timestamps.
+    """
 
     training: Json | None
     headroom: Json | None
-    incidents: tuple[Json, ...]  # the gravest first, and then the newest
-    courses: tuple[RankTimeline, ...] = ()
+    incidents: tuple[Json, ...]  # unrecovered first, then critical, then newest
+    timelines: tuple[RankTimeline, ...] = ()
 
 
-def findings_of(watch: IncidentState, is_running: bool, thresholds: Thresholds) -> Findings:
-    known = [each for each in reversed(watch.incidents) if each.members or each.burst]
-    incidents = [_incident(watch, each, is_running, thresholds) for each in known]
+class FindingsCache:
+    """Builds a job's findings again only when they may have changed.
+
+    Readers rely on this too: the same object in two snapshots means that nothing has changed.
+    """
+
+    def __init__(self, thresholds: Thresholds) -> None:
+        self._thresholds = thresholds
+        self._known: dict[str, tuple[bool, Findings]] = {}
+
+    def discard(self, job_ids: Iterable[str]) -> None:
+        for job_id in job_ids:
+            self._known.pop(job_id, None)
+
+    def of_all(
+        self, states: Mapping[str, IncidentState], running: Container[str]
+    ) -> dict[str, Findings]:
+        before, self._known = self._known, {}
+        for job_id, state in states.items():
+            if state.incidents or state.ranks or state.observed_headroom or state.blind_spots:
+                is_running, known = job_id in running, before.get(job_id)
+                if known is None or known[0] != is_running:
+                    known = is_running, findings_of(state, is_running, self._thresholds)
+                self._known[job_id] = known
+        return {job_id: findings for job_id, (_, findings) in self._known.items()}
+
+
+def findings_of(state: IncidentState, is_running: bool, thresholds: Thresholds) -> Findings:
+    known = [each for each in reversed(state.incidents) if each.members or each.burst]
+    incidents = [_incident(state, each, is_running, thresholds) for each in known]
     incidents.sort(key=lambda each: (each["state"] == "recovered", each["severity"] != "critical"))
-    if watch.forgotten_at is not None:
-        return Findings(None, None, tuple(incidents), timelines_of(watch))
-    headroom = _headroom(watch, thresholds)
-    return Findings(_training(watch), headroom, tuple(incidents), timelines_of(watch))
+    if state.forgotten_at is not None:
+        return Findings(None, None, tuple(incidents), timelines_of(state))
+    headroom = _headroom(state, thresholds)
+    return Findings(_training(state), headroom, tuple(incidents), timelines_of(state))
 
 
-def _training(watch: IncidentState) -> Json | None:
-    ranks = [rank for rank in watch.ranks.values() if rank.step is not None]
-    if not (ranks or watch.blind_spots):
+def _training(state: IncidentState) -> Json | None:
+    ranks = [rank for rank in state.ranks.values() if rank.step is not None]
+    if not (ranks or state.blind_spots):
         return None
     latest = max(ranks, key=lambda rank: rank.turn, default=None)
-    share = min(watch.profiled_seconds / watch.seconds, 1.0) if watch.seconds else None
+    share = min(state.profiled_seconds / state.seconds, 1.0) if state.seconds else None
     return {
         "step": latest and latest.step,
         "step_source": latest and latest.step_source,
         "ranks": len(ranks),
         "loss_scale": latest and latest.loss_scale,
-        "skipped_steps": watch.skipped_steps,
+        "skipped_steps": state.skipped_steps,
         "profiled_share": share,
-        "blind_spots": list(watch.blind_spots),
+        "blind_spots": list(state.blind_spots),
     }
 
 
-def _headroom(watch: IncidentState, thresholds: Thresholds) -> Json | None:
-    sites: list[tuple[Json, int | None]] = [
-        (rank.headroom, rank.place.rank) for rank in watch.ranks.values() if rank.headroom
+def _headroom(state: IncidentState, thresholds: Thresholds) -> Json | None:
+    tensors: list[tuple[Json, int | None]] = [
+        (rank.headroom, rank.location.rank) for rank in state.ranks.values() if rank.headroom
     ]
-    sites += [(site, None) for site in watch.observed_headroom.values()]
-    if not sites:
+    tensors += [(tensor, None) for tensor in state.observed_headroom.values()]
+    if not tensors:
         return None
-    site, number = min(sites, key=lambda pair: pair[0]["headroom"])
-    least: Json = site | {"rank": number}
+    tensor, number = min(tensors, key=lambda pair: pair[0]["headroom"])
+    least: Json = tensor | {"rank": number}
     ratio = least.pop("headroom")
     return {"ratio": ratio, "is_low": ratio < thresholds.low_headroom} | least
 
 
 def _incident(
-    watch: IncidentState, incident: Incident, is_running: bool, thresholds: Thresholds
+    state: IncidentState, incident: Incident, is_running: bool, thresholds: Thresholds
 ) -> Json:
-    members, burst = watch.members(incident), incident.burst
+    members, burst = state.members(incident), incident.burst
     is_over = all(member.is_over for member in members) and (
-        burst is None or watch.heard_at - burst.active_at > thresholds.burst_seconds
+        burst is None or state.heard_at - burst.active_at > thresholds.burst_seconds
     )
-    is_current = is_running and incident.run == watch.run
+    is_current = is_running and incident.run == state.run
     report: Json = {
         "incident_id": incident.incident_id,
         "severity": "critical" if incident.is_critical else "warning",
@@ -94,25 +124,26 @@ def _incident(
         "series": [] if burst is None else _series(burst),
     }
     if members:
-        report |= _divergence(watch, incident, members, thresholds)
+        report |= _divergence(state, incident, members, thresholds)
     elif burst is not None:
         report |= _burst(burst, incident.is_critical)
     return report | {"summary": summarise(report)}
 
 
 def _order(episode: Episode) -> tuple[bool, int, int, int, int]:
+    """Sorts the likeliest origin first. A tensor received from another rank is never one."""
     first: Json = episode.first or {"phase": None, "order": 0}
     phase = PHASES.index(first["phase"]) if first["phase"] else len(PHASES)
-    place = first["order"] or 0, episode.place.rank or 0
-    return episode.is_received, episode.first_step, phase, *place
+    position = first["order"] or 0, episode.location.rank or 0
+    return episode.is_received, episode.first_step, phase, *position
 
 
 def _divergence(
-    watch: IncidentState, incident: Incident, members: list[Episode], thresholds: Thresholds
+    state: IncidentState, incident: Incident, members: list[Episode], thresholds: Thresholds
 ) -> Json:
     members = sorted(members, key=_order)
     first, step = members[0], min(member.first_step for member in members)
-    if first.first_step > step:  # all that is known of the first step was received
+    if first.first_step > step:  # every rank heard from at the first step only received it
         members.sort(key=lambda member: member.first_step)
         first = members[0]
     earliest = _order(first)[:3]
@@ -121,7 +152,7 @@ def _divergence(
         for member in members
         if _order(member)[:3] == earliest or (member.first is None and member.first_step == step)
     ]
-    unheard = watch.unheard_ranks(step) if incident.run == watch.run else incident.unheard
+    unheard = state.unheard_ranks(step) if incident.run == state.run else incident.unheard
     doubts = {
         "tie": len(tied) > 1,
         "gap": any(member.first is None for member in tied),
@@ -132,7 +163,7 @@ def _divergence(
     damages: list[Json] = [m.first_damage for m in members if m.first_damage]
     losses = [m.first_bad_loss_step for m in members if m.first_bad_loss_step is not None]
     evidence = _unique(name for member in members for name in member.evidence(thresholds))
-    others = {m.place: m for m in reversed(members) if m.place != first.place}
+    others = {m.location: m for m in reversed(members) if m.location != first.location}
     return {
         "evidence": evidence or ["invalid_loss"],
         "origin": _origin(_first_of(first), [name for name, holds in doubts.items() if holds]),
@@ -142,8 +173,8 @@ def _divergence(
         "last_step": incident.last_step,
         "first_invalid_loss_step": min(losses, default=None),
         "weights_damaged": any(member.damaged for member in members),
-        "first_damage": _site(min(damages, key=lambda s: s["step"])) if damages else None,
-        "spread": [_site(site) for site in first.trail],
+        "first_damage": _tensor(min(damages, key=lambda s: s["step"])) if damages else None,
+        "spread": [_tensor(tensor) for tensor in first.trail],
         "affected_ranks": len(others) + 1,
         "other_ranks": [
             _first_of(member) | {"received": member.is_received}
@@ -153,15 +184,17 @@ def _divergence(
 
 
 def _burst(burst: Burst, is_critical: bool) -> Json:
-    sites: list[Json] = sorted(burst.firsts.values(), key=precedence)
-    tied = [site for site in sites if precedence(site) == precedence(sites[0])]
-    tied.sort(key=lambda site: site["rank"] or 0)
+    tensors: list[Json] = sorted(burst.firsts.values(), key=precedence)
+    tied = [tensor for tensor in tensors if precedence(tensor) == precedence(tensors[0])]
+    tied.sort(key=lambda tensor: tensor["rank"] or 0)
     first: Json = tied[0] | {"step_source": None if tied[0].get("step") is None else "job"}
     evidence = "derived_rise" if first["kind"] == "metric" else "invalid_records"
     return {
         "evidence": ["burst" if is_critical else "imported" if burst.imported else evidence],
         "origin": _origin(first, ["tie"] if len(tied) > 1 else []),
-        "candidates": [_pick(site, _ORIGIN) for site in tied[:_LISTED]] if len(tied) > 1 else [],
+        "candidates": [_pick(tensor, _ORIGIN) for tensor in tied[:_LISTED]]
+        if len(tied) > 1
+        else [],
         "unheard_ranks": 0,
         "last_clean_step": first["step"] - 1 if first.get("step") else None,
         "last_step": None,
@@ -169,11 +202,11 @@ def _burst(burst: Burst, is_critical: bool) -> Json:
         "weights_damaged": None,
         "first_damage": None,
         "spread": [],
-        "affected_ranks": len(sites),
+        "affected_ranks": len(tensors),
         "other_ranks": [
-            _pick(site, _ORIGIN) | {"received": False}
-            for site in sites[: _LISTED + 1]
-            if site is not tied[0]
+            _pick(tensor, _ORIGIN) | {"received": False}
+            for tensor in tensors[: _LISTED + 1]
+            if tensor is not tied[0]
         ][:_LISTED],
     }
 
@@ -187,19 +220,19 @@ def _series(burst: Burst) -> list[Json]:
 
 def _first_of(episode: Episode) -> Json:
     when = {"step": episode.first_step, "step_source": episode.step_source}
-    return _pick((episode.first or {}) | when | asdict(episode.place), _ORIGIN)
+    return _pick((episode.first or {}) | when | asdict(episode.location), _ORIGIN)
 
 
-def _origin(site: Json, doubts: list[str]) -> Json:
-    return _pick(site, _ORIGIN) | {"certain": not doubts, "doubts": doubts}
+def _origin(tensor: Json, doubts: list[str]) -> Json:
+    return _pick(tensor, _ORIGIN) | {"certain": not doubts, "doubts": doubts}
 
 
-def _site(site: Json) -> Json:
-    return _pick(site, _SITE)
+def _tensor(tensor: Json) -> Json:
+    return _pick(tensor, _TENSOR)
 
 
-def _pick(site: Json, names: Iterable[str]) -> Json:
-    return {name: site.get(name) for name in names}
+def _pick(tensor: Json, names: Iterable[str]) -> Json:
+    return {name: tensor.get(name) for name in names}
 
 
 def _unique(names: Iterable[str]) -> list[str]:

@@ -1,4 +1,7 @@
-"""An incident in one sentence. It holds no running count, since it is also a label's value."""
+"""An incident in one sentence.
+
+The sentence is also a label's value, so it holds no count that changes while the incident lasts.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,21 +44,21 @@ def summarise(incident: Json) -> str:
     return f"On {who(origin)}{when}, {event}{doubt}; {outcome}."
 
 
-def who(site: Json) -> str:
-    return f"node {site['node']}" if site["rank"] is None else f"rank {site['rank']}"
+def who(origin: Json) -> str:
+    return f"node {origin['node']}" if origin["rank"] is None else f"rank {origin['rank']}"
 
 
-def counts_of(site: Json) -> str:
-    return spell_counts(site["nan"] or 0, site["posinf"] or 0, site["neginf"] or 0)
+def counts_of(origin: Json) -> str:
+    return spell_counts(origin["nan"] or 0, origin["posinf"] or 0, origin["neginf"] or 0)
 
 
-def where(site: Json) -> str:
-    phase, tensor, module = site["phase"], site["tensor"], layer(site)
+def where(origin: Json) -> str:
+    phase, tensor, module = origin["phase"], origin["tensor"], layer(origin)
     if phase is None:
         return ""
     if tensor is None:
-        return f"in the observed tensor {site['module']!r:.100}"
-    if phase == "input" or "blind_spot" in site.get("doubts", ()):
+        return f"in the observed tensor {origin['module']!r:.100}"
+    if phase == "input" or "blind_spot" in origin.get("doubts", ()):
         return f"in the {tensor}"
     if phase == "optimizer":
         return f"in {tensor} after the optimizer's update"
@@ -65,8 +68,8 @@ def where(site: Json) -> str:
     return f"in the {'backward' if phase == 'backward' else 'forward'} pass of {module}"
 
 
-def layer(site: Json) -> str | None:
-    if site["module"] is None:
+def layer(origin: Json) -> str | None:
+    if origin["module"] is None:
         return None
-    kind = f" ({site['module_type']})" if site["module_type"] else ""
-    return f"{site['module'] or 'the model itself'}{kind}"
+    kind = f" ({origin['module_type']})" if origin["module_type"] else ""
+    return f"{origin['module'] or 'the model itself'}{kind}"

@@ -1,4 +1,4 @@
-"""What counts as evidence."""
+"""The thresholds of the incident rules. The `incidents` section of the config sets them."""
 
 from dataclasses import dataclass
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from finitewatch.stages.incidents.ranks import Episode, RankLocation
+from finitewatch.stages.incidents.ranks import Episode, RankLocation, Span
 from finitewatch.stages.incidents.state import IncidentState
 
 
@@ -14,28 +14,28 @@ class StepRange(NamedTuple):
 
 
 class RankTimeline(NamedTuple):
-    place: RankLocation
-    spans: list[tuple[int, int, int, int]]  # a rank replaces its list, and never changes it
+    location: RankLocation
+    spans: list[Span]  # safe to share, because a rank replaces its list and never edits it
     forgotten_step: int
     faults: list[StepRange]
 
     @property
-    def stretches(self) -> tuple[StepRange, ...]:
-        """Where they overlap, the later one holds."""
+    def ranges(self) -> tuple[StepRange, ...]:
+        """Where two ranges overlap, the later one in the tuple applies."""
         return *_reported(self.spans, self.forgotten_step), *self.faults
 
 
-def timelines_of(watch: IncidentState) -> tuple[RankTimeline, ...]:
+def timelines_of(state: IncidentState) -> tuple[RankTimeline, ...]:
     faults: dict[str, list[StepRange]] = defaultdict(list)
-    for episode in watch.episodes.values():
-        faults[episode.sender] += _stretches(episode)
+    for episode in state.episodes.values():
+        faults[episode.sender] += _fault_ranges(episode)
     return tuple(
-        RankTimeline(rank.place, rank.spans, rank.forgotten_step, faults[sender])
-        for sender, rank in watch.ranks.items()
+        RankTimeline(rank.location, rank.spans, rank.forgotten_step, faults[sender])
+        for sender, rank in state.ranks.items()
     )
 
 
-def _reported(spans: list[tuple[int, int, int, int]], forgotten_step: int) -> list[StepRange]:
+def _reported(spans: list[Span], forgotten_step: int) -> list[StepRange]:
     """A step is known to be clean only after the last fault that has been forgotten."""
     reported = [
         StepRange(low, high, "reported") for *_, low, high in spans if low <= forgotten_step
@@ -47,14 +47,14 @@ def _reported(spans: list[tuple[int, int, int, int]], forgotten_step: int) -> li
     ]
 
 
-def _stretches(episode: Episode) -> list[StepRange]:
+def _fault_ranges(episode: Episode) -> list[StepRange]:
     first, last = episode.first_step, episode.last_step
     is_skip = episode.is_routine and episode.incident_id is None
-    stretches = [StepRange(first, last, "skipped" if is_skip else "invalid")]
+    ranges = [StepRange(first, last, "skipped" if is_skip else "invalid")]
     if episode.first_damage and isinstance(step := episode.first_damage["step"], int):
-        stretches.append(StepRange(max(step, first + 1), last, "damaged"))
+        ranges.append(StepRange(max(step, first + 1), last, "damaged"))
     elif episode.damaged:  # by an earlier fault
-        stretches.append(StepRange(first, last, "damaged"))
+        ranges.append(StepRange(first, last, "damaged"))
     if episode.is_received and not is_skip:
-        stretches.append(StepRange(first, first, "received"))
-    return stretches
+        ranges.append(StepRange(first, first, "received"))
+    return ranges

@@ -46,8 +46,8 @@ def _statistics(
 ) -> Iterator[pl.Series]:
     name, groups = column.name, len(counts)
     if column.has_nulls():
-        # Those go to a group past the last, which is cheaper than copying all the others.
-        values, gaps = _beneath_nulls(column)
+        # Nulls go to an extra group, which is cheaper than copying the other values.
+        values, gaps = _values_and_nulls(column)
         counts = counts - np.bincount(numbers[gaps], minlength=groups)
         numbers = numbers.copy()
         numbers[gaps] = groups
@@ -73,7 +73,7 @@ def _statistics(
 def _sums_and_squares(
     values: npt.NDArray[Any], numbers: Indices, counts: Indices
 ) -> tuple[npt.NDArray[Any], npt.NDArray[Any]]:
-    """Measured from one of each group's own values, or a sum's rounding would pass for spread."""
+    """Shifts each group by one of its values, so that rounding does not look like variance."""
     groups, origins = len(counts), np.zeros(len(counts))
     origins[numbers] = values
     offsets = values - origins[numbers]
@@ -85,8 +85,8 @@ def _sums_and_squares(
     return sums, squares
 
 
-def _beneath_nulls(column: pl.Series) -> tuple[npt.NDArray[Any], Indices]:
-    """The column's values, with any number for a null, and the places of those."""
+def _values_and_nulls(column: pl.Series) -> tuple[npt.NDArray[Any], Indices]:
+    """The column's values without a copy, and the indices of its nulls, whose values are junk."""
     array = column.rechunk().to_arrow()
     validity, values = array.buffers()
     bare = pa.Array.from_buffers(array.type, len(array), [None, values], 0, array.offset)

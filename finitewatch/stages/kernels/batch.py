@@ -1,4 +1,4 @@
-"""Runs journalled batches of one shape through evaluate, filter and aggregate, as one frame."""
+"""Runs batches that have the same columns through evaluate, filter and aggregate, together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from finitewatch.stages.kernels.layouts import ColumnLayout
 from finitewatch.stages.kernels.plan import Plan
 from finitewatch.stages.totals.grouping import Grouping, Indices
 
-_REMEMBERED_PLANS = 128
+_CACHED_PLANS = 128
 
 Shape = tuple[bytes, str]  # the schema, and the variables that formulas use
 
@@ -30,12 +30,13 @@ class KernelBatch:
     at_ns: int
     slice: int
     first_record: int
-    entry: int
+    message: int  # its message's number
     layout: ColumnLayout
 
 
 @dataclass(frozen=True, slots=True)
 class KernelResults:
+    batches: Sequence[KernelBatch]
     plan: Plan
     filtered: Filtered
     sums: Sums
@@ -47,31 +48,31 @@ class BatchRunner:
         self._catalog = catalog
         self._plans: dict[Shape, Plan] = {}
 
-    def shape(self, arrival: KernelBatch) -> Shape:
-        return arrival.layout.digest, self._catalog.relevant(arrival.source.variables)
+    def shape(self, batch: KernelBatch) -> Shape:
+        return batch.layout.digest, self._catalog.relevant(batch.source.variables)
 
-    def run(self, shape: Shape, arrivals: Sequence[KernelBatch]) -> KernelResults:
-        records = to_records(pa.concat_tables([arrival.table for arrival in arrivals]))
-        variables = arrivals[0].source.variables
+    def run(self, shape: Shape, batches: Sequence[KernelBatch]) -> KernelResults:
+        records = to_records(pa.concat_tables([batch.table for batch in batches]))
+        variables = batches[0].source.variables
         plan = self._plans.pop(shape, None) or Plan(
             self._catalog.rules_for(variables), records.schema, variables
         )
         self._plans[shape] = plan
-        if len(self._plans) > _REMEMBERED_PLANS:
+        if len(self._plans) > _CACHED_PLANS:
             del self._plans[next(iter(self._plans))]
-        sizes = np.array([arrival.table.num_rows for arrival in arrivals])
-        origins = _origins(arrivals, sizes)
+        sizes = np.array([batch.table.num_rows for batch in batches])
+        origins = _origins(batches, sizes)
         groups = Grouping.of(origins, [column_names.JOB, column_names.SLICE])
         groups.repeat(sizes)
         groups.split(records[KERNEL])
         evaluated = evaluate(records.hstack(_for_each_record(origins, sizes)), plan)
         filtered = filter_invalid(evaluated, plan)
         sums = aggregate(filtered, plan, groups)
-        return KernelResults(plan, filtered, sums, count_absent(evaluated, plan))
+        return KernelResults(batches, plan, filtered, sums, count_absent(evaluated, plan))
 
 
-def _origins(arrivals: Sequence[KernelBatch], sizes: Indices) -> pl.DataFrame:
-    """Where and when each batch came from, and what turns a row's number into its record's."""
+def _origins(batches: Sequence[KernelBatch], sizes: Indices) -> pl.DataFrame:
+    """A row for each batch. Its RECORD is what to add to a row's index to get the record's id."""
     return pl.DataFrame(
         [
             (
@@ -82,7 +83,7 @@ def _origins(arrivals: Sequence[KernelBatch], sizes: Indices) -> pl.DataFrame:
                 a.at_ns,
                 a.first_record - start,
             )
-            for a, start in zip(arrivals, (sizes.cumsum() - sizes).tolist(), strict=True)
+            for a, start in zip(batches, (sizes.cumsum() - sizes).tolist(), strict=True)
         ],
         schema=dict.fromkeys((column_names.JOB, column_names.NODE), pl.String)
         | dict.fromkeys(

@@ -1,4 +1,4 @@
-"""Splits evaluated records by value: one invalid cell leaves the rest of its record in use."""
+"""Quarantines invalid values. The other values of the same record stay in use."""
 
 from dataclasses import dataclass
 
@@ -29,12 +29,12 @@ def filter_invalid(evaluated: pl.DataFrame, plan: Plan) -> Filtered:
     for name, limited in plan.checked.items():
         column = evaluated.get_column(limited)
         if column.has_nulls():
-            is_sound = column.is_finite().fill_null(True).to_numpy()
+            is_valid = column.is_finite().fill_null(True).to_numpy()
         else:
-            is_sound = np.isfinite(column.to_numpy())  # ten times as fast as Polars
-        if not is_sound.all():
-            dirty[name] = np.flatnonzero(~is_sound)
-            nulled.append(pl.when(pl.Series(is_sound)).then(pl.col(name)).alias(name))
+            is_valid = np.isfinite(column.to_numpy())  # ten times as fast as Polars
+        if not is_valid.all():
+            dirty[name] = np.flatnonzero(~is_valid)
+            nulled.append(pl.when(pl.Series(is_valid)).then(pl.col(name)).alias(name))
     spent = {*plan.limited, *plan.renamed.values()}
     clean = evaluated[[name for name in evaluated.columns if name not in spent]]
     if not dirty:
@@ -47,15 +47,15 @@ def _quarantine(evaluated: pl.DataFrame, dirty: dict[str, Indices], plan: Plan) 
     rows = np.concatenate(list(dirty.values()))
     ends = np.cumsum([len(each) for each in dirty.values()])
     # Finding causes costs several times as much as finding values, so only these rows pay for it.
-    is_suspect = np.zeros(evaluated.height, bool)
-    is_suspect[rows] = True
-    suspects = evaluated[np.flatnonzero(is_suspect)]
-    places = is_suspect.cumsum()[rows] - 1
-    traced = plan.causes(suspects, dirty)
+    has_invalid = np.zeros(evaluated.height, bool)
+    has_invalid[rows] = True
+    invalid_rows = evaluated[np.flatnonzero(has_invalid)]
+    places = has_invalid.cumsum()[rows] - 1
+    traced = plan.causes(invalid_rows, dirty)
     values, causes = np.empty(len(rows)), np.full(len(rows), Cause.INPUT)
     for (name, found), end in zip(dirty.items(), ends, strict=True):
         cells = slice(end - len(found), end)
-        values[cells] = suspects.get_column(name).to_numpy()[places[cells]]
+        values[cells] = invalid_rows.get_column(name).to_numpy()[places[cells]]
         if name in traced:
             causes[cells] = traced[name].to_numpy()[places[cells]]
 
@@ -63,7 +63,7 @@ def _quarantine(evaluated: pl.DataFrame, dirty: dict[str, Indices], plan: Plan) 
     columns, values, causes = np.searchsorted(ends, order, "right"), values[order], causes[order]
     is_out = (causes == Cause.SENTINEL) | (causes == Cause.BOUNDS)
     kinds = np.select([is_out, np.isnan(values), values > 0], [0, 1, 2], 3)
-    return with_copied_text(suspects[_CARRIED][places[order]]).hstack(
+    return with_copied_text(invalid_rows[_CARRIED][places[order]]).hstack(
         [
             pl.Series(ROW, rows[order]),
             pl.Series(COLUMN, list(dirty)).gather(columns),

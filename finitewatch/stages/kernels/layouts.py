@@ -1,4 +1,4 @@
-"""What a batch's columns alone decide. Senders repeat their schemas, so it is worked out once."""
+"""Facts about a batch's columns. Senders repeat their schemas, so these are cached."""
 
 import zlib
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ import pyarrow as pa
 
 from finitewatch.protocol.batches import schema_digest
 
-_REMEMBERED = 128
+_CACHED = 128
 
 
 @dataclass(frozen=True, slots=True)
 class ColumnLayout:
     digest: bytes
     names: list[str]
-    group: str  # stands for its set of columns
-    dictionaries: list[int]  # the columns that have one
+    group: str  # a hash of its set of column names, by which the burst rule counts records
+    dictionaries: list[int]  # the indices of its dictionary-encoded columns
 
 
 class LayoutCache:
@@ -23,10 +23,10 @@ class LayoutCache:
         self._known: dict[bytes, ColumnLayout] = {}
 
     def of(self, stream: bytes, table: pa.Table) -> ColumnLayout:
-        """`table` is what `stream` holds."""
+        """`table` is `stream`, decoded."""
         digest = schema_digest(stream)
         if digest not in self._known:
-            if len(self._known) >= _REMEMBERED:
+            if len(self._known) >= _CACHED:
                 self._known.clear()
             names, types = table.column_names, table.schema.types
             group = f"{zlib.crc32(repr(sorted(names)).encode()):x}"

@@ -1,4 +1,4 @@
-"""Everything about evaluating one shape of batch that can be worked out before its rows."""
+"""The compiled formulas for batches with one schema and one set of variables."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -39,7 +39,7 @@ class Plan:
         variables: Mapping[str, Variable],
         averaged: Iterable[str] = (),
     ) -> None:
-        """`averaged` are counters whose sums are wanted for their own sake."""
+        """`averaged` names counters to aggregate even if no formula uses them."""
         self.rules = rules
         self.variables = rules.variables | dict(variables)
         self.faults: dict[str, str] = {}  # metric -> why it cannot be computed here
@@ -68,7 +68,7 @@ class Plan:
             for name in checked
             if name in rules.limits
         }
-        # For each column that can be invalid, the one that is then not finite.
+        # For each column that can be invalid, the column to test with is_finite.
         self.checked = {n: column_names.limited(n) if n in rules.limits else n for n in checked}
         # Counter sets rotate, so a quantity may have to be worked out from its counters' means.
         averaged = {*averaged, *rules.behind(QUANTITIES), *rules.metrics, *self._functions}
@@ -85,7 +85,7 @@ class Plan:
         self._traced: set[str] = set()
 
     def causes(self, records: pl.DataFrame, columns: Iterable[str]) -> dict[str, pl.Series]:
-        """Each value's Cause, or 0. A counter without limits is left out: it came that way."""
+        """Each value's Cause, or 0. Counters without limits are left out: their cause is INPUT."""
         traced = {
             name: pl.coalesce(self._cause(name), 0)
             for name in columns
@@ -96,7 +96,7 @@ class Plan:
 
     @cached_property
     def hints(self) -> dict[str, str]:
-        """For each of the user's metrics and limits that seems to miss by mistake, the mistake."""
+        """Says why a user's metric or limit does not apply, where that looks like a mistake."""
         hints = {name: f"it is absent. {fault}" for name, fault in self.faults.items()}
         absent = [
             output.metric
@@ -148,7 +148,7 @@ class Plan:
             self.faults[output.metric.name] = output.metric.fault(error)
             return NOTHING
         if name in self._schema and value.type is Type.NUMBER:
-            # What a record brings along wins, and the formula fills its gaps.
+            # A value in the record itself wins. The formula is used where that is null.
             own = scope.compiler.column(column_names.own(name), self._schema[name])
             return scope.compiler.coalesce([own, value])
         return value
@@ -186,7 +186,7 @@ class Plan:
                 hint = suggestion(f"${node.name}", (f"${name}" for name in self.variables))
                 return FormulaError(f"the sender gave no ${node.name}{hint}", node.offset)
             if isinstance(node, tree.Name) and node.name not in known:
-                # A name that the formula also uses is a sibling, not a correction.
+                # Do not suggest a name that the formula already uses.
                 near = nearest(node.name, known - used, _ALIKE)
                 if near is not None:
                     cause = f"these records have no {node.name}; did you mean {near}?"

@@ -1,7 +1,8 @@
-"""Adds up the sums of several kernels, so that the built-in ratios still make sense.
+"""Adds up the sums of several kernels, so that the built-in ratios stay correct.
 
-One kernel's FLOPs over all kernels' time is no rate. So a built-in metric with several inputs
-covers only the kernels that have them all, each weighted by its launches.
+If only one kernel reports FLOPs, those FLOPs over the time of all kernels would be a wrong rate. So
+a built-in metric with several inputs covers only the kernels that have them all, each weighted by
+its launches.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from finitewatch.stages.totals.merging import merge_rows
 def pool_kernels(
     kernels: pl.DataFrame, keys: Sequence[pl.Expr], rules: Rules, variables: Mapping[str, Variable]
 ) -> pl.DataFrame:
-    """`kernels` has one row for each kernel, and no other column of names than those of `keys`."""
+    """`kernels` has one row for each kernel. Its only text columns are those of `keys`."""
     kernels = complete_quantities(kernels, rules, variables)
     weighted = []
     for summary in rules.summaries.values():

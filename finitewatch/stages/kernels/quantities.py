@@ -52,7 +52,7 @@ def _mean(sums: pl.DataFrame, name: str) -> pl.Expr:
 def _from_means(
     sums: pl.DataFrame, rules: Rules, variables: Mapping[str, Variable]
 ) -> dict[str, tuple[pl.Series, pl.Series]]:
-    """Each quantity as its formula gives it, and as its limits leave it."""
+    """Each quantity from its counters' means: before its limits are applied, and after."""
     wanted = [name for name in QUANTITIES if name in rules.metrics and name != FLOPS]
     wanted = [name for name in wanted if f"n:{name}" not in sums or _has_gaps(sums[f"n:{name}"])]
     behind = rules.behind(wanted)
@@ -107,7 +107,7 @@ def _filled(
 
 
 def _with_total(sums: pl.DataFrame) -> pl.DataFrame:
-    """If launches took turns at counting precisions, each one's total is only a share."""
+    """Adds up the precisions' mean FLOPs, where different launches counted different ones."""
     parts = [name for name in FLOPS_BY_PRECISION.values() if f"n:{name}" in sums]
     if not parts:
         return sums

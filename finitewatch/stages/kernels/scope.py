@@ -1,4 +1,4 @@
-"""Gives the names in formulas their meaning, for records with one set of columns."""
+"""Resolves the names in formulas to Polars expressions, for records with one schema."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from finitewatch.protocol.source import Variable
 
 
 def _in_single_precision(limits: Limits) -> Limits:
-    """A float32 holds neither 0.1 nor -999.9, but their nearest neighbours."""
+    """Rounds the limits as a float32 column was rounded, so that -999.9 still matches."""
     low, high, *sentinels = pl.Series(
         [limits.min, limits.max, *limits.sentinels], dtype=pl.Float32, strict=False
     )

@@ -1,207 +1,197 @@
-"""Holds accepted batches until there are enough to be worth a pass, then adds them to the state."""
+"""Processes kernel records: decodes them, runs `batch.py` on them, and adds up the results.
+
+Polars costs about the same for ten records as for ten thousand. So batches with the same columns
+are run together, in a pass, and a pass is bounded only to limit its memory.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
 import polars as pl
 import pyarrow.compute as pc
 
+from finitewatch.metrics.packs.architectures import with_assumed
 from finitewatch.metrics.packs.catalog import Catalog
-from finitewatch.protocol.batches import encode_batch
+from finitewatch.protocol.batches import decode_batch, encode_batch
 from finitewatch.protocol.kernel_records import BYTES, DURATION, FLOPS, KERNEL
 from finitewatch.protocol.record_types import KERNELS
-from finitewatch.protocol.source import Source
-from finitewatch.stages.column_names import FIRST, JOB, NODE, PROVENANCE
-from finitewatch.stages.keeper import Keeper, SetAside
-from finitewatch.stages.kernels import notices
+from finitewatch.stages.column_names import FIRST, JOB, NODE, PROVENANCE, SLICE
+from finitewatch.stages.incidents.evidence import Evidence
 from finitewatch.stages.kernels.aggregate import count_invalid
 from finitewatch.stages.kernels.batch import BatchRunner, KernelBatch, KernelResults, Shape
-from finitewatch.stages.kernels.evidence import KernelEvidence, add_sightings
-from finitewatch.stages.kernels.notices import Notice
+from finitewatch.stages.kernels.evidence import add_evidence
+from finitewatch.stages.kernels.first_invalid import find_notices
+from finitewatch.stages.kernels.layouts import LayoutCache
+from finitewatch.stages.message import Message
+from finitewatch.stages.notices import Notice, once
 from finitewatch.stages.policy import Policy
 from finitewatch.stages.recent import SCHEMAS
+from finitewatch.stages.set_aside import STAGE_ERRORS, SetAside, describe_failure, set_aside
 from finitewatch.stages.state import State
-from finitewatch.stages.totals.bounded import TotalsMerger, limit_rows
+from finitewatch.stages.totals.tables import Totals
 
-_MAX_PENDING_ROWS = 65_536
-_MAX_PENDING_CELLS = 1 << 21  # each may become a row of the quarantine
-_MAX_NOTICES_PER_JOB = 500
-_LIFETIME = [JOB, KERNEL, FIRST, "launches"] + [
+_Output = KernelResults | SetAside | Notice
+
+_MAX_PASS_ROWS = 65_536
+_MAX_PASS_CELLS = 1 << 21  # each cell may become a row of the quarantine
+_TEXT_BYTES_PER_CELL = 64
+_LIFETIME_COLUMNS = [JOB, KERNEL, FIRST, "launches"] + [
     f"{statistic}:{name}"
     for name in (DURATION, FLOPS, *BYTES.values())
     for statistic in ("n", "sum")
 ]
 
 
-class Tally:
-    def __init__(
+class KernelStage:
+    def __init__(self, catalog: Catalog, policy: Policy) -> None:
+        self._policy = policy
+        self._runner = BatchRunner(catalog)
+        self._layouts = LayoutCache()
+
+    def process(
+        self, state: State, totals: Totals, messages: Sequence[Message]
+    ) -> Generator[_Output, None, dict[int, Evidence]]:
+        evidence: dict[int, Evidence] = {}
+        waiting = _Pass()
+        for message in messages:
+            batch, has_closed_slice = self._decode(state, message)
+            evidence[message.number] = Evidence(records={batch.layout.group: message.rows})
+            if has_closed_slice:
+                yield from self._run(state, totals, waiting.take(), evidence)
+                _drop_old_slice(state, totals, message.source.job_id)
+            for part, cells in _split(batch):
+                waiting.add(self._runner.shape(batch), part, cells)
+                if waiting.is_full:
+                    yield from self._run(state, totals, waiting.take(), evidence)
+                    totals.merge()
+        yield from self._run(state, totals, waiting.take(), evidence)
+        return evidence
+
+    def _decode(self, state: State, message: Message) -> tuple[KernelBatch, bool]:
+        """Returns the batch, and whether it has pushed a slice out of its job's window."""
+        table, source = decode_batch(message.body), message.source
+        layout = self._layouts.of(message.body, table)
+        known = state.registry.jobs[source.job_id].source.variables
+        variables = with_assumed(source.variables, layout.names, known)
+        source = source if variables == source.variables else replace(source, variables=variables)
+        index, has_closed = state.registry.assign_slice(source, message.at_ns, self._policy)
+        first, state.next_record = state.next_record, state.next_record + message.rows
+        batch = KernelBatch(table, source, message.at_ns, index, first, message.number, layout)
+        return batch, has_closed
+
+    def _run(
         self,
         state: State,
-        catalog: Catalog,
-        policy: Policy,
-        sightings: dict[int, KernelEvidence],
-        keeper: Keeper | None,
-    ) -> None:
-        self._keeper = keeper
-        self._sightings = sightings
-        self._expected = policy.expected
-        self._tensor_rows: list[tuple[str, str, int, str, str, float]] = []
-        self._state = state
-        self._adders: dict[str, TotalsMerger] = {}
-        for name, bound in policy.bounds().items():  # which may have been lowered
-            state.tables[name] = limit_rows(state.tables[name], bound)
-            self._adders[name] = TotalsMerger(bound.keys, bound)
-        self._recent_bytes = policy.recent_bytes // len(SCHEMAS)
-        self._runner = BatchRunner(catalog)
-        self._pending: dict[Shape, list[KernelBatch]] = defaultdict(list)
-        self._pending_rows = self._pending_cells = 0
-        self._node_rows: list[tuple[str, str, int, int, int]] = []
-        self._notices: list[Notice] = []
+        totals: Totals,
+        waiting: dict[Shape, list[KernelBatch]],
+        evidence: dict[int, Evidence],
+    ) -> Iterator[_Output]:
+        notices: list[tuple[int, Notice]] = []
+        for shape, batches in waiting.items():
+            for results in self._results(shape, batches):
+                if isinstance(results, SetAside):
+                    yield from set_aside(state, results)
+                    continue
+                _count_records(state, results, self._policy.recent_bytes // len(SCHEMAS))
+                _add_totals(totals, results)
+                add_evidence(evidence, results, self._policy.expected)
+                notices += find_notices(results, state.noticed)
+                yield results
+        for _, notice in sorted(notices, key=lambda pair: (pair[0], pair[1].metric)):
+            yield from once(state.noticed, notice)
 
-    def add_batch(self, arrival: KernelBatch) -> None:
-        shape, table = self._runner.shape(arrival), arrival.table
-        cells = table.num_columns + _longest_entry(arrival) // 64
-        step = max(1, _MAX_PENDING_CELLS // cells)
-        for start in range(0, table.num_rows, step):
-            part = arrival
-            if table.num_rows > step:
-                first = arrival.first_record + start
-                part = replace(arrival, table=table.slice(start, step), first_record=first)
-            self._pending[shape].append(part)
-            self._pending_rows += part.table.num_rows
-            self._pending_cells += part.table.num_rows * cells
-            if self._pending_rows >= _MAX_PENDING_ROWS or self._pending_cells >= _MAX_PENDING_CELLS:
-                self.settle()
-
-    def add_node(self, source: Source, order: int, *, records: int = 0, dropped: int = 0) -> None:
-        self._node_rows.append((source.job_id, source.node, order, records, dropped))
-
-    def add_tensor_totals(
-        self, source: Source, order: int, totals: Sequence[tuple[str, str, float]]
-    ) -> None:
-        self._tensor_rows += [(source.job_id, source.node, order, *total) for total in totals]
-
-    def set_aside(self, batch: SetAside) -> None:
-        self._state.ledger.count("records:set_aside", batch.rows)
-        if self._keeper:
-            self._keeper.keep_set_aside(batch)
-        if batch.source.job_id in self._state.ledger.roster.jobs:
-            text = f"set aside {batch.rows} records: {batch.why}"
-            self._notice(Notice(batch.source.job_id, "", "set_aside", text))
-
-    def keep_rows(self, tables: Sequence[str], condition: pl.Expr) -> None:
-        self.settle()
-        for name in tables:
-            self._state.tables[name] = self._state.tables[name].filter(condition.fill_null(True))
-
-    def take_notices(self) -> list[Notice]:
-        taken, self._notices = self._notices, []
-        return taken
-
-    def settle(self) -> None:
-        pending, self._pending = self._pending, defaultdict(list)
-        self._pending_rows = self._pending_cells = 0
-        additions: dict[str, list[pl.DataFrame]] = defaultdict(list)
-        found: list[tuple[int, Notice]] = []
-        for shape, group in pending.items():
-            for arrivals, outcome in self._outcomes(shape, group):
-                self._account(arrivals, outcome)
-                if self._keeper:
-                    self._keeper.keep_kernels(arrivals, outcome)
-                add_sightings(self._sightings, arrivals, outcome, self._expected)
-                found += self._find_notices(arrivals, outcome)
-                kernels = outcome.sums.kernels
-                additions["window"].append(kernels)
-                additions["kernels"].append(kernels[[c for c in _LIFETIME if c in kernels]])
-                additions["invalid"].append(outcome.sums.invalid)
-                if outcome.sums.invalid.height:
-                    additions["causes"].append(count_invalid(outcome.filtered.quarantine, KERNEL))
-                additions["absent"].append(outcome.absent)
-        if self._node_rows:
-            schema = [JOB, NODE, FIRST, "records", "dropped"]
-            additions["nodes"].append(pl.DataFrame(self._node_rows, schema, orient="row"))
-            self._node_rows = []
-        if self._tensor_rows:
-            schema = [JOB, NODE, FIRST, "phase", "kind", "count"]
-            additions["tensors"].append(pl.DataFrame(self._tensor_rows, schema, orient="row"))
-            self._tensor_rows = []
-        tables = self._state.tables
-        for name, frames in additions.items():
-            tables[name] = self._adders[name].add(tables[name], frames)
-        for _, notice in sorted(found, key=lambda pair: (pair[0], pair[1].metric)):
-            self._notice(notice)
-
-    def _outcomes(
-        self, shape: Shape, arrivals: list[KernelBatch]
-    ) -> Iterator[tuple[list[KernelBatch], KernelResults]]:
-        """A batch that a stage cannot handle is set aside, and takes no other with it."""
+    def _results(
+        self, shape: Shape, batches: list[KernelBatch]
+    ) -> Iterator[KernelResults | SetAside]:
+        """If a run fails, each half is tried alone, so only the batch at fault is set aside."""
         try:
-            outcome = self._runner.run(shape, arrivals)
-        except (Exception, pl.exceptions.PanicException) as error:
-            if len(arrivals) > 1:
-                middle = len(arrivals) // 2
-                yield from self._outcomes(shape, arrivals[:middle])
-                yield from self._outcomes(shape, arrivals[middle:])
+            results = self._runner.run(shape, batches)
+        except STAGE_ERRORS as error:
+            if len(batches) > 1:
+                middle = len(batches) // 2
+                yield from self._results(shape, batches[:middle])
+                yield from self._results(shape, batches[middle:])
                 return
-            source, at_ns, table = arrivals[0].source, arrivals[0].at_ns, arrivals[0].table
-            content, why = encode_batch(table).to_pybytes(), failure(error)
-            self.set_aside(SetAside(source, at_ns, KERNELS, len(table), content, why))
+            source, at_ns, table = batches[0].source, batches[0].at_ns, batches[0].table
+            content, why = encode_batch(table).to_pybytes(), describe_failure(error)
+            yield SetAside(source, at_ns, KERNELS.name, len(table), content, why)
         else:
-            yield arrivals, outcome
-
-    def _account(self, arrivals: Sequence[KernelBatch], outcome: KernelResults) -> None:
-        ledger = self._state.ledger
-        by_job = Counter[str]()
-        for arrival in arrivals:
-            rows = arrival.table.num_rows
-            by_job[arrival.source.job_id] += rows
-            self.add_node(arrival.source, ledger.next_entry, records=rows)
-        for job_id, rows in by_job.items():
-            job = ledger.roster.jobs[job_id]
-            ledger.roster.jobs[job_id] = replace(job, records=job.records + rows)
-            ledger.count("records:processed", rows)
-        filtered = outcome.filtered
-        for which, frame in (
-            ("clean", filtered.clean[[JOB, *PROVENANCE, *outcome.plan.public]]),
-            ("quarantine", filtered.quarantine[[JOB, *SCHEMAS["quarantine"]]]),
-        ):
-            ledger.count(
-                f"evicted:{which}", self._state.recent[which].add(frame, self._recent_bytes)
-            )
-
-    def _find_notices(
-        self, arrivals: Sequence[KernelBatch], outcome: KernelResults
-    ) -> Iterator[tuple[int, Notice]]:
-        cells = notices.first_cells(outcome.filtered.quarantine)
-        keys = cells.select(JOB, "metric", "cause").iter_rows()
-        news = pl.Series([self._is_news(*key) for key in keys], dtype=pl.Boolean)
-        yield from notices.describe_cells(cells.filter(news), outcome.plan)
-        firsts = {arrival.source.job_id: arrival.first_record for arrival in reversed(arrivals)}
-        for job_id, first in firsts.items():
-            yield from ((first, hint) for hint in notices.describe_hints(job_id, outcome.plan))
-
-    def _is_news(self, job_id: str, metric: str, cause: str) -> bool:
-        noticed = self._state.ledger.noticed.get(job_id, set())
-        return len(noticed) < _MAX_NOTICES_PER_JOB and f"{cause}:{metric}" not in noticed
-
-    def _notice(self, notice: Notice) -> None:
-        if not self._is_news(notice.job_id, notice.metric, notice.cause):
-            return
-        noticed = self._state.ledger.noticed.setdefault(notice.job_id, set())
-        noticed.add(f"{notice.cause}:{notice.metric}")
-        self._notices.append(notice)
-        if len(noticed) == _MAX_NOTICES_PER_JOB:
-            text = f"that makes {len(noticed)} warnings; further causes are counted, not logged"
-            self._notices.append(Notice(notice.job_id, "", "too_many", text))
+            yield results
 
 
-def failure(error: BaseException) -> str:
-    return f"a stage could not handle them: {error!r:.500}"
+class _Pass:
+    """The batches that will be run together."""
+
+    def __init__(self) -> None:
+        self._batches: dict[Shape, list[KernelBatch]] = defaultdict(list)
+        self._rows = self._cells = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._rows >= _MAX_PASS_ROWS or self._cells >= _MAX_PASS_CELLS
+
+    def add(self, shape: Shape, batch: KernelBatch, cells: int) -> None:
+        self._batches[shape].append(batch)
+        self._rows += batch.table.num_rows
+        self._cells += cells
+
+    def take(self) -> dict[Shape, list[KernelBatch]]:
+        batches, self._batches = self._batches, defaultdict(list)
+        self._rows = self._cells = 0
+        return batches
 
 
-def _longest_entry(arrival: KernelBatch) -> int:
-    """A dictionary's entry is sent once, and takes its bytes again in every row once decoded."""
-    coded = map(arrival.table.column, arrival.layout.dictionaries)
+def _split(batch: KernelBatch) -> Iterator[tuple[KernelBatch, int]]:
+    """Parts that each fit in a pass, with their number of cells."""
+    table = batch.table
+    width = table.num_columns + _longest_dictionary_entry(batch) // _TEXT_BYTES_PER_CELL
+    step = max(1, _MAX_PASS_CELLS // width)
+    if table.num_rows <= step:
+        yield batch, table.num_rows * width
+        return
+    for start in range(0, table.num_rows, step):
+        part = table.slice(start, step)
+        yield replace(batch, table=part, first_record=batch.first_record + start), len(part) * width
+
+
+def _longest_dictionary_entry(batch: KernelBatch) -> int:
+    """An entry is sent once, but once decoded it takes its bytes in every row that uses it."""
+    coded = map(batch.table.column, batch.layout.dictionaries)
     entries = (chunk.dictionary for column in coded for chunk in column.chunks)
     return max((pc.max(pc.binary_length(each)).as_py() or 0 for each in entries), default=0)
+
+
+def _drop_old_slice(state: State, totals: Totals, job_id: str) -> None:
+    previous = state.registry.jobs[job_id].slices[0].index
+    totals.keep_rows("window", (pl.col(JOB) != job_id) | (pl.col(SLICE) == previous))
+
+
+def _count_records(state: State, results: KernelResults, recent_bytes: int) -> None:
+    by_job = Counter[str]()
+    for batch in results.batches:
+        by_job[batch.source.job_id] += batch.table.num_rows
+    for job_id, rows in by_job.items():
+        job = state.registry.jobs[job_id]
+        state.registry.jobs[job_id] = replace(job, records=job.records + rows)
+        state.count("records:processed", rows)
+    for which, frame in (
+        ("clean", results.filtered.clean[[JOB, *PROVENANCE, *results.plan.public]]),
+        ("quarantine", results.filtered.quarantine[[JOB, *SCHEMAS["quarantine"]]]),
+    ):
+        state.count(f"evicted:{which}", state.recent[which].add(frame, recent_bytes))
+
+
+def _add_totals(totals: Totals, results: KernelResults) -> None:
+    kernels = results.sums.kernels
+    totals.add("window", kernels)
+    totals.add("kernels", kernels[[name for name in _LIFETIME_COLUMNS if name in kernels]])
+    totals.add("invalid", results.sums.invalid)
+    if results.sums.invalid.height:
+        totals.add("causes", count_invalid(results.filtered.quarantine, KERNEL))
+    totals.add("absent", results.absent)
+    totals.add_rows(
+        "nodes",
+        (JOB, NODE, FIRST, "records", "dropped"),
+        [(b.source.job_id, b.source.node, b.message, b.table.num_rows, 0) for b in results.batches],
+    )

@@ -1,4 +1,4 @@
-"""Where a record's numbers came from and its precision, as bits that merge by OR."""
+"""A record's precision and the source of its numbers, as bits that can be merged with OR."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -77,7 +77,7 @@ def _stated(group: str) -> pl.Expr:
 def _source(
     group: str, quantities: Sequence[str], arrived: Mapping[str, str], computed: Collection[str]
 ) -> pl.Expr:
-    """Unless the sender says, its own figure is declared and one from counters is measured."""
+    """By default, a figure that was sent is `declared`, and a computed one is `measured`."""
     own = [pl.col(arrived[name]).is_not_null() for name in quantities if name in arrived]
     known = own + [pl.col(name).is_not_null() for name in quantities if name in computed]
     if not known:

@@ -41,7 +41,7 @@ def verdict(value: float | str | None, cause: int | None) -> tuple[str, str | No
 
 
 class Window:
-    """`sums` has a row per group. It has a part's own column if the part is a quantile."""
+    """`sums` has a row for each group. Quantiles cannot be summed, so they are given ready."""
 
     def __init__(self, sums: pl.DataFrame, rules: Rules, variables: Mapping[str, Variable]) -> None:
         self._sums = {column.name: column for column in sums}
@@ -62,7 +62,7 @@ class Window:
         return any(map(self.has_column, self.inputs(name)))
 
     def left_out(self, name: str) -> Counts:
-        """For each group, the most values of one input that had each verdict but finite."""
+        """For each group, the counts of each invalid kind and of absent, in the worst input."""
         inputs = tuple(self.inputs(name))
         if inputs not in self._left_out:
             most = np.zeros((self._groups, len(KINDS) + 1), np.int64)
@@ -140,5 +140,5 @@ class Window:
 
 
 def without_metrics(window: pl.DataFrame) -> pl.DataFrame:
-    """Sums of other formulas must not be mixed with new ones. The roofline's quantities stay."""
+    """Drops the metrics' sums after the formulas have changed. Keeps the roofline's sums."""
     return window.select(c for c in window.columns if c.partition(":")[2] in ("", *QUANTITIES))

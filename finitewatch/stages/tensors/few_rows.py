@@ -1,7 +1,7 @@
-"""Boils a batch of tensor records down to what the incident rules need.
+"""Summarizes a batch of tensor records, row by row if it is small.
 
-Polars takes milliseconds for a batch however small, and each rank sends a few steps at a time.
-Those are read row by row here, to the same result.
+A rank sends a few steps at a time, and Polars takes milliseconds for even the smallest batch.
+Larger batches go to `many_rows.py`, which gives the same result.
 """
 
 from collections import defaultdict
@@ -18,23 +18,22 @@ from finitewatch.protocol.tensor_records import (
     known_columns,
     rows_of,
 )
-from finitewatch.stages.incidents.evidence import (
+from finitewatch.stages.incidents.evidence import Evidence, Fault, Steps
+from finitewatch.stages.tensors.many_rows import summarize_many
+from finitewatch.stages.tensors.summary import (
     HEADROOM,
     MAX_SECONDS,
     NAMED_ROLES,
     TENSOR_INFO,
-    Evidence,
-    Fault,
-    Steps,
+    Summary,
     pick,
 )
-from finitewatch.stages.tensors.many_rows import summarize_many
 
-_OF_A_FAULT = ("fault_turn", "fault_step", "turn", "step")
+_FAULT_COLUMNS = ("fault_turn", "fault_step", "turn", "step")
 
 
-def summarize(table: pa.Table, expected: Sequence[str] = ()) -> Evidence:
-    """What the patterns in `expected` cover is in the totals, and is no sighting or damage."""
+def summarize(table: pa.Table, expected: Sequence[str] = ()) -> Summary:
+    """Values whose names match `expected` are in the counts, but not in the evidence."""
     if table.num_rows > FEW_ROWS:
         return summarize_many(table, expected)
     by_record, by_fault = defaultdict(list), defaultdict(list)
@@ -42,14 +41,15 @@ def summarize(table: pa.Table, expected: Sequence[str] = ()) -> Evidence:
         if row["record"] == Record.OBSERVED or (expected and "damaged_buffers" in row):
             return summarize_many(table, expected)
         by_record[row["record"]].append(row)
-        if None not in map(row.get, _OF_A_FAULT):
+        if None not in map(row.get, _FAULT_COLUMNS):
             by_fault[row["fault_turn"]].append(row)
-    return Evidence(
+    evidence = Evidence(
         steps=_steps(by_record[Record.STEP]) if by_record[Record.STEP] else None,
         faults=[_fault(turn, by_fault[turn]) for turn in sorted(by_fault)],
-        totals=_totals([row for row in by_record[Record.TENSOR] if row.get("role") != Role.DAMAGE]),
         blind_spots=[row["note"] for row in by_record[Record.BLIND_SPOT]],
     )
+    counted = [row for row in by_record[Record.TENSOR] if row.get("role") != Role.DAMAGE]
+    return Summary(evidence, _counts(counted))
 
 
 def _steps(rows: Sequence[Row]) -> Steps:
@@ -96,11 +96,11 @@ def _fault(first_turn: int, rows: Sequence[Row]) -> Fault:
         skips=most("skips"),
         damaged=most("damaged"),
         least_scale=min(scales, default=None),
-        sites=[pick(row, TENSOR_INFO) for row in rows if row.get("role") in NAMED_ROLES],
+        tensors=[pick(row, TENSOR_INFO) for row in rows if row.get("role") in NAMED_ROLES],
     )
 
 
-def _totals(rows: Sequence[Row]) -> list[tuple[str, str, float]]:
+def _counts(rows: Sequence[Row]) -> list[tuple[str, str, float]]:
     return [
         (phase, kind, float(count))
         for phase in sorted({row["phase"] for row in rows})

@@ -1,4 +1,4 @@
-"""Boils any batch of tensor records down, in Polars."""
+"""Summarizes a batch of tensor records of any size, with Polars."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,21 +8,20 @@ import pyarrow as pa
 
 from finitewatch.protocol import tensor_records as wire
 from finitewatch.protocol.tensor_records import KINDS, Record, Role
-from finitewatch.stages.incidents.evidence import (
+from finitewatch.stages.incidents.evidence import Evidence, Fault, Steps
+from finitewatch.stages.incidents.expected import is_expected, without_expected_buffers
+from finitewatch.stages.incidents.invalid_rates import InvalidCount, SeriesKind
+from finitewatch.stages.tensors.summary import (
     HEADROOM,
     MAX_SECONDS,
     NAMED_ROLES,
     PLACE,
     TENSOR_INFO,
-    Evidence,
-    Fault,
-    Steps,
+    Summary,
     pick,
 )
-from finitewatch.stages.incidents.expected import is_expected, without_expected_buffers
-from finitewatch.stages.incidents.invalid_rates import InvalidCount, SeriesKind
 
-_MAX_ITEMS = 4096  # of each list below; a real batch has a handful
+_MAX_ITEMS = 4096  # limits each list in the evidence; a real batch has a handful
 _DTYPES = (
     dict.fromkeys(wire.TEXT, pl.String())
     | dict.fromkeys(wire.COUNTS, pl.Int64())
@@ -30,35 +29,37 @@ _DTYPES = (
 )
 
 
-def summarize_many(table: pa.Table, expected: Sequence[str] = ()) -> Evidence:
-    """What the patterns in `expected` cover is in the totals, and is no sighting or damage."""
+def summarize_many(table: pa.Table, expected: Sequence[str] = ()) -> Summary:
+    """Values whose names match `expected` are in the counts, but not in the evidence."""
     given = [name for name in table.column_names if name in _DTYPES]
     frame = pl.DataFrame(pa.table([table[name] for name in given], names=given)).select(
         (pl.col(name) if name in given else pl.lit(None)).cast(dtype).alias(name)
         for name, dtype in _DTYPES.items()
     )
     parts = frame.partition_by("record", as_dict=True)
-    batch = Evidence()
+    evidence, counts = Evidence(), []
     if (steps := parts.get((Record.STEP.value,))) is not None:
-        batch.steps = _steps(steps.sort("turn", maintain_order=True))
+        evidence.steps = _steps(steps.sort("turn", maintain_order=True))
     if frame["fault_turn"].count():
         faulty = frame.drop_nulls(["fault_turn", "fault_step", "turn", "step"])
-        batch.faults = _faults(without_expected_buffers(faulty, expected) if expected else faulty)
+        evidence.faults = _faults(
+            without_expected_buffers(faulty, expected) if expected else faulty
+        )
     if (observed := parts.get((Record.OBSERVED.value,))) is not None:
-        _add_observed(batch, observed.with_columns(pl.col(KINDS).fill_null(0)), expected)
+        _add_observed(evidence, observed.with_columns(pl.col(KINDS).fill_null(0)), expected)
     if (notes := parts.get((Record.BLIND_SPOT.value,))) is not None:
-        batch.blind_spots = notes["note"].head(_MAX_ITEMS).to_list()
+        evidence.blind_spots = notes["note"].head(_MAX_ITEMS).to_list()
     if observed is not None or (Record.TENSOR.value,) in parts:
         counted = frame.filter(pl.col("record").is_in([Record.TENSOR.value, Record.OBSERVED.value]))
         counted = counted.filter(pl.col("role").ne_missing(Role.DAMAGE.value))
         sums = counted.group_by("phase").agg(pl.col(KINDS).cast(pl.Float64).sum()).sort("phase")
-        batch.totals = [
+        counts = [
             (row["phase"], kind, row[kind])
             for row in sums.to_dicts()
             for kind in KINDS
             if row[kind]
         ]
-    return batch
+    return Summary(evidence, counts)
 
 
 def _steps(steps: pl.DataFrame) -> Steps:
@@ -81,9 +82,9 @@ def _steps(steps: pl.DataFrame) -> Steps:
 
 
 def _faults(rows: pl.DataFrame) -> list[Fault]:
-    sites = defaultdict(list)
+    tensors = defaultdict(list)
     for row in rows.filter(pl.col("role").is_in(NAMED_ROLES)).head(_MAX_ITEMS).to_dicts():
-        sites[row["fault_turn"]].append(pick(row, TENSOR_INFO))
+        tensors[row["fault_turn"]].append(pick(row, TENSOR_INFO))
     faults = rows.group_by(first_turn="fault_turn").agg(
         pl.col("bad_losses", "skips", "damaged").max().fill_null(0),
         first_step=pl.col("fault_step").min(),
@@ -93,21 +94,21 @@ def _faults(rows: pl.DataFrame) -> list[Fault]:
         least_scale=pl.col("loss_scale").min(),
     )
     return [
-        Fault(**row, sites=sites[row["first_turn"]])
+        Fault(**row, tensors=tensors[row["first_turn"]])
         for row in faults.sort("first_turn").head(_MAX_ITEMS).to_dicts()
     ]
 
 
-def _add_observed(batch: Evidence, rows: pl.DataFrame, expected: Sequence[str]) -> None:
+def _add_observed(evidence: Evidence, rows: pl.DataFrame, expected: Sequence[str]) -> None:
     name = pl.col("module")
     sizes = rows.group_by(name, maintain_order=True).len().head(_MAX_ITEMS)
-    batch.groups = {f"tensor:{module}": size for module, size in sizes.rows()}
+    evidence.records = {f"tensor:{module}": size for module, size in sizes.rows()}
     least = (
         rows.drop_nulls("headroom")
         .sort("headroom")
         .unique("module", keep="first", maintain_order=True)
     )
-    batch.observed_headroom = {
+    evidence.observed_headroom = {
         row["module"]: pick(row, HEADROOM) for row in least.head(_MAX_ITEMS).to_dicts()
     }
     kind = (
@@ -128,7 +129,7 @@ def _add_observed(batch: Evidence, rows: pl.DataFrame, expected: Sequence[str]) 
     if expected:
         names = [each for each in firsts["module"] if is_expected(each, expected)]
         firsts = firsts.filter(~name.is_in(names))
-    batch.sightings = [
+    found = [
         InvalidCount(
             SeriesKind(row["kind"]),
             row["module"],
@@ -139,3 +140,5 @@ def _add_observed(batch: Evidence, rows: pl.DataFrame, expected: Sequence[str]) 
         )
         for row in firsts.head(_MAX_ITEMS).to_dicts()
     ]
+    evidence.invalid_counts = {each.key: each for each in found}
+    evidence.invalid_records = sum(each.records for each in found)

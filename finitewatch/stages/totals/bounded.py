@@ -1,8 +1,9 @@
-"""Tables of totals that stay within a bound.
+"""Adds rows to a table of totals, and keeps the table within a limit on its rows.
 
-Rows keep their names in the order in which they first appeared. Later ones add up in a row of
-their job whose names are null, and when there is no room for even that, in a row whose job is
-null too. The outcome depends on the order of the records alone, not on how they were batched.
+The names that appear first get rows of their own. Once a job has no room for more, its new names
+are added up in one row whose names are null. If the table has no room for that row either, they go
+to a row whose job is null too. The result depends on the order of the records alone, and not on how
+they were batched.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -24,7 +25,7 @@ class TableLimit:
     rows_per_job: int
     named_rows: int
     other_rows: int
-    kept: tuple[str, ...] = ()  # keys with few values, which stay
+    kept: tuple[str, ...] = ()  # keys with few values, which never turn null
     scope: tuple[str, ...] = (JOB,)
 
     @property
@@ -33,16 +34,16 @@ class TableLimit:
 
 
 class TotalsMerger:
-    """Adds rows to one table, and remembers where its keys are for as long as they stay."""
+    """Adds rows to one table. It caches the position of each key until the keys change."""
 
-    def __init__(self, keys: Sequence[str], bound: TableLimit | None = None) -> None:
-        self._keys, self._bound = list(keys), bound
-        self._known: tuple[pl.DataFrame, _Places] | None = None
+    def __init__(self, keys: Sequence[str], limit: TableLimit | None = None) -> None:
+        self._keys, self._limit = list(keys), limit
+        self._known: tuple[pl.DataFrame, _RowIndex] | None = None
 
     def add(self, table: pl.DataFrame, additions: Iterable[pl.DataFrame]) -> pl.DataFrame:
-        """`table` is within its bound, and its records came before those of `additions`.
+        """`table` must be within its limit, and its records older than those of `additions`.
 
-        Most rows have a place in it already. Only a new name needs the whole table looked at.
+        Most keys are in the table already. Only a new key makes this sort the whole table.
         """
         frames = [frame for frame in additions if frame.height]
         if not frames:
@@ -50,7 +51,7 @@ class TotalsMerger:
         rows = pl.concat(frames, how="diagonal_relaxed")
         known, self._known = self._known, None
         if table.height:
-            places = known[1] if known and known[0] is table else self._places_in(table)
+            places = known[1] if known and known[0] is table else self._index_of(table)
             found = places.of(rows)
             is_placed = found >= 0
             if is_placed.all():
@@ -63,19 +64,19 @@ class TotalsMerger:
                 rows = rows.filter(~is_placed)
         new = merge_rows(rows, self._keys)
         table = pl.concat([table, new], how="diagonal_relaxed", rechunk=True)
-        return with_copied_text(limit_rows(table, self._bound) if self._bound else table)
+        return with_copied_text(limit_rows(table, self._limit) if self._limit else table)
 
-    def _places_in(self, table: pl.DataFrame) -> "_Places":
-        return _Places(table[self._keys], self._bound)
+    def _index_of(self, table: pl.DataFrame) -> "_RowIndex":
+        return _RowIndex(table[self._keys], self._limit)
 
 
-class _Places:
-    def __init__(self, keys: pl.DataFrame, bound: TableLimit | None) -> None:
-        self._keys, self._bound = keys, bound
+class _RowIndex:
+    def __init__(self, keys: pl.DataFrame, limit: TableLimit | None) -> None:
+        self._keys, self._limit = keys, limit
         self._own = _finder(keys, np.arange(keys.height))
 
     def of(self, rows: pl.DataFrame) -> Indices:
-        """Each row's own place, or if its job can take no more names, that of the job's others."""
+        """The index of the row to add each to: its own, its full job's null row, or else -1."""
         places = self._own(rows)
         if places.min() >= 0 or self._others is None:
             return places
@@ -83,45 +84,45 @@ class _Places:
 
     @cached_property
     def _others(self) -> Callable[[pl.DataFrame], Indices] | None:
-        keys, bound = self._keys, self._bound
-        if bound is None or keys.height < min(bound.rows_per_job, bound.named_rows):
+        keys, limit = self._keys, self._limit
+        if limit is None or keys.height < min(limit.rows_per_job, limit.named_rows):
             return None
-        is_other = keys[bound.names[0]].is_null().to_numpy()
-        if keys.height - is_other.sum() < bound.named_rows:
-            jobs = Grouping.of(keys, bound.scope).numbers
-            is_other = is_other & (np.bincount(jobs, ~is_other) >= bound.rows_per_job)[jobs]
+        is_other = keys[limit.names[0]].is_null().to_numpy()
+        if keys.height - is_other.sum() < limit.named_rows:
+            jobs = Grouping.of(keys, limit.scope).numbers
+            is_other = is_other & (np.bincount(jobs, ~is_other) >= limit.rows_per_job)[jobs]
         places = np.flatnonzero(is_other)
-        return _finder(keys.drop(bound.names)[places], places) if len(places) else None
+        return _finder(keys.drop(limit.names)[places], places) if len(places) else None
 
 
 def _finder(keys: pl.DataFrame, places: Indices) -> Callable[[pl.DataFrame], Indices]:
-    """For other rows, the place of the row with their keys, or -1."""
+    """Returns a function that looks up rows by their keys, and gives -1 for unknown keys."""
     groups = Grouping(keys, keys.height)
     by_group = np.append(groups.least(places), -1)
     return lambda rows: by_group[groups.find(rows)]
 
 
-def limit_rows(rows: pl.DataFrame, bound: TableLimit) -> pl.DataFrame:
-    """No two of `rows` have the same keys."""
-    keys = bound.keys
-    if rows.height <= min(bound.rows_per_job, bound.named_rows, bound.other_rows):
+def limit_rows(rows: pl.DataFrame, limit: TableLimit) -> pl.DataFrame:
+    """Merges the rows that are over the limit. Each row of `rows` must have different keys."""
+    keys = limit.keys
+    if rows.height <= min(limit.rows_per_job, limit.named_rows, limit.other_rows):
         return rows
 
-    named = pl.col(bound.names[0]).is_not_null()
+    named = pl.col(limit.names[0]).is_not_null()
     rows = rows.sort([FIRST, *keys])
-    fits_job = named & (named.cum_sum().over(bound.scope) <= bound.rows_per_job)
-    fits = fits_job & (fits_job.cum_sum() <= bound.named_rows)
-    rows = _blank(rows, named & ~fits, bound.names, keys)
+    fits_job = named & (named.cum_sum().over(limit.scope) <= limit.rows_per_job)
+    fits = fits_job & (fits_job.cum_sum() <= limit.named_rows)
+    rows = _set_null(rows, named & ~fits, limit.names, keys)
 
     other = ~named & pl.col(JOB).is_not_null()
-    return _blank(rows, other & (other.cum_sum() > bound.other_rows), bound.scope, keys)
+    return _set_null(rows, other & (other.cum_sum() > limit.other_rows), limit.scope, keys)
 
 
-def _blank(
-    rows: pl.DataFrame, where: pl.Expr, blanked: Sequence[str], keys: list[str]
+def _set_null(
+    rows: pl.DataFrame, where: pl.Expr, nulled: Sequence[str], keys: list[str]
 ) -> pl.DataFrame:
     mask = rows.select(where).to_series()
     if not mask.any():
         return rows
-    rows = rows.with_columns(pl.when(~mask).then(pl.col(name)).alias(name) for name in blanked)
+    rows = rows.with_columns(pl.when(~mask).then(pl.col(name)).alias(name) for name in nulled)
     return merge_rows(rows, keys).sort([FIRST, *keys])

@@ -1,6 +1,6 @@
 """Gives each distinct set of keys a number, so that all further work is on integers.
 
-Polars' own groups and joins encode and hash the text of every key anew, for each use.
+Polars' own group_by and join would hash the text of every key again each time.
 """
 
 from collections.abc import Iterable
@@ -21,12 +21,15 @@ _PLAIN = pl.CompatLevel.oldest()
 
 @dataclass(frozen=True, slots=True)
 class _Key:
-    """Splits the groups of the keys before it. A pair is one of those and one of `values`."""
+    """One key column, which splits the groups that the earlier columns made.
+
+    A pair is an earlier group and a value of this column, as `group * len(values) + value`.
+    """
 
     name: str
     values: pa.Array
-    pairs: Indices  # in order, so a pair's place is its group's number
-    lookup: Indices | None  # the same by pair, with -1 for those that do not occur
+    pairs: Indices  # those that occur, sorted; a pair's index is its new group's number
+    lookup: Indices | None  # the new group of each possible pair, or -1
 
     def find(self, before: Indices, column: pl.Series) -> Indices:
         wanted = _to_arrow(column).cast(self.values.type)
@@ -60,7 +63,7 @@ class Grouping:
         pairs, possible = self.numbers * len(values) + coded.indices, self.count * len(values)
         if possible <= _SPARSEST * len(pairs):
             present = np.flatnonzero(np.bincount(pairs))
-            lookup = np.full(possible + 1, -1)  # the last is for -1
+            lookup = np.full(possible + 1, -1)  # so that index -1 gives -1
             lookup[present] = np.arange(len(present))
             self.numbers = lookup[pairs]
         else:
@@ -69,11 +72,11 @@ class Grouping:
         self._keys.append(_Key(column.name, values, present, lookup))
 
     def repeat(self, times: npt.ArrayLike) -> None:
-        """Each row so far stands for so many."""
+        """Repeats each row, such as a batch's row for each of that batch's records."""
         self.numbers = np.repeat(self.numbers, np.asarray(times))
 
     def keys(self) -> list[pl.Series]:
-        """A row for each group. Their text is a copy, so it holds no batch."""
+        """The keys of each group. Their text is a copy, so it keeps no batch in memory."""
         columns, numbers = [], np.arange(self.count)
         for key in reversed(self._keys):
             numbers, codes = np.divmod(key.pairs[numbers], len(key.values))
@@ -81,7 +84,7 @@ class Grouping:
         return columns[::-1]
 
     def find(self, rows: pl.DataFrame) -> Indices:
-        """The group with the keys of each of other rows, or -1."""
+        """The number of the group that has each row's keys, or -1 if there is none."""
         if not self.count:
             return np.full(rows.height, -1)
         numbers = np.zeros(rows.height, np.intp)
@@ -93,7 +96,7 @@ class Grouping:
         return np.bincount(self.numbers, minlength=self.count)
 
     def least(self, values: npt.NDArray[Any]) -> npt.NDArray[np.int64]:
-        """Of whole numbers, one for each row."""
+        """The minimum in each group of `values`, which has an integer for each row."""
         least = np.full(self.count, np.iinfo(np.int64).max)
         np.minimum.at(least, self.numbers, values)
         return least

@@ -41,7 +41,7 @@ def sums_of(rows: pl.DataFrame, keys: Sequence[str]) -> dict[str, pl.Series]:
 
 
 def merge_at(table: pl.DataFrame, places: Indices, sums: _Columns) -> pl.DataFrame:
-    """The table, with each row of `sums` merged into the row at its place. Its keys stay."""
+    """Merges row i of `sums` into row `places[i]` of the table, and returns the new table."""
     old, merged = table.to_dict(), {}
     with np.errstate(all="ignore"):
         for name, new in sums.items():
@@ -52,7 +52,7 @@ def merge_at(table: pl.DataFrame, places: Indices, sums: _Columns) -> pl.DataFra
 
 
 def or_at(bits: _Numbers, places: Indices, new: _Numbers) -> None:
-    """NumPy has no quick `bitwise_or.at`, and mostly all rows have the same bits."""
+    """NumPy has no quick `bitwise_or.at`, and usually all rows have the same bits."""
     if (new == new[:1]).all():
         bits[places] |= new[:1]
     else:
@@ -81,7 +81,7 @@ def _merged(old: pl.Series | None, rows: int, places: Indices, new: pl.Series) -
 
 
 def _between(name: str, old: _Columns, places: Indices, new: _Columns, both: _Columns) -> _Numbers:
-    """What the distances between the parts' means add to their own squared deviations."""
+    """The squared deviations between the parts' means, as in Chan's parallel variance."""
     count, total = f"n:{name}", f"sum:{name}"
     means = _numbers(both[total]) / _numbers(both[count])
 

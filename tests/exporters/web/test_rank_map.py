@@ -4,14 +4,14 @@ from tests.rig.training import send, steps
 
 
 def map_of(run):
-    return rank_map(run.snapshot().findings["job"].courses, run.incidents())
+    return rank_map(run.snapshot().findings["job"].timelines, run.incidents())
 
 
 def test_ranks_that_fared_alike_share_a_row_and_the_steps_are_those_around_the_origin():
     run = Offline()
     for rank in range(40):
-        course = steps(200, 100, role="origin" if rank == 17 else "received")
-        heard = course[: 90 if rank == 39 else 200]
+        timeline = steps(200, 100, role="origin" if rank == 17 else "received")
+        heard = timeline[: 90 if rank == 39 else 200]
         send(run, rank, [[row for batch in heard for row in batch]], 40)
     found = map_of(run)
     assert found.steps == range(86, 126)

@@ -137,7 +137,7 @@ def test_incident_series_pass_the_caps_and_outlive_their_job():
     assert scraped.total("incident_info", rank="1", step="5", module="m", state="job_ended") == 30
     run.idle(20)
     assert not run.metrics().matching("incident_info")
-    assert not run.pipeline.state.ledger.watches
+    assert not run.pipeline.state.incidents
 
 
 def test_a_job_with_many_bad_batches_keeps_a_bounded_number_of_incidents():
@@ -146,7 +146,7 @@ def test_a_job_with_many_bad_batches_keeps_a_bounded_number_of_incidents():
         batches = steps(fault + 3, fault, until=fault + 1, bad_losses=9 if fault == 6 else 1)
         send(run, 0, batches[fault:])
     assert [each["origin"]["step"] for each in run.incidents()] == [6, 57, 54]
-    assert len(run.pipeline.state.ledger.watches["job"].episodes) == 3
+    assert len(run.pipeline.state.incidents["job"].episodes) == 3
     assert sum("critical incident" in notice.text for notice in run.notices()) == 1
 
 
@@ -208,7 +208,7 @@ def test_bad_batches_on_rank_after_rank_neither_pile_up_nor_hide_a_later_origin(
         send(run, fault % 2, steps(fault + 2, fault, until=fault + 1, bad_losses=1)[fault:])
     send(run, 3, steps(104, 102)[102:])
     assert run.incidents()[0]["origin"]["step"] == (0 if one_is_damaged else 102)
-    assert len(run.pipeline.state.ledger.watches["job"].episodes) < 50
+    assert len(run.pipeline.state.incidents["job"].episodes) < 50
 
 
 @pytest.mark.parametrize("count", [2, 300])

@@ -9,7 +9,8 @@ import pyarrow as pa
 from finitewatch.history.store import Store
 from finitewatch.history.writer import HistoryWriter
 from finitewatch.protocol.batches import decode_batch
-from finitewatch.stages import pipeline
+from finitewatch.stages.kernels import stage
+from finitewatch.stages.pipeline import Pipeline
 from finitewatch.stages.recent import RecentRecords
 from tests.rig.offline import Offline
 
@@ -21,11 +22,11 @@ def in_arrows_pool(body):
 
 
 def test_a_kept_name_or_invalid_value_does_not_hold_its_batch(monkeypatch, tmp_path):
-    monkeypatch.setattr(pipeline, "decode_batch", in_arrows_pool)
+    monkeypatch.setattr(stage, "decode_batch", in_arrows_pool)
     run, archive = Offline(), HistoryWriter(Store(tmp_path), print)
     archive.only_invalid = True
     policy = replace(run.policy, recent_bytes=200_000)
-    run.pipeline = pipeline.Pipeline(run.catalog, policy, keeper=archive)
+    run.pipeline, run.history = Pipeline(run.catalog, policy), archive
     before = pa.total_allocated_bytes()
     for number in range(10):
         values = np.append(np.ones(9999), math.nan)

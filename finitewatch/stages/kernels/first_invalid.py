@@ -1,7 +1,6 @@
-"""What is worth one line in the log: the first time that a job's metric is invalid for a cause."""
+"""Describes, for the log, the first time that a job's metric is invalid for each cause."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import polars as pl
 
@@ -9,8 +8,10 @@ from finitewatch.metrics.formula.printer import show
 from finitewatch.metrics.packs.pack import Limits
 from finitewatch.protocol.kernel_records import KERNEL
 from finitewatch.stages.column_names import JOB, NODE, RECORD
+from finitewatch.stages.kernels.batch import KernelResults
 from finitewatch.stages.kernels.filter import COLUMN
 from finitewatch.stages.kernels.plan import Plan
+from finitewatch.stages.notices import Notice, Noticed, is_new
 
 _SPELLED = {"nan": "NaN", "posinf": "+Inf", "neginf": "-Inf", "out_of_range": "out of range"}
 _REASONS = {
@@ -26,20 +27,19 @@ _REASONS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Notice:
-    job_id: str
-    metric: str
-    cause: str
-    text: str
+def find_notices(results: KernelResults, noticed: Noticed) -> Iterator[tuple[int, Notice]]:
+    """Each notice comes with the id of its record, by which the caller orders them."""
+    keys = [JOB, "metric", "cause"]
+    cells = results.filtered.quarantine.unique(keys, keep="first", maintain_order=True)
+    are_new = [is_new(noticed, *key) for key in cells.select(keys).iter_rows()]
+    yield from _describe(cells.filter(pl.Series(are_new, dtype=pl.Boolean)), results.plan)
+    firsts = {batch.source.job_id: batch.first_record for batch in reversed(results.batches)}
+    for job_id, first in firsts.items():
+        for metric, hint in results.plan.hints.items():
+            yield first, Notice(job_id, metric, "absent", f"{metric!r}: {hint}")
 
 
-def first_cells(quarantine: pl.DataFrame) -> pl.DataFrame:
-    """The first invalid cell of each job, metric and cause."""
-    return quarantine.unique([JOB, "metric", "cause"], keep="first", maintain_order=True)
-
-
-def describe_cells(cells: pl.DataFrame, plan: Plan) -> Iterator[tuple[int, Notice]]:
+def _describe(cells: pl.DataFrame, plan: Plan) -> Iterator[tuple[int, Notice]]:
     for cell in cells.iter_rows(named=True):
         column, cause, value = cell[COLUMN], cell["cause"], cell["value"]
         output = plan.outputs.get(column)
@@ -55,11 +55,6 @@ def describe_cells(cells: pl.DataFrame, plan: Plan) -> Iterator[tuple[int, Notic
             f"{cell[KERNEL][:200]!r} on {cell[NODE]!r}.{formula} {reason}"
         )
         yield cell[RECORD], Notice(cell[JOB], cell["metric"], cause, text)
-
-
-def describe_hints(job_id: str, plan: Plan) -> Iterator[Notice]:
-    for metric, hint in plan.hints.items():
-        yield Notice(job_id, metric, "absent", f"{metric!r}: {hint}")
 
 
 def _own_limits(value: float, cause: str, limits: Limits) -> str:

@@ -1,0 +1,59 @@
+"""Applies the incident rules to each message, in the order of the journal."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from finitewatch.stages.incidents.bursts import detect_burst
+from finitewatch.stages.incidents.divergence import detect_death, detect_divergence
+from finitewatch.stages.incidents.evidence import Evidence
+from finitewatch.stages.incidents.observations import note_observations
+from finitewatch.stages.incidents.report import findings_of
+from finitewatch.stages.incidents.state import IncidentState
+from finitewatch.stages.incidents.thresholds import Thresholds
+from finitewatch.stages.message import Message
+from finitewatch.stages.notices import Notice
+
+# A rule updates the job's state, and may open an incident in it.
+Rule = Callable[[IncidentState, Message, Evidence, Thresholds], None]
+
+RULES: tuple[Rule, ...] = (detect_divergence, detect_death, detect_burst, note_observations)
+
+_NO_EVIDENCE = Evidence()
+
+
+def detect(
+    states: dict[str, IncidentState],
+    messages: Sequence[Message],
+    evidence: Mapping[int, Evidence],
+    thresholds: Thresholds,
+) -> list[Notice]:
+    """Returns a notice for each incident that has opened or has become critical."""
+    before: dict[str, set[tuple[str, bool]]] = {}
+    failures: dict[str, Notice] = {}
+    for message in messages:
+        job_id = message.source.job_id
+        state = states.get(job_id) or states.setdefault(job_id, IncidentState())
+        if job_id not in before:
+            before[job_id] = _severities(state)
+        state.forgotten_at, state.heard_at = None, message.uptime
+        if message.sender in state.ranks:
+            state.ranks[message.sender].heard_at = message.uptime
+        its_evidence = evidence.get(message.number, _NO_EVIDENCE)
+        try:
+            for rule in RULES:
+                rule(state, message, its_evidence, thresholds)
+        except Exception as error:
+            # To raise would stop the daemon, and again each time that it replayed this entry.
+            text = f"the incident rules could not handle a batch: {error!r:.500}"
+            failures[job_id] = Notice(job_id, "", "set_aside", text)
+    notices = list(failures.values())
+    for job_id, known in before.items():
+        if changed := {incident_id for incident_id, _ in _severities(states[job_id]) - known}:
+            for each in findings_of(states[job_id], True, thresholds).incidents:
+                if each["incident_id"] in changed:
+                    text = f"{each['severity']} incident {each['incident_id']}: {each['summary']}"
+                    notices.append(Notice(job_id, "", "incident", text))
+    return notices
+
+
+def _severities(state: IncidentState) -> set[tuple[str, bool]]:
+    return {(incident.incident_id, incident.is_critical) for incident in state.incidents}

@@ -1,0 +1,20 @@
+"""A message from a job, once the pipeline has accepted it."""
+
+from typing import NamedTuple
+
+from finitewatch.protocol.messages import MessageType
+from finitewatch.protocol.record_types import RecordType
+from finitewatch.protocol.source import Source
+
+
+class Message(NamedTuple):
+    type: MessageType | RecordType  # a duplicate, a refusal or an empty batch counts as a heartbeat
+    source: Source
+    sender: str
+    number: int  # of its entry in the journal
+    at_ns: int  # when it arrived
+    uptime: float  # the daemon's uptime when it arrived, in seconds
+    body: bytes  # its records, as an Arrow IPC stream
+    rows: int
+    dropped: int  # the records that its sender has dropped since its last message
+    exit_code: int | None

@@ -1,0 +1,37 @@
+"""Adds rows to the state's tables of totals, many at a time."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import polars as pl
+
+from finitewatch.stages.totals.bounded import TableLimit, TotalsMerger, limit_rows
+
+
+class Totals:
+    def __init__(self, tables: dict[str, pl.DataFrame], limits: Mapping[str, TableLimit]) -> None:
+        """Updates `tables` in place."""
+        self._tables = tables
+        self._mergers = {name: TotalsMerger(limit.keys, limit) for name, limit in limits.items()}
+        self._waiting: dict[str, list[pl.DataFrame]] = defaultdict(list)
+        for name, limit in limits.items():  # a reload may have lowered a limit
+            tables[name] = limit_rows(tables[name], limit)
+
+    def add(self, name: str, rows: pl.DataFrame) -> None:
+        """The rows reach the table at the next `merge`."""
+        self._waiting[name].append(rows)
+
+    def add_rows(self, name: str, columns: Sequence[str], rows: Sequence[tuple[Any, ...]]) -> None:
+        if rows:
+            self.add(name, pl.DataFrame(rows, list(columns), orient="row"))
+
+    def merge(self) -> None:
+        for name, frames in self._waiting.items():
+            self._tables[name] = self._mergers[name].add(self._tables[name], frames)
+        self._waiting.clear()
+
+    def keep_rows(self, name: str, condition: pl.Expr) -> None:
+        """Also keeps the rows for which `condition` is null, which belong to no one job."""
+        self.merge()
+        self._tables[name] = self._tables[name].filter(condition.fill_null(True))
