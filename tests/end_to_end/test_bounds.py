@@ -114,14 +114,14 @@ stage.decode_batch = lambda body: os._exit(139) if b"poison" in body else decode
 """
 FATAL_COMMIT = """
 import os
-from finitewatch.history import archive
+from finitewatch.history import writer
 
-def write_file(store, table, frame, write=archive.write_file):
+def write_file(store, table, frame, write=writer.write_file):
     if table == "records" and "poison" in frame["kernel"]:
         os._exit(139)
     return write(store, table, frame)
 
-archive.write_file = write_file
+writer.write_file = write_file
 """
 
 

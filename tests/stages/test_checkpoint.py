@@ -85,7 +85,8 @@ def test_a_missing_or_unknown_key_is_an_error_and_not_a_reset(tmp_path, new_key)
     job = content["watches"]["restarted"]
     job.update({new_key: 1}) if new_key else job.pop("skipped_steps")
     with zipfile.ZipFile(tmp_path / "state.zip", "w") as archive:
-        archive.writestr("state.json", '{"format_version": 1}')
-        archive.writestr("ledger.json", json.dumps(content))
+        for name in (released := zipfile.ZipFile(RELEASED)).namelist():
+            is_changed = name == "ledger.json"
+            archive.writestr(name, json.dumps(content) if is_changed else released.read(name))
     with pytest.raises(StoreError, match=f"watches.restarted.{new_key or 'skipped_steps'}"):
         read_state(tmp_path / "state.zip")
