@@ -45,7 +45,8 @@ def watch(
 
     `optimizer` may be a list. `deep` also finds the operator and the line, in all steps or in a
     range of them, and slows those. `profile=False` records no kernels. `expect` adds patterns
-    for the modules, buffers and weights that hold NaN or Inf on purpose. See docs/watching.md.
+    for the modules, buffers and weights that hold NaN or Inf on purpose.
+    See docs/reference/watching.md.
     """
     import torch
 

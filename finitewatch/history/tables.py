@@ -1,4 +1,4 @@
-"""History's tables, at format version 1. docs/history.md says what their columns mean."""
+"""History's tables, at format version 1. docs/reference/history.md says what their columns mean."""
 
 from enum import StrEnum
 

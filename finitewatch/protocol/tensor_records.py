@@ -1,4 +1,4 @@
-"""The columns of a tensor record. docs/protocol.md says what each means."""
+"""The columns of a tensor record. docs/reference/protocol.md says what each means."""
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum

@@ -3,7 +3,7 @@
 # SIGHUP applies a change of anything but role, listen, http, data_dir, the journal's backend,
 # jetstream, and whether keys and TLS are used.
 
-# In a cluster: collector, worker or all. See docs/cluster.md.
+# In a cluster: collector, worker or all. See docs/reference/cluster.md.
 role: all
 # Where jobs connect: tcp://HOST:PORT or ipc://PATH. Port 0 takes any free one.
 listen: tcp://127.0.0.1:19410
@@ -60,7 +60,7 @@ history:
   # How long a query through the daemon may run.
   query_seconds: 60
 
-# Secrets are files. `finitewatch keygen` makes keys and tokens; see docs/access.md.
+# Secrets are files. `finitewatch keygen` makes keys and tokens; see docs/reference/daemon.md.
 access:
   # The daemon's secret key, and a file or a folder of the clients' public keys.
   key_file:

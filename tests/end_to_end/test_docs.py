@@ -16,7 +16,8 @@ def example(page, language):
 
 
 @pytest.mark.parametrize(
-    ("page", "records"), [("README.md", 3), ("docs/client.md", 3), ("docs/protocol.md", 1)]
+    ("page", "records"),
+    [("README.md", 3), ("docs/reference/python.md", 3), ("docs/reference/protocol.md", 1)],
 )
 def test_the_python_examples_deliver_their_records(serve, page, records):
     daemon = serve()
@@ -31,24 +32,28 @@ def test_the_python_examples_deliver_their_records(serve, page, records):
 def test_the_example_of_watching_finds_its_bad_input(serve):
     daemon = serve()
     environ = os.environ | {"FINITEWATCH_ENDPOINT": daemon.endpoint}
-    code = example("docs/watching.md", "python")
+    code = example("docs/reference/watching.md", "python")
     subprocess.run([sys.executable, "-c", code], env=environ, check=True, timeout=120)
     origin = daemon.report("4711")["incidents"][0]["origin"]
     assert (origin["step"], origin["step_source"], origin["phase"]) == (48_206, "job", "input")
 
 
 def test_the_example_of_tensors_prints_what_it_shows():
-    code = example("docs/tensors.md", "python")
+    code = example("docs/reference/python.md", "python")
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed == example("docs/tensors.md", "text")
+    assert printed == example("docs/reference/python.md", "text")
 
 
 def test_the_example_pack_loads():
-    assert "ipc" in catalog_of(example("docs/formulas.md", "yaml")).rules_for({}).summaries
+    assert (
+        "ipc" in catalog_of(example("docs/reference/formulas.md", "yaml")).rules_for({}).summaries
+    )
 
 
 def test_the_manual_lists_exactly_the_series_that_are_exported():
-    documented = re.findall(r"^\| `(finitewatch_\w+)`", (ROOT / "docs/series.md").read_text(), re.M)
+    documented = re.findall(
+        r"^\| `(finitewatch_\w+)`", (ROOT / "docs/reference/series.md").read_text(), re.M
+    )
     exported = re.findall(r"^# TYPE (finitewatch_\w+)", Offline().metrics().text, re.M)
     assert sorted(documented) == sorted(exported)
 

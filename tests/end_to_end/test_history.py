@@ -134,7 +134,7 @@ def test_a_query_that_runs_too_long_is_ended(serve):
 
 
 def test_the_examples_of_the_manual_run(daemon):
-    page = (Path(__file__).parents[2] / "docs/history.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/history.md").read_text()
     queries = re.findall(r'^finitewatch query "(.*)"', page, re.M)
     programs = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert (len(queries), len(programs)) == (4, 3)

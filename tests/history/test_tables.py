@@ -100,7 +100,7 @@ def test_a_change_that_time_alone_made_is_the_latest_row_of_its_job(tmp_path):
 
 
 def test_the_manual_names_every_column_and_the_files_have_them(folder):
-    page = (Path(__file__).parents[2] / "docs/history.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/history.md").read_text()
     folder.send({"kernel": "k", "flops": math.nan})
     folder.tensors([{"record": "step", "turn": 0, "step": 0}])
     folder.commit()

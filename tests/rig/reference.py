@@ -1,4 +1,4 @@
-"""The formula language, one record at a time in plain Python, as docs/formulas.md describes it."""
+"""The language of docs/reference/formulas.md, one record at a time in plain Python."""
 
 import math
 import operator

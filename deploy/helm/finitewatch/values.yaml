@@ -7,7 +7,7 @@ image:
   pullSecrets: []
 
 # One of these two is required. The Secret is yours to make, in the release's namespace, with
-# daemon.key, clients.pub, tls.crt, tls.key and http.token; see docs/deployment.md.
+# daemon.key, clients.pub, tls.crt, tls.key and http.token; see docs/reference/deployment.md.
 secretName: ""
 # No keys, TLS or token: whatever reaches the Service can send records and read every job.
 insecure: false
@@ -18,7 +18,7 @@ config: {}
 # Metric packs by name, each as its text: --set-file packs.mine=mine.yaml
 packs: {}
 
-# Collectors and workers on a NATS that you run, in place of one daemon; see docs/cluster.md.
+# Collectors and workers on a NATS that you run, in place of one daemon; see docs/reference/cluster.md.
 # The name, partitions, replicas and lease_seconds go under config.jetstream.
 cluster:
   enabled: false

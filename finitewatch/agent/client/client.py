@@ -36,7 +36,7 @@ class Client:
     Unless `block` is set, no call waits for the daemon, and none raises because it is slow or
     down: what does not fit in `buffer_bytes` is dropped, counted and reported. What is not given
     of the job's identity comes from Slurm, Kubernetes or torchrun. A client may be used from
-    several threads and after `fork`, and is closed at exit. See docs/client.md.
+    several threads and after `fork`, and is closed at exit. See docs/reference/python.md.
     """
 
     def __init__(

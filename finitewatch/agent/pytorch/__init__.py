@@ -1,1 +1,1 @@
-"""Feeds `steps` from a PyTorch job. docs/watching.md says what it sees and what it cannot."""
+"""Feeds `steps` from a PyTorch job. See docs/reference/watching.md for what it can see."""

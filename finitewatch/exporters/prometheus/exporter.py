@@ -1,4 +1,4 @@
-"""Every series, rebuilt from a snapshot at each scrape. docs/series.md lists them."""
+"""Every series, rebuilt from a snapshot at each scrape. docs/reference/series.md lists them."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping

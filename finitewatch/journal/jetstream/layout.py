@@ -83,7 +83,7 @@ def set_up(
         return Buckets(partitions, workers, (await workers.status()).ttl or lease_seconds)
 
     if replicas > 1 and has_weak_swaps(link):
-        _log.warning("NATS before 2.9.21 is only fit for a trial; see docs/cluster.md")
+        _log.warning("NATS before 2.9.21 is only fit for a trial; see docs/reference/cluster.md")
     deadline = time.monotonic() + _ELECTION_SECONDS
     while True:
         try:

@@ -1,4 +1,4 @@
-"""The metrics of a capture or of a job, as the JSON that docs/analyze.md describes."""
+"""The metrics of a capture or a job, as JSON. See docs/reference/profiler-files.md."""
 
 import math
 import re

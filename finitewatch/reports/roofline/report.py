@@ -1,4 +1,4 @@
-"""A job's roofline, as the JSON that docs/roofline.md describes."""
+"""A job's roofline, as the JSON that docs/reference/roofline.md describes."""
 
 import math
 from datetime import UTC, datetime

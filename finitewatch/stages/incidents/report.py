@@ -1,4 +1,4 @@
-"""A job's training and incidents as JSON, which docs/incidents.md describes."""
+"""A job's training and incidents as JSON, which docs/reference/incidents.md describes."""
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import asdict, dataclass

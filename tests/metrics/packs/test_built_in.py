@@ -67,7 +67,9 @@ def test_only_a_whole_known_gpu_gets_published_peaks(model, facts, bandwidth):
 
 
 def test_a_users_peaks_replace_others_one_by_one():
-    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/roofline.md").read_text(), re.DOTALL)[1]
+    example = re.search(
+        r"```yaml\n(.*?)```", (ROOT / "docs/reference/roofline.md").read_text(), re.DOTALL
+    )[1]
     catalog = catalog_of(example)
     roof = catalog.roof("NVIDIA H100 80GB HBM3", {}, None)
     assert (roof.compute["matrix_bf16"], roof.compute["fp64"]) == (790e12, 33.5e12)
