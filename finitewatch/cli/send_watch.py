@@ -33,7 +33,7 @@ def watch_folders(
     stop, has_complained = stop_on_signals(), False
     logging.getLogger("finitewatch").setLevel(logging.ERROR)
 
-    def goes_on(waited: float) -> bool:
+    def keep_waiting(waited: float) -> bool:
         nonlocal has_complained
         if waited >= timeout and not has_complained:
             say(f"warning: no daemon answers at {endpoint}; the files wait for it")
@@ -56,7 +56,7 @@ def watch_folders(
             present = set()
             while not stop.is_set():
                 for watch in watches:
-                    for outcome in watch.poll(time.monotonic(), goes_on):
+                    for outcome in watch.poll(time.monotonic(), keep_waiting):
                         has_complained = False
                         _report(outcome, form)
                         if (source := outcome.source) and source.job_id not in present:

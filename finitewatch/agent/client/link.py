@@ -1,130 +1,123 @@
 """The sending side of the protocol: numbers messages, and resends each until it is answered.
 
-Only the client's background thread touches this.
+The client's background thread and the file importer both send through a `Link`. Each decides for
+itself what to send, and how many messages may be unanswered. A link is not thread-safe.
 """
 
 import math
 import time
-import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import zmq
 
 from finitewatch.agent.client.connection import Connection
-from finitewatch.agent.client.outbox import Outbox
 from finitewatch.agent.client.pieces import Piece, join
 from finitewatch.protocol.fields import FieldError
-from finitewatch.protocol.keys import ClientKeys
-from finitewatch.protocol.limits import HEARTBEAT_SECONDS, MAX_WINDOW
+from finitewatch.protocol.limits import MAX_WINDOW
 from finitewatch.protocol.messages import Envelope, MessageType, Reply
 from finitewatch.protocol.record_types import RecordType
 
-# Few enough in flight that an urgent piece has little to wait behind.
-_WINDOW = 8
-_URGENT_WINDOW = 16
-_FIRST_RESEND_SECONDS = 3.0
-_LAST_RESEND_SECONDS = 60.0
-
 
 @dataclass(slots=True)
-class _Flight:
+class InFlight:
     type: MessageType | RecordType
-    pieces: Sequence[Piece] = ()
+    pieces: Sequence[Piece]
+    exit_code: int | None
+    resend_seconds: float
     due_at: float = -math.inf
-    patience: float = _FIRST_RESEND_SECONDS
-    first_dropped: int | None = None  # the count of drops that every copy of it has reported
+    # The envelope's `dropped` in the first transmission. A reply may answer any transmission, so
+    # it confirms only this count.
+    first_dropped: int | None = None
 
 
 class Link:
     def __init__(
         self,
-        endpoint: str,
-        keys: ClientKeys | None,
+        connection: Connection,
         source: bytes,
-        outbox: Outbox,
-        wake_descriptor: int,
+        sender_id: str,
+        resend_seconds: tuple[float, float],
+        count_dropped: Callable[[], int] = lambda: 0,
     ) -> None:
-        self._source = source
-        self._outbox = outbox
-        self._sender = uuid.uuid4().hex
-        self._flights = {0: _Flight(MessageType.HELLO)}  # by seq, oldest first
-        self._next_seq = 1
-        self.exit_code: int | None = None
-        self._sent_at = time.monotonic()
-        self._blocked = False
-        self.connection = Connection(endpoint, keys, _URGENT_WINDOW)
-        self._socket = self.connection.socket
-        self._poller = zmq.Poller()
-        self._poller.register(self.connection.monitor, zmq.POLLIN)
-        self._poller.register(wake_descriptor, zmq.POLLIN)
+        """The wait before a resend doubles from the first of `resend_seconds` up to the second."""
+        self.connection, self._socket = connection, connection.socket
+        self._source, self._sender_id, self._count_dropped = source, sender_id, count_dropped
+        self._min_resend_seconds, self._max_resend_seconds = resend_seconds
+        self.in_flight: dict[int, InFlight] = {}  # by seq, oldest first
+        self.sent_at = time.monotonic()
+        self._next_seq = 0
+        self._is_socket_full = False
+        self.poller = zmq.Poller()
+        self.poller.register(connection.monitor, zmq.POLLIN)
 
     @property
-    def is_idle(self) -> bool:
-        return not self._flights
+    def is_writable(self) -> bool:
+        """Whether a new message would leave at once, and fit in the daemon's window of seqs."""
+        has_room = self._next_seq - self._floor < MAX_WINDOW - 1
+        return self.connection.is_up and not self._is_socket_full and has_room
+
+    def send(
+        self,
+        kind: MessageType | RecordType,
+        pieces: Sequence[Piece] = (),
+        exit_code: int | None = None,
+    ) -> None:
+        """Never blocks. If the message cannot leave at once, a later `exchange` transmits it."""
+        seq, self._next_seq = self._next_seq, self._next_seq + 1
+        self.in_flight[seq] = InFlight(kind, pieces, exit_code, self._min_resend_seconds)
+        if self.connection.is_up:
+            self._transmit(seq, self.in_flight[seq])
 
     def wait(self, seconds: float) -> None:
-        self._poller.register(self._socket, zmq.POLLIN | (zmq.POLLOUT if self._blocked else 0))
-        self._poller.poll(math.ceil(max(0.0, seconds) * 1000))
+        """Returns early if `exchange` has work to do."""
+        events = zmq.POLLIN | (zmq.POLLOUT if self._is_socket_full else 0)
+        self.poller.register(self._socket, events)
+        self.poller.poll(math.ceil(max(0.0, seconds) * 1000))
 
-    def exchange(self) -> None:
-        """Take in the replies, and send whatever is due. Never blocks."""
+    def exchange(self) -> list[tuple[InFlight, Reply]]:
+        """Transmits the messages that are due, and returns the newly answered. Never blocks."""
         if self.connection.look():
-            for flight in self._flights.values():
-                flight.due_at, flight.patience = -math.inf, _FIRST_RESEND_SECONDS
-        self._read_replies()
-        self._blocked = False
-        if not self.connection.is_up:
-            return
-        now = time.monotonic()
-        for seq, flight in self._flights.items():
-            if flight.due_at <= now and not self._transmit(seq, flight):
-                return
-        while len(self._flights) < _URGENT_WINDOW and self._next_seq - self._floor < MAX_WINDOW - 1:
-            pieces = self._outbox.take(urgent_only=len(self._flights) >= _WINDOW)
-            if not pieces or not self.launch(pieces[0].type, pieces):
-                break
-        has_news = self._outbox.dropped > self._outbox.reported_dropped
-        if self.is_idle and (has_news or now - self._sent_at >= HEARTBEAT_SECONDS):
-            self.launch(MessageType.HEARTBEAT)
-
-    def launch(self, kind: MessageType | RecordType, pieces: Sequence[Piece] = ()) -> bool:
-        seq, self._next_seq = self._next_seq, self._next_seq + 1
-        self._flights[seq] = _Flight(kind, pieces)
-        return self.connection.is_up and self._transmit(seq, self._flights[seq])
-
-    def close(self, linger_seconds: float) -> None:
-        self.connection.close(linger_seconds)
+            for message in self.in_flight.values():
+                message.due_at, message.resend_seconds = -math.inf, self._min_resend_seconds
+        answered = self._read_replies()
+        self._is_socket_full, now = False, time.monotonic()
+        for seq, message in self.in_flight.items() if self.connection.is_up else ():
+            if message.due_at <= now and not self._is_socket_full:
+                self._transmit(seq, message)
+        return answered
 
     @property
     def _floor(self) -> int:
-        return next(iter(self._flights), self._next_seq)
+        return next(iter(self.in_flight), self._next_seq)
 
-    def _transmit(self, seq: int, flight: _Flight) -> bool:
-        self._blocked = not self._socket.poll(0, zmq.POLLOUT)
-        if self._blocked:
-            return False
-        rows, dropped = sum(piece.rows for piece in flight.pieces), self._outbox.dropped
-        exit_code = self.exit_code if flight.type is MessageType.GOODBYE else None
-        envelope = Envelope(flight.type, self._sender, seq, self._floor, rows, dropped, exit_code)
-        batch = [join(flight.pieces)] if flight.pieces else []
+    def _transmit(self, seq: int, message: InFlight) -> None:
+        self._is_socket_full = not self._socket.poll(0, zmq.POLLOUT)
+        if self._is_socket_full:
+            return
+        rows, dropped = sum(piece.rows for piece in message.pieces), self._count_dropped()
+        envelope = Envelope(
+            message.type, self._sender_id, seq, self._floor, rows, dropped, message.exit_code
+        )
+        batch = [join(message.pieces)] if message.pieces else []
         try:
             self._socket.send_multipart([envelope.encode(), self._source, *batch], zmq.NOBLOCK)
         except zmq.Again:
-            self._blocked = True
-            return False
-        self._sent_at = time.monotonic()
-        flight.due_at = self._sent_at + flight.patience
-        flight.patience = min(2 * flight.patience, _LAST_RESEND_SECONDS)
-        if flight.first_dropped is None:
-            flight.first_dropped = dropped
-        return True
+            self._is_socket_full = True
+            return
+        self.sent_at = time.monotonic()
+        message.due_at = self.sent_at + message.resend_seconds
+        message.resend_seconds = min(2 * message.resend_seconds, self._max_resend_seconds)
+        if message.first_dropped is None:
+            message.first_dropped = dropped
 
-    def _read_replies(self) -> None:
+    def _read_replies(self) -> list[tuple[InFlight, Reply]]:
+        answered = []
         while self._socket.poll(0):
             try:
                 reply = Reply.decode(self._socket.recv_multipart(zmq.NOBLOCK)[0])
             except (FieldError, zmq.Again):
                 continue
-            if reply.seq is not None and (flight := self._flights.pop(reply.seq, None)):
-                self._outbox.settle(flight.pieces, reply, flight.first_dropped or 0)
+            if reply.seq is not None and (message := self.in_flight.pop(reply.seq, None)):
+                answered.append((message, reply))
+        return answered

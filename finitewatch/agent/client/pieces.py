@@ -22,9 +22,9 @@ class Piece:
 
     stream: bytes
     rows: int
-    cells: int
-    joins: bytes | None  # pieces that have this in common may travel in one batch
     type: RecordType
+    cells: int = 0
+    joins: bytes | None = None  # pieces that have this in common may travel in one batch
     serial: int = 0
     queued_at: float = 0.0
     reserved: bool = False
@@ -54,7 +54,7 @@ def make_piece(table: pa.Table, kind: RecordType = KERNELS) -> Piece:
     if len(stream) <= MAX_KERNEL_BYTES and has_sound_text(table):
         joins = hashlib.blake2b(table.schema.serialize(), digest_size=16).digest()
         joins += kind.name.encode()
-    return Piece(stream, table.num_rows, table.num_rows * table.num_columns, joins, kind)
+    return Piece(stream, table.num_rows, kind, table.num_rows * table.num_columns, joins)
 
 
 def join(pieces: Sequence[Piece]) -> bytes:

@@ -6,12 +6,15 @@ import math
 import socket
 import threading
 import time
+import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
+import zmq
 
 from finitewatch.agent.client import tensor_rows
+from finitewatch.agent.client.connection import Connection
 from finitewatch.agent.client.launches import Launches
 from finitewatch.agent.client.link import Link
 from finitewatch.agent.client.observations import Observations
@@ -20,11 +23,15 @@ from finitewatch.agent.client.pieces import make_piece
 from finitewatch.agent.client.tables import to_table
 from finitewatch.agent.kernels.device_timers import DeviceTimers
 from finitewatch.protocol.keys import KeyFileError, read_client_keys
+from finitewatch.protocol.limits import HEARTBEAT_SECONDS
 from finitewatch.protocol.messages import MessageType
 from finitewatch.protocol.record_types import TENSORS
 
 _log = logging.getLogger("finitewatch")
 
+# The most unanswered messages. The window is small so that an urgent piece waits behind few others.
+_WINDOW, _URGENT_WINDOW = 8, 16
+_RESEND_SECONDS = (3.0, 60.0)
 _LAST_WORD_SECONDS = 0.1
 _GRACE_SECONDS = 0.2
 
@@ -156,14 +163,12 @@ class Sender:
 
     def _run(self) -> None:
         try:
-            options = self._options
-            keys = read_client_keys(*options.key_files)
-            link = Link(options.endpoint, keys, options.source, self._outbox, self._ear.fileno())
+            link = self._connect()
             try:
                 self._deliver(link)
                 self._say_goodbye(link)
             finally:
-                link.close(_LAST_WORD_SECONDS)
+                link.connection.close(_LAST_WORD_SECONDS)
         except Exception as error:
             self._give_up(error)
         finally:
@@ -173,6 +178,30 @@ class Sender:
             with self._outbox.changed:
                 self._has_finished = True
                 self._outbox.changed.notify_all()
+
+    def _connect(self) -> Link:
+        options, outbox = self._options, self._outbox
+        keys = read_client_keys(*options.key_files)
+        connection = Connection(options.endpoint, keys, _URGENT_WINDOW)
+        link = Link(
+            connection, options.source, uuid.uuid4().hex, _RESEND_SECONDS, lambda: outbox.dropped
+        )
+        link.poller.register(self._ear.fileno(), zmq.POLLIN)
+        link.send(MessageType.HELLO)
+        return link
+
+    def _exchange(self, link: Link) -> None:
+        outbox = self._outbox
+        for message, reply in link.exchange():
+            outbox.settle(message.pieces, reply, message.first_dropped or 0)
+        while link.is_writable and len(link.in_flight) < _URGENT_WINDOW:
+            if not (pieces := outbox.take(urgent_only=len(link.in_flight) >= _WINDOW)):
+                break
+            link.send(pieces[0].type, pieces)
+        if link.is_writable and not link.in_flight:
+            has_new_drops = outbox.dropped > outbox.reported_dropped
+            if has_new_drops or time.monotonic() - link.sent_at >= HEARTBEAT_SECONDS:
+                link.send(MessageType.HEARTBEAT)
 
     def _deliver(self, link: Link) -> None:
         while True:
@@ -185,7 +214,7 @@ class Sender:
                 if tensors:
                     self._tensor_rows_due_at = now + tensor_rows.LINGER_SECONDS
                 self._queue_waiting(force=self._options.block, tensors=tensors)
-            link.exchange()
+            self._exchange(link)
             if link.connection.denial not in (self._denial, None):
                 _log.warning("finitewatch: %s", link.connection.denial)
             self._denial = link.connection.denial
@@ -197,12 +226,11 @@ class Sender:
 
     def _say_goodbye(self, link: Link) -> None:
         self._outbox.shut()
-        link.exit_code = self.exit_code
-        link.launch(MessageType.GOODBYE)
-        while not link.is_idle and self._time_left() > 0:
+        link.send(MessageType.GOODBYE, exit_code=self.exit_code)
+        while link.in_flight and self._time_left() > 0:
             self._clear_bell()
             link.wait(min(LINGER_SECONDS, self._time_left()))
-            link.exchange()
+            self._exchange(link)
 
     def _clear_bell(self) -> None:
         with contextlib.suppress(BlockingIOError):

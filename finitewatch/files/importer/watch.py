@@ -2,12 +2,12 @@
 
 import hashlib
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from finitewatch.files.importer.delivery import Delivery, RefusalError
+from finitewatch.files.importer.delivery import Delivery, KeepWaiting, RefusalError
 from finitewatch.files.importer.sent_files import Entry, SentFiles, Stamp
 from finitewatch.files.importer.spool import Spool
 from finitewatch.files.importer.writers import being_written
@@ -46,8 +46,8 @@ class FolderWatch:
         self._ledger = SentFiles(folder)
         self._compact()
 
-    def poll(self, now: float, goes_on: Callable[[float], bool]) -> Iterator[Outcome]:
-        """Raises UnansweredError when `goes_on` says no; a later poll goes on from there."""
+    def poll(self, now: float, keep_waiting: KeepWaiting) -> Iterator[Outcome]:
+        """Raises UnansweredError when `keep_waiting` says no; a later poll goes on from there."""
         if self._ledger.is_long:
             self._compact()
         before, self._seen, due = self._seen, {}, {}
@@ -62,7 +62,7 @@ class FolderWatch:
                 due[path] = files
         busy = being_written({file for files in due.values() for file in files})
         for path in sorted(due, key=lambda each: self._seen[each].stamps[0].modified_ns):
-            if busy.isdisjoint(due[path]) and (outcome := self._try(path, now, goes_on)):
+            if busy.isdisjoint(due[path]) and (outcome := self._try(path, now, keep_waiting)):
                 yield outcome
 
     def close(self) -> None:
@@ -102,10 +102,10 @@ class FolderWatch:
             self._ledger.record(entry)
         return entry is not None and entry.stamp == stamp and entry.is_done
 
-    def _try(self, path: Path, now: float, goes_on: Callable[[float], bool]) -> Outcome | None:
+    def _try(self, path: Path, now: float, keep_waiting: KeepWaiting) -> Outcome | None:
         seen = self._seen[path]
         try:
-            return self._send(path, seen, now, goes_on)
+            return self._send(path, seen, now, keep_waiting)
         except FileNotFoundError:
             return None
         except (ReadError, RefusalError, OSError) as error:
@@ -114,7 +114,7 @@ class FolderWatch:
             return Outcome(path, remarks=(f"not sent: {cause}",))
 
     def _send(
-        self, path: Path, seen: _Seen, now: float, goes_on: Callable[[float], bool]
+        self, path: Path, seen: _Seen, now: float, keep_waiting: KeepWaiting
     ) -> Outcome | None:
         entry = self._entry(path, seen.stamps[0])
         if entry.is_done:
@@ -134,7 +134,7 @@ class FolderWatch:
             entry = replace(entry, records=entry.skipped + spooled.records)
             self._ledger.record(entry)
             with Delivery(self._endpoint, spooled, entry.sender) as delivery:
-                delivery.send(goes_on)
+                delivery.send(keep_waiting)
                 self._ledger.record(replace(entry, is_done=True))
                 delivery.say_goodbye()
         return Outcome(path, spooled.records, spooled.source, tuple(reading.remarks))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from finitewatch import Client
-from finitewatch.agent.client import link, outbox, sender
+from finitewatch.agent.client import outbox, sender
 from tests.rig.peer import Peer
 from tests.rig.waiting import eventually
 
@@ -74,7 +74,7 @@ def test_a_large_table_travels_in_parts(peer, connect):
 
 
 def test_a_batch_is_resent_under_its_number_until_it_is_answered(peer, connect, monkeypatch):
-    monkeypatch.setattr(link, "_FIRST_RESEND_SECONDS", 0.05)
+    monkeypatch.setattr(sender, "_RESEND_SECONDS", (0.05, 60))
     client = connect()
     client.send({"kernel": "k"})
     first = peer.listen().receive("kernels")
@@ -94,7 +94,7 @@ def test_an_unanswered_batch_is_resent_on_a_live_connection_too(peer, connect):
 
 
 def test_an_idle_client_sends_heartbeats(peer, connect, monkeypatch):
-    monkeypatch.setattr(link, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(sender, "HEARTBEAT_SECONDS", 0.05)
     connect()
     assert peer.listen().receive("heartbeat").envelope["seq"] == 1
 

@@ -73,11 +73,11 @@ class Watch:
         self._watch.close()
         self.start()
 
-    def after(self, seconds, goes_on=lambda waited: waited < 20):
+    def after(self, seconds, keep_waiting=lambda waited: waited < 20):
         outcomes = []
         for step in (0, seconds):
             self._now += step
-            outcomes += self._watch.poll(self._now, goes_on)
+            outcomes += self._watch.poll(self._now, keep_waiting)
         return [(o.path.name, o.records if o.source else o.remarks[0]) for o in outcomes]
 
     @property
