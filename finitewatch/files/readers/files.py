@@ -1,13 +1,15 @@
-"""A file's bytes, whether or not it is gzipped, and its text as UTF-8, whatever it was saved in."""
+"""Reads a file in blocks or lines, gzipped or not, and finds a table's header in it."""
 
 import codecs
 import csv
 import gzip
+import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from finitewatch.files.readers.errors import ReadError
 
@@ -39,8 +41,8 @@ class Head:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.bytes = next(blocks(path, size=_HEAD_BYTES), b"")
-        self.text = decode(next(_as_utf8([self.bytes]), b""))
+        self.bytes = next(text_blocks(path, size=_HEAD_BYTES), b"")
+        self.text = decode(self.bytes)
 
     def header(self, *keys: str) -> Header | None:
         """The first line that has one of the columns `keys`."""
@@ -75,17 +77,20 @@ def split(line: str, delimiter: str) -> list[str]:
 
 def decode(text: bytes) -> str:
     try:
-        return codecs.getincrementaldecoder("utf-8")().decode(text)
+        return codecs.utf_8_decode(text)[0]  # leaves out a last character that was cut short
     except UnicodeDecodeError:
-        return text.decode("cp1252", errors="replace")  # as Windows saves it
+        return text.decode("cp1252", errors="replace")  # Excel's CSV on Windows
 
 
 def blocks(path: Path, progress: Progress | None = None, size: int = 0) -> Iterator[bytes]:
+    """Unpacks gzip, and converts UTF-16, which PowerShell's `>` writes, to UTF-8."""
     line, told = 1, 0
     try:
         with path.open("rb") as file:
             is_gzipped = file.peek(2).startswith(GZIP)
-            stream = gzip.GzipFile(fileobj=file) if is_gzipped else file
+            stream: Any = gzip.GzipFile(fileobj=file) if is_gzipped else file
+            if (encoding := json.detect_encoding(stream.peek(4))).startswith("utf-16"):
+                stream = codecs.EncodedFile(stream, "utf-8", encoding, errors="replace")
             while block := stream.read(size or _BLOCK_BYTES):
                 line += block.count(b"\n") if is_gzipped else 0
                 if progress:
@@ -101,8 +106,13 @@ def blocks(path: Path, progress: Progress | None = None, size: int = 0) -> Itera
 
 
 def text_blocks(path: Path, progress: Progress | None = None, size: int = 0) -> Iterator[bytes]:
-    """They may end anywhere, even within a character."""
-    return _as_utf8(blocks(path, progress, size))
+    """Without a byte-order mark. A block may end anywhere, even within a character."""
+    has_cr_lines = None  # as in Excel's "CSV (Macintosh)"
+    for block in blocks(path, progress, size):
+        if has_cr_lines is None:
+            block = block.removeprefix(codecs.BOM_UTF8)
+            has_cr_lines = b"\n" not in block and b"\r" in block
+        yield block.replace(b"\r", b"\n") if has_cr_lines else block
 
 
 def whole_lines(pieces: Iterable[bytes], *, quoted: bool = False) -> Iterator[bytes]:
@@ -130,26 +140,6 @@ def numbered_lines(path: Path, progress: Progress | None = None) -> Iterator[tup
         for line in re.findall(r"[^\n]*\n|[^\n]+", decode(piece)):
             number += 1
             yield number, line
-
-
-def _as_utf8(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    decoder, ends_with_returns = None, False
-    for index, piece in enumerate(pieces):
-        if index == 0 and (encoding := _wide_encoding(piece)):
-            decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-        if decoder:
-            piece = decoder.decode(piece).encode()
-        if index == 0:
-            piece = piece.removeprefix(codecs.BOM_UTF8)
-            ends_with_returns = b"\n" not in piece and b"\r" in piece
-        yield piece.replace(b"\r", b"\n") if ends_with_returns else piece
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    """PowerShell's `>` writes UTF-16."""
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "utf-16"
-    return "utf-16-le" if re.match(rb"(?:[\t\n\r -~]\0){8}", start) else None
 
 
 def beside(path: Path, name: str) -> Path | None:

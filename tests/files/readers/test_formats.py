@@ -50,11 +50,35 @@ def test_our_columns_are_read_from_any_container_whatever_its_name(tmp_path, kin
     assert repr(opened(written(tmp_path, {"data.bin": pack(FILES[kind])})).records) == repr(RECORDS)
 
 
+TEXTS = {
+    "csv": "kernel,duration_ns\ncafé €,2\n",
+    "json": '{"kernel": "café €", "duration_ns": 2}\n',
+    "ncu": '==PROF== Connected\n"ID","Kernel Name","Metric Name","Metric Unit","Metric Value"\n'
+    '"0","café €","Duration","µs","2"\n',
+}
+ENCODINGS = ["utf-8", "utf-8 BOM", "utf-16-le", "utf-16-le BOM", "utf-16-be BOM", "cp1252"]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("kind", "encoding"),
+    [(kind, each) for kind in TEXTS for each in ENCODINGS if (kind, each) != ("json", "cp1252")],
+)
+def test_text_gives_the_same_records_however_it_was_saved(tmp_path, kind, encoding, line_end, pack):
+    text = "\ufeff" * encoding.endswith("BOM") + TEXTS[kind].replace("\n", line_end)
+    capture = opened(written(tmp_path, {"x": pack(text.encode(encoding.split()[0]))}))
+    assert (capture.records["kernel"], capture.remarks) == (["café €"], [])
+    assert capture.records == opened(written(tmp_path, {"y": TEXTS[kind]})).records
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"", "x:1: the file is empty"),
+        ("".encode("utf-16"), "x:1: the file is empty"),
         (b"a,b\n1,2\n", "x:1: the format is unknown"),
+        (TEXTS["csv"].encode("utf-32"), "x:1: the format is unknown"),
         (b"NVR\0\2\0\0\0", "LC_ALL=C ncu --import"),
         (FILES["parquet"][:-20], "x, row 1: the file is damaged or cut short"),
         (FILES["json lines"][:-20], "x:2: not valid JSON: it ends early"),
