@@ -9,7 +9,7 @@ from typing import Any
 
 __all__ = ["Client", "census", "nan_to_num", "set_step", "watch"]
 
-_HOMES = {
+_MODULES = {
     "Client": "finitewatch.agent.client.client",
     "census": "finitewatch.agent.census.census",
     "nan_to_num": "finitewatch.agent.census.replace",
@@ -19,9 +19,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'finitewatch' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    value = globals()[name] = getattr(import_module(_MODULES[name]), name)
     return value
 
 

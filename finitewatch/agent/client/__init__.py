@@ -1,1 +1,6 @@
-"""The part that runs inside a job. It imports neither Polars nor the daemon."""
+"""Queues a job's records and sends them to the daemon from a background thread.
+
+    Client -> Sender -> Outbox -> Link -> Connection
+
+Imports `protocol`, `agent.census` and `agent.kernels`, and never Polars.
+"""

@@ -33,10 +33,11 @@ _MIN_BUFFER_BYTES = 64 << 10
 class Client:
     """Sends kernel and tensor records to a daemon, from a background thread.
 
-    Unless `block` is set, no call waits for the daemon, and none raises because it is slow or
-    down: what does not fit in `buffer_bytes` is dropped, counted and reported. What is not given
-    of the job's identity comes from Slurm, Kubernetes or torchrun. A client may be used from
-    several threads and after `fork`, and is closed at exit. See docs/reference/python.md.
+    Unless `block` is set, no call waits for the daemon, and none raises because the daemon is slow
+    or down: records that do not fit in `buffer_bytes` are dropped, counted and reported. Any part
+    of the job's identity that is not given comes from Slurm, Kubernetes or torchrun. A client may
+    be used from several threads and after `fork`, and is closed at exit. See
+    docs/reference/python.md.
     """
 
     def __init__(
@@ -68,14 +69,14 @@ class Client:
             "rank": rank,
             "gpu_model": gpu_model,
             "gpu_uuid": gpu_uuid,
-            "variables": variables and {name: _plain(v) for name, v in variables.items()},
-            "ceilings": _ceilings_of_this_machine() if ceilings is None else ceilings,
+            "variables": variables and {name: _python_scalar(v) for name, v in variables.items()},
+            "ceilings": _ceilings_from_environment() if ceilings is None else ceilings,
         }
         source = Source.from_fields(
             identity.launcher_fields(os.environ, socket.gethostname(), os.getpid())
             | identity.gpu_fields()
-            | self._more_of_the_source()
-            | {name: _plain(value) for name, value in given.items() if value is not None}
+            | self._extra_source_fields()
+            | {name: _python_scalar(value) for name, value in given.items() if value is not None}
         ).encode()
         self.job_id = decode_source(source).job_id
         endpoint = _default_endpoint() if endpoint is None else check_endpoint(endpoint)
@@ -83,10 +84,10 @@ class Client:
             key_file or os.environ.get(KEY_FILE),
             server_key_file or os.environ.get(SERVER_KEY_FILE),
         )
-        if key_file or server_key_file:  # a slip in the environment is reported by the thread
+        if key_file or server_key_file:  # a bad argument raises; a bad environment is only logged
             read_client_keys(*key_files)
         self._options = Options(endpoint, source, block, buffer_bytes, close_timeout, key_files)
-        self._starting = threading.RLock()
+        self._start_lock = threading.RLock()
         self._sender: Sender | None = None
         self._start()
 
@@ -103,7 +104,7 @@ class Client:
     ) -> AbstractContextManager[None]:
         """Time a `with` block as one launch: on the host, or on a `stream` of the device.
 
-        That is a PyTorch or CuPy stream, or a PyOpenCL queue with profiling enabled.
+        `stream` is a PyTorch or CuPy stream, or a PyOpenCL queue with profiling enabled.
         """
         sender = self._sender or self._start()
         if stream is None:
@@ -117,19 +118,19 @@ class Client:
     def observe(
         self, name: str, array: Any, *, step: int | None = None, phase: str = "forward"
     ) -> None:
-        """Send the census of a NumPy, PyTorch or PyOpenCL array. Its contents stay here."""
+        """Send the census of a NumPy, PyTorch or PyOpenCL array. Its values are not sent."""
         (self._sender or self._start()).observations.add(name, array, step, phase)
 
     def flush(self, timeout: float | None = 5.0) -> bool:
         """True once the daemon has acknowledged every record queued so far.
 
-        False if the time ran out, or if it has refused records since the last flush.
+        False if the time ran out, or if the daemon has refused records since the last flush.
         """
         return (self._sender or self._start()).flush(timeout)
 
     @property
     def stats(self) -> Stats:
-        """What became of the records of this process, and why any were refused."""
+        """This process's records counted by outcome, and the reasons for refusals."""
         return (self._sender or self._start()).stats()
 
     def close(self) -> None:
@@ -142,11 +143,11 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _more_of_the_source(self) -> dict[str, Any]:
+    def _extra_source_fields(self) -> dict[str, Any]:
         return {}
 
     def _start(self) -> Sender:
-        with self._starting:
+        with self._start_lock:
             if self._sender is None:
                 self._sender = Sender(self._options)
                 _open_clients.add(self)
@@ -155,12 +156,12 @@ class Client:
 
 
 class OwnClient(Client):
-    """What finitewatch's own commands and probes send beyond the public methods."""
+    """The client of finitewatch's own commands and probes, with methods that are not public."""
 
     def __init__(
         self, *args: Any, world_size: int | None = None, imported: bool = False, **options: Any
     ) -> None:
-        self._more = {"world_size": world_size, "imported": imported}
+        self._extra_fields = {"world_size": world_size, "imported": imported}
         super().__init__(*args, **options)
 
     def send_tensor_records(self, rows: Sequence[Row]) -> None:
@@ -170,22 +171,21 @@ class OwnClient(Client):
         (self._sender or self._start()).exit_code = code
 
     def abandon(self) -> None:
-        """Close without waiting. What is queued still has `close_timeout` to leave."""
+        """Close without waiting. The thread goes on sending for up to `close_timeout`."""
         _open_clients.discard(self)
         if self._sender is not None:
             self._sender.begin_close()
 
-    def _more_of_the_source(self) -> dict[str, Any]:
-        return self._more
+    def _extra_source_fields(self) -> dict[str, Any]:
+        return self._extra_fields
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's scalars as Python's."""
+def _python_scalar(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
 def _default_endpoint() -> str:
-    # A site's slip in the environment must not fail every job, so the thread reports a bad one.
+    # A bad site-wide setting must not fail every job, so the background thread logs it instead.
     endpoint = os.environ.get("FINITEWATCH_ENDPOINT", "").strip() or DEFAULT_ENDPOINT
     try:
         return check_endpoint(endpoint)
@@ -193,7 +193,7 @@ def _default_endpoint() -> str:
         return endpoint
 
 
-def _ceilings_of_this_machine() -> dict[str, Any] | None:
+def _ceilings_from_environment() -> dict[str, Any] | None:
     path = os.environ.get("FINITEWATCH_CEILINGS")
     try:
         return asdict(identity.read_ceilings(Path(path))) if path else None
@@ -207,7 +207,7 @@ _hooked_pid = 0
 
 
 def _close(clients: list[Client]) -> None:
-    """All at once, so that their deadlines do not add up."""
+    """Closes the clients concurrently, so that their timeouts do not add up."""
     senders = [c._sender for c in clients if c in _open_clients and c._sender is not None]
     _open_clients.difference_update(clients)
     for sender in senders:
@@ -221,22 +221,23 @@ def _close_all() -> None:
 
 
 def _close_when_a_worker_exits() -> None:
-    """A `multiprocessing` child, such as a DataLoader worker, leaves without running atexit."""
+    """A `multiprocessing` child, such as a DataLoader worker, exits without running atexit."""
     global _hooked_pid
     util = sys.modules.get("multiprocessing.util")
     if util is not None and _hooked_pid != os.getpid():
         _hooked_pid = os.getpid()
         util.Finalize(None, _close_all, exitpriority=0)
-        # A child that has imported the job's module first then clears all finalizers.
+        # A new child imports the job's module, which may create a client, and then clears all
+        # finalizers. The after-fork hooks run later, so this one registers the finalizer again.
         util.register_after_fork(
             _close_all, lambda close: util.Finalize(None, close, exitpriority=0)
         )
 
 
 def _after_fork() -> None:
-    """The child has no thread and a dead socket, and the queued records are the parent's."""
+    """A child has no thread and no usable socket, and must not send its parent's records."""
     for client in _open_clients:
-        client._starting = threading.RLock()
+        client._start_lock = threading.RLock()
         client._sender = None
 
 

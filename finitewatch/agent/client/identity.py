@@ -1,4 +1,4 @@
-"""Which job and rank this process is, as its launcher tells it."""
+"""Reads this process's job, rank and GPU from its launcher's environment and from PyTorch."""
 
 import json
 import re
@@ -30,7 +30,8 @@ def launcher_fields(environ: Mapping[str, str], hostname: str, pid: int) -> dict
         or (pod_job if in_kubernetes else None)
         or (None if run_id == "none" else run_id)
         or f"{hostname}-{pid}",
-        # Requeues and elastic restarts both reuse the id, and either may happen within the other.
+        # Slurm's requeues and torchrun's restarts both keep the job id, so the attempt counts both:
+        # restart 3 of requeue 2 is attempt 2003.
         "attempt": (integer("SLURM_RESTART_COUNT") or 0) * _REQUEUE_STRIDE
         + (integer("TORCHELASTIC_RESTART_COUNT") or 0),
         "node": first("SLURMD_NODENAME", "NODE_NAME") or hostname,
@@ -48,7 +49,7 @@ def _pod_job(environ: Mapping[str, str], hostname: str) -> str | None:
 
 
 def gpu_fields() -> dict[str, str]:
-    """The current GPU, if the job has already started PyTorch on one. This never starts it."""
+    """The current GPU, if the job has initialised CUDA in PyTorch. Never initialises CUDA."""
     torch: Any = sys.modules.get("torch")
     try:
         if torch is None or not torch.cuda.is_initialized():
@@ -61,7 +62,7 @@ def gpu_fields() -> dict[str, str]:
 
 
 def read_ceilings(path: Path) -> Ceilings:
-    """A file as `finitewatch ceilings -o` writes it."""
+    """Reads a file that `finitewatch ceilings -o` wrote."""
     try:
         return Ceilings.from_fields(json.loads(path.read_bytes()))
     except OSError as error:

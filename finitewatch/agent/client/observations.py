@@ -1,4 +1,7 @@
-"""`Client.observe`. A GPU's answers are picked up in the job's own calls, as device times are."""
+"""Implements `Client.observe`.
+
+A GPU's counts arrive later. The job's own calls collect them, and never the background thread.
+"""
 
 import operator
 import threading
@@ -24,11 +27,11 @@ class Observations:
         self._rows = rows
         self._drop = drop
         self._readings: Readings | None = None
-        self._running: deque[tuple[Row, Reading]] = deque()
+        self._pending: deque[tuple[Row, Reading]] = deque()
         self._lock = threading.RLock()
 
     def __len__(self) -> int:
-        return len(self._running)
+        return len(self._pending)
 
     def add(self, name: str, array: Any, step: int | None, phase: str) -> None:
         if phase not in PHASES:
@@ -44,28 +47,28 @@ class Observations:
         self._finish(row | {"elements": found.elements}, counts, found.dtype)
 
     def wait(self, deadline: float) -> bool:
-        while self._running and not _is_capturing():
+        while self._pending and not _is_capturing():
             self._collect()
-            if self._running and time.monotonic() >= deadline:
+            if self._pending and time.monotonic() >= deadline:
                 break
-            time.sleep(0.001 if self._running else 0)
-        return not self._running
+            time.sleep(0.001 if self._pending else 0)
+        return not self._pending
 
     def abandon(self, why: str = "the GPU had not counted them when the client closed") -> None:
         with self._lock:
-            self._drop(len(self._running), why)
-            self._running.clear()
+            self._drop(len(self._pending), why)
+            self._pending.clear()
             self._readings = None
 
     def _launch(self, row: dict[str, Any], tensor: Any) -> None:
         from finitewatch.agent.census.of_torch import shape_of
         from finitewatch.agent.census.readings import Readings
 
-        if _is_capturing():  # nothing runs, so there is nothing to count
+        if _is_capturing():  # a CUDA graph capture runs no kernel, so the tensor has no values
             return
         with self._lock:
             self._collect()
-            if len(self._running) >= MAX_WAITING:
+            if len(self._pending) >= MAX_WAITING:
                 self._drop(1, f"{MAX_WAITING} observed tensors are already waiting for the GPU")
                 return
             readings = self._readings = self._readings or Readings()
@@ -74,18 +77,18 @@ class Observations:
             except RuntimeError as error:
                 self._drop(1, f"the GPU could not count a tensor: {error}")
                 return
-            self._running.append((row | {"elements": shape_of(tensor)[1]}, reading))
+            self._pending.append((row | {"elements": shape_of(tensor)[1]}, reading))
             self._collect()
 
     def _collect(self) -> None:
         with self._lock:
             try:
                 if self._readings is not None and self._readings.poll():
-                    self._readings.seal()  # one block travels at a time, while the next fills
-            except RuntimeError as error:  # a failed device, which is the job's to raise
+                    self._readings.seal()  # one block is copied to the host while the next fills
+            except RuntimeError as error:  # the device has failed; the job's own calls will raise
                 self.abandon(f"the GPU could not count a tensor: {error}")
-            while self._running and (counts := self._running[0][1].counts) is not None:
-                row, reading = self._running.popleft()
+            while self._pending and (counts := self._pending[0][1].counts) is not None:
+                row, reading = self._pending.popleft()
                 self._finish(row, counts, reading.dtype)
 
     def _finish(self, row: Row, counts: Counts, dtype: str) -> None:

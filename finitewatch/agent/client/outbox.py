@@ -1,7 +1,8 @@
-"""The records that the daemon has not settled yet, within a budget of bytes.
+"""Holds records until the daemon acknowledges or refuses them, within a budget of bytes.
 
-A piece takes up room from the moment it is accepted until its batch is answered. An eighth of the
-budget is for records with NaN or Inf that find the rest full; the first to come keep it.
+A piece counts against the budget from the time it is queued until its batch is answered. An eighth
+of the budget is reserved for records with NaN or Inf that arrive when the rest is full. Later
+records never evict earlier ones from this reserve, so the first NaN is kept.
 """
 
 import logging
@@ -21,8 +22,9 @@ from finitewatch.protocol.record_types import KERNELS, RecordType
 
 _log = logging.getLogger("finitewatch")
 
-LINGER_SECONDS = 0.1
-# A job that is invalid throughout must still be batched, so only so many pieces may hurry.
+LINGER_SECONDS = 0.1  # how long a piece waits for others to share its batch
+# A piece with NaN or Inf skips that wait, but only this often, so that a job that is full of NaN
+# still sends in batches.
 URGENT_EVERY_SECONDS = 1.0
 _LOG_EVERY_SECONDS = 60.0
 _KEPT_REFUSALS = 16
@@ -44,21 +46,22 @@ class Stats:
     dropped: int
     refused: int
     refusals: tuple[Refusal, ...]  # the latest ones
-    denial: str | None = None  # why the daemon does not let this client in, while it does not
+    denial: str | None = None  # why the daemon rejects this client; None once it is connected
 
 
 class Outbox:
     def __init__(self, budget_bytes: int, wake: Callable[[], None]) -> None:
         reserve = budget_bytes // 8
-        self._room = {True: reserve, False: budget_bytes - reserve}
+        # The key is `Piece.reserved`.
+        self._capacity = {True: reserve, False: budget_bytes - reserve}
         self._used = {True: 0, False: 0}
         self._piece_bytes = min(TARGET_BYTES, budget_bytes // 4)
         self._wake = wake
-        # The client's only lock, and reentrant, so that a signal handler can close it.
+        # The lock is reentrant, so that a signal handler can close the client during a `send`.
         self.changed = threading.Condition()
         self._queued: dict[int, Piece] = {}  # by serial, oldest first
         self._queued_bytes = 0
-        self._unsettled: dict[int, Piece] = {}  # queued or on their way
+        self._unsettled: dict[int, Piece] = {}  # queued or in flight
         self._urgent: deque[Piece] = deque()
         self._serial = 0
         self._hurry_until = 0  # the pieces up to this serial do not linger
@@ -67,19 +70,19 @@ class Outbox:
         self._acknowledged = self._refused = 0
         self._refusals: deque[Refusal] = deque(maxlen=_KEPT_REFUSALS)
         self.dropped = 0
-        self.reported_dropped = -1  # until the daemon first answers
+        self.reported_dropped = -1  # the drops that the daemon has confirmed; -1 before any answer
         self.answered_at = -math.inf
-        self.is_shut = False
+        self.is_closed = False
 
-    def stats(self, elsewhere: int) -> Stats:
+    def stats(self, not_yet_queued: int) -> Stats:
         with self.changed:
-            pending = elsewhere + sum(piece.rows for piece in self._unsettled.values())
+            pending = not_yet_queued + sum(piece.rows for piece in self._unsettled.values())
             refusals = tuple(self._refusals)
             return Stats(self._acknowledged, pending, self.dropped, self._refused, refusals)
 
     @property
     def is_half_full(self) -> bool:
-        return self._used[False] * 2 > self._room[False]
+        return self._used[False] * 2 > self._capacity[False]
 
     @property
     def is_empty(self) -> bool:
@@ -93,16 +96,16 @@ class Outbox:
         wait: bool = False,
         force: bool = False,
     ) -> bool:
-        """False if any record was dropped. `force` goes over the budget instead."""
+        """False if any record was dropped. `wait` waits for room; `force` exceeds the budget."""
         complete = True
         for part in cut(table, self._piece_bytes) if table.num_rows else ():
             invalid = kind.urgent_rows(part)
-            # With the budget spent, a job should not pay for encoding what will be dropped.
-            hopeless = not (wait or force or self._has_room(False, part.num_rows * 8))
-            if hopeless or not self._offer(
+            # When the budget is spent, do not encode records only to drop them.
+            is_full = not (wait or force or self._has_room(False, part.num_rows * 8))
+            if is_full or not self._enqueue(
                 make_piece(part, kind), invalid is not None, wait, force
             ):
-                saved = 0 if invalid is None else self._reserve(part.filter(invalid), kind)
+                saved = 0 if invalid is None else self._put_in_reserve(part.filter(invalid), kind)
                 if saved < part.num_rows:
                     self.drop(part.num_rows - saved)
                     complete = False
@@ -112,7 +115,8 @@ class Outbox:
         with self.changed:
             self.dropped += rows
         if why is None:
-            why = "the client is closed" if self.is_shut else "the daemon is not keeping up or down"
+            why = "the daemon is not keeping up or down"
+            why = "the client is closed" if self.is_closed else why
         if rows:
             self._warn("dropped", f"finitewatch dropped {self.dropped} records so far: {why}")
 
@@ -150,7 +154,7 @@ class Outbox:
         self._wake()
 
     def wait_settled(self, timeout: float | None) -> bool:
-        """Whether all that was accepted before this call has an answer, and all drops are known."""
+        """Waits until the daemon has answered every piece and confirmed every drop so far."""
         with self.changed:
             serial, dropped = self._serial, self.dropped
 
@@ -159,13 +163,13 @@ class Outbox:
                 return oldest > serial and self.reported_dropped >= dropped
 
             self.hurry()
-            self.changed.wait_for(lambda: settled() or self.is_shut, timeout)
+            self.changed.wait_for(lambda: settled() or self.is_closed, timeout)
             return settled()
 
-    def shut(self) -> None:
-        """Nothing more will be sent: what is still queued is dropped."""
+    def close(self) -> None:
+        """Drops the queued pieces, and every piece that comes later."""
         with self.changed:
-            self.is_shut = True
+            self.is_closed = True
             queued = list(self._queued.values())
             self._queued.clear()
             self._release(queued)
@@ -173,15 +177,17 @@ class Outbox:
             self.changed.notify_all()
 
     def _has_room(self, reserved: bool, size: int) -> bool:
+        """An empty main queue takes a piece of any size."""
         used = self._used[reserved]
-        return not self.is_shut and (used + size <= self._room[reserved] or not (used or reserved))
+        fits = used + size <= self._capacity[reserved] or not (used or reserved)
+        return fits and not self.is_closed
 
-    def _offer(self, piece: Piece, has_invalid: bool, wait: bool, force: bool) -> bool:
-        if len(piece.stream) > MAX_FRAME_BYTES:  # the daemon would hang up on it, for ever
+    def _enqueue(self, piece: Piece, has_invalid: bool, wait: bool, force: bool) -> bool:
+        if len(piece.stream) > MAX_FRAME_BYTES:  # the daemon would disconnect at every resend
             return False
         with self.changed:
-            while not (self._has_room(piece.reserved, piece.size) or force) or self.is_shut:
-                if self.is_shut or not wait:
+            while not (self._has_room(piece.reserved, piece.size) or force) or self.is_closed:
+                if self.is_closed or not wait:
                     return False
                 self.hurry()
                 self.changed.wait()
@@ -199,13 +205,13 @@ class Outbox:
                 self._wake()
             return True
 
-    def _reserve(self, invalid: pa.Table, kind: RecordType) -> int:
-        """How many of these records found room, counting from the first."""
+    def _put_in_reserve(self, invalid: pa.Table, kind: RecordType) -> int:
+        """Queues as many leading records as fit in the reserve, and returns their number."""
         rows = invalid.num_rows
         while rows and self._has_room(True, 1024):
             piece = make_piece(invalid.slice(0, rows), kind)
             piece.reserved = True
-            if self._offer(piece, has_invalid=True, wait=False, force=False):
+            if self._enqueue(piece, has_invalid=True, wait=False, force=False):
                 return int(rows)
             rows //= 2
         return 0
@@ -221,11 +227,11 @@ class Outbox:
     def _oldest_batch(self) -> list[Piece]:
         queued = iter(self._queued.values())
         first = next(queued)
-        batch, size, cells, passed = [first], first.size, first.cells, 0
-        for piece in queued if first.joins else ():
-            if piece.joins != first.joins:
-                passed += 1
-                if passed > 4096:
+        batch, size, cells, skipped = [first], first.size, first.cells, 0
+        for piece in queued if first.join_key else ():
+            if piece.join_key != first.join_key:
+                skipped += 1
+                if skipped > 4096:
                     break
                 continue
             size, cells = size + piece.size, cells + piece.cells

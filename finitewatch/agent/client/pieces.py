@@ -1,4 +1,4 @@
-"""Tables cut and encoded for the queue, and small ones joined again for the wire."""
+"""Cuts tables into encoded pieces for the queue, and joins small pieces into batches."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -18,13 +18,13 @@ _OVERHEAD_BYTES = 256
 
 @dataclass(slots=True, eq=False)
 class Piece:
-    """A copy of some records, so the job may reuse its arrays at once."""
+    """Records as an Arrow IPC stream. It is a copy, so the job may reuse its arrays at once."""
 
     stream: bytes
     rows: int
     type: RecordType
     cells: int = 0
-    joins: bytes | None = None  # pieces that have this in common may travel in one batch
+    join_key: bytes | None = None  # pieces with the same key may share a batch
     serial: int = 0
     queued_at: float = 0.0
     reserved: bool = False
@@ -37,7 +37,7 @@ class Piece:
 def cut(table: pa.Table, target_bytes: int) -> Iterator[pa.Table]:
     rows = table.num_rows
     fits = rows * table.num_columns <= MAX_CELLS and (
-        # The second is exact for a slice, but slower.
+        # The first size counts whole buffers. `nbytes` is exact for a slice, but slower.
         table.get_total_buffer_size() <= target_bytes or table.nbytes <= target_bytes
     )
     if rows == 1 or fits:
@@ -49,12 +49,12 @@ def cut(table: pa.Table, target_bytes: int) -> Iterator[pa.Table]:
 
 def make_piece(table: pa.Table, kind: RecordType = KERNELS) -> Piece:
     stream = encode_batch(table.combine_chunks()).to_pybytes()
-    joins = None
-    # A refusal takes a whole batch, so only what cannot be refused for a value gets company.
+    join_key = None
+    # The daemon refuses a batch as a whole, so a piece that may hold a bad value is sent alone.
     if len(stream) <= MAX_KERNEL_BYTES and has_sound_text(table):
-        joins = hashlib.blake2b(table.schema.serialize(), digest_size=16).digest()
-        joins += kind.name.encode()
-    return Piece(stream, table.num_rows, kind, table.num_rows * table.num_columns, joins)
+        join_key = hashlib.blake2b(table.schema.serialize(), digest_size=16).digest()
+        join_key += kind.name.encode()
+    return Piece(stream, table.num_rows, kind, table.num_rows * table.num_columns, join_key)
 
 
 def join(pieces: Sequence[Piece]) -> bytes:

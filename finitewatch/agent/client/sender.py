@@ -32,8 +32,8 @@ _log = logging.getLogger("finitewatch")
 # The most unanswered messages. The window is small so that an urgent piece waits behind few others.
 _WINDOW, _URGENT_WINDOW = 8, 16
 _RESEND_SECONDS = (3.0, 60.0)
-_LAST_WORD_SECONDS = 0.1
-_GRACE_SECONDS = 0.2
+_SOCKET_LINGER_SECONDS = 0.1
+_GRACE_SECONDS = 0.2  # how long `close` waits for the thread beyond `close_timeout`
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,14 +61,14 @@ class Sender:
         self._closing_since: float | None = None
         self._refused_at_last_flush = 0
         self._thread = threading.Thread(target=self._run, name="finitewatch", daemon=True)
-        self._woken = True  # and stays so unless the thread runs
-        # Arrow imports pandas, under a lock, at its first conversion. If the thread did that, a
-        # child forked meanwhile would inherit the lock and hang.
+        self._woken = True  # so that `_wake` does nothing until the thread is running
+        # Arrow imports pandas, under a lock, at its first conversion. If that happened on the
+        # background thread, a child forked meanwhile would inherit the held lock and hang.
         make_piece(to_table({"kernel": [""], "warm": [0.0]}))
         try:
-            self._bell, self._ear = socket.socketpair()
-            self._bell.setblocking(False)
-            self._ear.setblocking(False)
+            self._wake_writer, self._wake_reader = socket.socketpair()
+            self._wake_writer.setblocking(False)
+            self._wake_reader.setblocking(False)
             self._thread.start()
         except (OSError, RuntimeError) as error:
             self._has_finished = True
@@ -78,8 +78,8 @@ class Sender:
         return self._outbox.put(table, wait=self._options.block)
 
     def stats(self) -> Stats:
-        if self._outbox.is_shut:
-            self._queue_waiting(force=False)  # which counts them as dropped
+        if self._outbox.is_closed:
+            self._queue_waiting(force=False)  # counts the waiting records as dropped
         with self._outbox.changed:
             kernels = len(self.launches) + len(self.device_timers)
             stats = self._outbox.stats(kernels + len(self.tensor_rows) + len(self.observations))
@@ -87,10 +87,10 @@ class Sender:
 
     def flush(self, timeout: float | None) -> bool:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        timed = self.device_timers.wait(deadline) & self.observations.wait(deadline)
+        is_collected = self.device_timers.wait(deadline) & self.observations.wait(deadline)
         self._queue_waiting(force=True)
         left = None if deadline == math.inf else max(0.0, deadline - time.monotonic())
-        if not (self._outbox.wait_settled(left) and timed):
+        if not (self._outbox.wait_settled(left) and is_collected):
             return False
         before, self._refused_at_last_flush = self._refused_at_last_flush, self.stats().refused
         return before == self._refused_at_last_flush
@@ -107,12 +107,12 @@ class Sender:
         self._outbox.hurry()
 
     def finish_close(self) -> None:
-        # Not `join`: this may be a signal handler that interrupted a holder of the lock, and
-        # waiting on the condition lets go of it.
+        # `Thread.join` could deadlock: the caller may be a signal handler that interrupted code
+        # holding the lock. Waiting on the condition releases the lock.
         with self._outbox.changed:
             while not self._has_finished and (left := self._time_left() + _GRACE_SECONDS) > 0:
                 self._outbox.changed.wait(left)
-        self._outbox.shut()
+        self._outbox.close()
         stats = self.stats()
         if stats.dropped or stats.pending:
             _log.warning(
@@ -127,7 +127,7 @@ class Sender:
         if self._closing_since is None:
             return math.inf
         since = self._closing_since
-        if self._options.block:  # it would rather wait than drop, so any progress earns more time
+        if self._options.block:  # a blocking client restarts its timeout at each answer
             since = max(since, self._outbox.answered_at)
         return since + self._options.close_timeout - time.monotonic()
 
@@ -135,7 +135,7 @@ class Sender:
         if not self._woken:
             self._woken = True
             with contextlib.suppress(OSError):
-                self._bell.send(b"!", getattr(socket, "MSG_NOSIGNAL", 0))
+                self._wake_writer.send(b"!", getattr(socket, "MSG_NOSIGNAL", 0))
 
     def _hurry_launches(self) -> None:
         self._launches_due_at = 0.0
@@ -146,14 +146,14 @@ class Sender:
         self._wake()
 
     def _make_room(self) -> None:
-        """The job makes records faster than the thread takes them."""
-        while self._options.block and self._outbox.is_half_full and not self._outbox.is_shut:
+        """Runs in the job's thread when records come faster than the background thread queues."""
+        while self._options.block and self._outbox.is_half_full and not self._outbox.is_closed:
             self._outbox.hurry()
             time.sleep(0.005)
         self._queue_waiting(force=self._options.block)
 
     def _queue_waiting(self, *, force: bool, tensors: bool = True) -> None:
-        # Forcing passes the budget by one list of launches at most, and only once per flush.
+        # `force` exceeds the budget by at most one list of launches, and only once per flush.
         force = force and (self._options.block or not self._outbox.is_half_full)
         with self._outbox.changed:
             for table in self.launches.take_tables():
@@ -168,13 +168,13 @@ class Sender:
                 self._deliver(link)
                 self._say_goodbye(link)
             finally:
-                link.connection.close(_LAST_WORD_SECONDS)
+                link.connection.close(_SOCKET_LINGER_SECONDS)
         except Exception as error:
             self._give_up(error)
         finally:
             self._woken = True
-            self._bell.close()
-            self._ear.close()
+            self._wake_writer.close()
+            self._wake_reader.close()
             with self._outbox.changed:
                 self._has_finished = True
                 self._outbox.changed.notify_all()
@@ -186,7 +186,7 @@ class Sender:
         link = Link(
             connection, options.source, uuid.uuid4().hex, _RESEND_SECONDS, lambda: outbox.dropped
         )
-        link.poller.register(self._ear.fileno(), zmq.POLLIN)
+        link.poller.register(self._wake_reader.fileno(), zmq.POLLIN)
         link.send(MessageType.HELLO)
         return link
 
@@ -205,7 +205,7 @@ class Sender:
 
     def _deliver(self, link: Link) -> None:
         while True:
-            self._clear_bell()
+            self._clear_wake()
             now = time.monotonic()
             must_wait = self._options.block and self._outbox.is_half_full
             tensors = now >= self._tensor_rows_due_at
@@ -225,23 +225,23 @@ class Sender:
             link.wait(min(LINGER_SECONDS, self._time_left()))
 
     def _say_goodbye(self, link: Link) -> None:
-        self._outbox.shut()
+        self._outbox.close()
         link.send(MessageType.GOODBYE, exit_code=self.exit_code)
         while link.in_flight and self._time_left() > 0:
-            self._clear_bell()
+            self._clear_wake()
             link.wait(min(LINGER_SECONDS, self._time_left()))
             self._exchange(link)
 
-    def _clear_bell(self) -> None:
+    def _clear_wake(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._ear.recv(4096)
+            self._wake_reader.recv(4096)
         self._woken = False
 
     def _give_up(self, error: Exception) -> None:
-        """A fault of ours must not become the job's."""
+        """Logs the error and drops all records, so that the job itself does not fail."""
         if isinstance(error, KeyFileError):
             self._denial = str(error)
         _log.error(
             "finitewatch cannot send to %s: %s", self._options.endpoint, self._denial or repr(error)
         )
-        self._outbox.shut()
+        self._outbox.close()

@@ -1,7 +1,7 @@
-"""Whatever a job calls a table, as an Arrow table with the protocol's types.
+"""Converts the records that a job passes to `Client.send` to an Arrow table.
 
-Judging the content is left to the daemon: text in a counter travels as text and is refused
-there, where it is counted, and no exception reaches the job.
+The daemon validates the values. For example, text in a counter is sent as text, and the daemon
+refuses and counts it, so that no exception reaches the job.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,11 +30,11 @@ def to_table(data: Any) -> pa.Table:
             f"table, not {type(data).__name__}"
         )
     table = data if isinstance(data, pa.Table) else pa.table(data)
-    return pa.Table.from_arrays([_plain(column) for column in table.columns], table.column_names)
+    return pa.Table.from_arrays(list(map(_as_wire_type, table.columns)), table.column_names)
 
 
 def has_sound_text(table: pa.Table) -> bool:
-    """False if a value, rather than the schema, would get the table and its companions refused."""
+    """False if the daemon would refuse the table for one of its text values."""
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name == kernel_records.KERNEL and column.null_count:
             return False
@@ -64,7 +64,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _from_columns(named: list[tuple[str, Any]]) -> pa.Table:
-    arrays = [_plain(_array([values] if _is_scalar(values) else values)) for _, values in named]
+    arrays = [_as_wire_type(_array([each] if _is_scalar(each) else each)) for _, each in named]
     lengths = {
         name: len(array)
         for (name, values), array in zip(named, arrays, strict=True)
@@ -88,7 +88,7 @@ def _array(values: Any) -> pa.Array | pa.ChunkedArray:
     elif not isinstance(values, np.ndarray | list):
         values = values.tolist() if hasattr(values, "tolist") else list(values)
     if isinstance(values, list) and np.float16 in set(map(type, values)):
-        # Beside an integer, Arrow would cut off its fraction.
+        # In a list that also has an integer, Arrow would truncate a float16.
         values = [float(value) if type(value) is np.float16 else value for value in values]
     try:
         return pa.array(values)
@@ -111,13 +111,13 @@ def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _plain(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+def _as_wire_type(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     dtype, types = column.type, pa.types
     if types.is_dictionary(dtype):
-        # Arrow cannot take from string views, which is what Polars' categories are.
+        # Polars' categories are string views, for which Arrow has no `take`.
         if types.is_string_view(dtype.value_type):
             column = column.cast(pa.dictionary(dtype.index_type, pa.large_string()))
-        return _plain(column.cast(column.type.value_type))
+        return _as_wire_type(column.cast(column.type.value_type))
     if types.is_string_view(dtype):
         return column.cast(pa.large_string())
     if types.is_float16(dtype) or types.is_decimal(dtype):

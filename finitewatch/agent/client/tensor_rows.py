@@ -1,4 +1,4 @@
-"""Tensor records, kept as dicts until there are enough to be worth a table."""
+"""Buffers tensor records as dicts, because building a table for each would be slow."""
 
 import math
 import time
@@ -11,12 +11,12 @@ from finitewatch.agent.client.launches import MAX_WAITING
 from finitewatch.agent.client.outbox import URGENT_EVERY_SECONDS
 from finitewatch.protocol.tensor_records import Row, is_evidence, to_tensor_table
 
-LINGER_SECONDS = 2.0  # of clean rows; the daemon pays by the batch
+LINGER_SECONDS = 2.0  # for rows without NaN or Inf; the daemon's cost is per batch
 
 
 class TensorRows:
     def __init__(self, on_full: Callable[[], None], on_invalid: Callable[[float], None]) -> None:
-        """`on_invalid` takes the time by which the rows should leave."""
+        """`on_invalid` takes the time by which the rows should be sent."""
         self._waiting: deque[Row] = deque()
         self._on_full = on_full
         self._on_invalid = on_invalid
