@@ -42,7 +42,7 @@ def census(array: Any, *, first: int = 0, dump: bool = False) -> Census:
 def census_of_bits(
     array: NDArray[Any], dtype: str, *, first: int = 0, dump: bool = False
 ) -> Census:
-    """`array` holds elements of `dtype`, which NumPy need not know."""
+    """`array` holds the bits of elements of `dtype`, which may be a type that NumPy lacks."""
     found = summarise(count_array(array, dtype), dtype, array.shape, array.size)
     if first and found.invalid:
         places = [

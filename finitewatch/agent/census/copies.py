@@ -1,8 +1,8 @@
 """Copies of tensors that are made only if a census has found an invalid value.
 
 By the time the host learns of a NaN on a GPU, the optimizer has overwritten the weights. So the
-copy is launched in every step, and returns at once unless a flag on the device is set. Its target
-is pinned host memory, which takes nothing from the job's GPU memory.
+copy is launched in every step, and returns at once unless a flag on the device is set. The target
+is pinned host memory, so the copy takes none of the job's GPU memory.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,18 +23,18 @@ _CPU = torch.device("cpu")
 
 
 class CannotCopyError(Exception):
-    """Its text says why, as the end of a sentence."""
+    """The message gives the reason as a clause, for the caller to put in a sentence."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Copy:
-    flag: Reading  # invalid if the copy was made
+    flag: Reading  # has a non-zero count if the copy was made
     tensors: Callable[[], list[torch.Tensor]]  # on the CPU
     release: Callable[[], None]  # no other copy is made until this is called
 
 
 class _Span(NamedTuple):
-    """The words of memory that hold a tensor."""
+    """The range of whole 8-byte words that holds a tensor."""
 
     address: int
     size: int
@@ -45,7 +45,7 @@ class _Span(NamedTuple):
 
 
 class PinnedBuffer:
-    """The target of one device's copies. It grows, and what it has never moves."""
+    """The target of one device's copies. It grows by adding chunks, so addresses stay valid."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -100,7 +100,10 @@ class Copier:
         *,
         counts_neginf: bool = True,
     ) -> Copy | None:
-        """`tensors` are plain ones. None if the host knows already that no copy is made."""
+        """Copies `tensors`, which are no subclasses, if any of `witnesses` has an invalid value.
+
+        Returns None if the host already knows that no copy will be made.
+        """
         devices = {tensor.device for tensor in tensors} - {_CPU}
         if not devices:
             flag = self._readings.flag(
@@ -110,7 +113,7 @@ class Copier:
         device, readings = devices.pop(), self._readings
         if devices or not readings.has_flags(device):
             raise CannotCopyError("its tensors are not all on one GPU that Triton supports")
-        # Those on the CPU are scalars, such as a scale that the compiler has made an input.
+        # The tensors on the CPU are scalars, such as a scale that the compiler has made an input.
         on_host = [tensor.detach() if tensor.is_cpu else None for tensor in tensors]
         spans = [span_of(tensor) for tensor in tensors if not tensor.is_cpu]
         buffer = self._buffer_for(device, sum(span.size for span in spans))
@@ -133,7 +136,7 @@ class Copier:
     def _clone(self, flag: Reading, tensors: Sequence[torch.Tensor]) -> Copy | None:
         if self._is_taken or self._readings.is_unset(flag):
             return None
-        self._check(sum(span_of(tensor).size for tensor in tensors))
+        self._check_limit(sum(span_of(tensor).size for tensor in tensors))
         clones, self._is_taken = [tensor.detach().clone() for tensor in tensors], True
 
         def release() -> None:
@@ -147,12 +150,12 @@ class Copier:
         if buffer is None or buffer.size < size:
             if self._readings.graph is not None:
                 raise CannotCopyError("it did not run before its CUDA graph was captured")
-            self._check(size)
+            self._check_limit(size)
             buffer = self._buffers[device] = buffer or PinnedBuffer(device)
             buffer.grow(size)
         return buffer
 
-    def _check(self, size: int) -> None:
+    def _check_limit(self, size: int) -> None:
         if size > self._limit():
             raise CannotCopyError("its tensors are larger than --copy-limit allows")
 
@@ -167,14 +170,14 @@ def span_of(tensor: torch.Tensor) -> _Span:
     if size and not tensor.is_contiguous():
         last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
         size = (last + 1) * tensor.itemsize
-    # A whole word never crosses the end of an allocation's page.
+    # Rounding to whole words is safe: an aligned word never crosses the end of a page.
     skipped = address % _WORD if size else 0
     size = -(-(skipped + size) // _WORD) * _WORD
     return _Span(address - skipped, size, skipped, tensor.dtype, shape, strides)
 
 
 def _pieces(spans: Sequence[_Span]) -> list[tuple[int, int, int, int, int]]:
-    """The address, chunk, offset, size and span's index of each piece, as they lie in a buffer."""
+    """Splits spans at chunk ends. A piece is (source address, chunk, offset, size, span index)."""
     pieces, used = [], 0
     for index, span in enumerate(spans):
         done = 0

@@ -1,4 +1,4 @@
-"""What a census finds."""
+"""The results of a census."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ class Counts(NamedTuple):
 
     @property
     def is_at_most_neginf(self) -> bool:
-        """As in a mask."""
+        """No NaN and no +Inf, as in an attention mask."""
         return not (self.nan or self.posinf)
 
     def plus(self, other: "Counts") -> "Counts":
@@ -37,8 +37,8 @@ class Counts(NamedTuple):
 def headroom(abs_max: float, dtype: str) -> float | None:
     """How many times a magnitude can grow before it overflows.
 
-    None for one that sits at the limit, as masks of `finfo.min` and clamped values do for ever.
-    fp8 tensors have none either: they are scaled to fill their range.
+    None for a magnitude at the limit, where masks of `finfo.min` and clamped values always are.
+    Also None for fp8 tensors, which are scaled to fill their range.
     """
     form = FORMATS.get(dtype)
     if form is None or form.bits == 8 or not abs_max:
@@ -84,11 +84,13 @@ class Census:
 
 
 class Reading:
-    """The result of a census, which a GPU gives later."""
+    """A future for the counts of one tensor, which arrive later from a GPU."""
 
     __slots__ = ("counts", "dtype", "place")
 
     def __init__(self, dtype: str, counts: Counts | None = None) -> None:
         self.dtype = dtype
         self.counts = counts  # None until the device has answered
-        self.place: Any = None  # until then, its block of slots and its index in that
+        self.place: Any = (
+            None  # until then, the `Block` and the index of the slot being counted into
+        )

@@ -1,4 +1,4 @@
-"""Floating-point formats, by their bits. NumPy has no arithmetic for some, and slow for others."""
+"""The bit layouts of floating-point formats, for some of which NumPy is slow or has no type."""
 
 import math
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Format:
 
     @cached_property
     def largest_finite(self) -> int:
-        """Magnitudes sort as their bits do, so all that is above this is NaN or Inf."""
+        """Magnitudes sort as their bits do, so every larger magnitude is NaN or Inf."""
         if self.specials == "ieee":
             return self.magnitude_mask - (1 << self.mantissa_bits)
         return self.magnitude_mask - (self.specials != "fnuz")

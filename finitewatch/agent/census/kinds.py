@@ -1,4 +1,4 @@
-"""Tells the libraries' arrays apart, without importing a library that the job has not."""
+"""Tells the libraries' arrays apart, without importing PyTorch or PyOpenCL."""
 
 import sys
 from typing import Any

@@ -1,4 +1,4 @@
-"""What launching our Triton kernels needs: tables of addresses, and a quick way to launch."""
+"""Launches the Triton kernels with little overhead, and uploads their tables of addresses."""
 
 from functools import cache
 from importlib import import_module
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-_REMEMBERED_TABLES = 4096
+_MAX_CACHED_TABLES = 4096
 _RESERVED_WORDS = 1 << 16
 
 
 class Launcher:
-    """Launches a kernel that has one variant. Choosing it costs Triton more than the launch."""
+    """For a kernel with one compiled variant. Triton's look-up of it costs more than the launch."""
 
     def __init__(self, name: str, warps: int) -> None:
         self._kernel = getattr(import_module("finitewatch.agent.census.triton_kernel"), name)
@@ -43,7 +43,10 @@ class ReservedTables:
 
     def add(self, rows: tuple[int, ...]) -> torch.Tensor:
         start = len(self._words)
-        self._words += [*rows, *[0] * (len(rows) % 2)]  # each table begins at a multiple of 16
+        self._words += [
+            *rows,
+            *[0] * (len(rows) % 2),
+        ]  # each table begins at a multiple of 16 bytes
         return self._memory[start:]
 
     def upload(self) -> None:
@@ -65,7 +68,7 @@ class Tables:
         is_cuda = self._device.type == "cuda"
         key = rows, is_cuda and torch._C._cuda_getCurrentRawStream(self._device.index)
         if (table := self._uploaded.get(key)) is None:
-            if len(self._uploaded) >= _REMEMBERED_TABLES:
+            if len(self._uploaded) >= _MAX_CACHED_TABLES:
                 del self._uploaded[next(iter(self._uploaded))]
             host = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=is_cuda)
             table = self._uploaded[key] = host.to(self._device, non_blocking=True)

@@ -12,7 +12,7 @@ from finitewatch.agent.census.formats import FORMATS, Format
 from finitewatch.agent.census.on_cpu import count_array
 
 _ITEMS = 16_384
-_RUN = 64  # neighbours that one work item reads: a cache line or more, which suits CPUs too
+_RUN = 64  # adjacent elements per work item: a cache line or more, which suits CPUs too
 _TYPES = {16: "ushort", 32: "uint", 64: "ulong"}
 _SOURCE = """
 __kernel void finitewatch_census(__global const BITS *data, ulong start, ulong elements,

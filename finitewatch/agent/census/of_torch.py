@@ -25,7 +25,7 @@ def count_tensor(tensor: torch.Tensor) -> Counts:
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
-    """Its shape and its number of elements. Of a ragged tensor, only the first dimension."""
+    """The shape and the number of elements. A nested tensor's shape is its first dimension."""
     tensor = getattr(tensor, "_local_tensor", tensor)
     return ((tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)), tensor.numel()
 

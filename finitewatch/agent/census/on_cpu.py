@@ -17,7 +17,7 @@ _largest = np.maximum.reduce
 
 
 def blocks(array: NDArray[Any], order: Literal["C", "K"] = "K") -> Iterator[NDArray[Any]]:
-    """Flat, contiguous and in this machine's byte order. Each may overwrite the one before."""
+    """Flat, contiguous blocks in native byte order. A block may reuse the last block's memory."""
     size = max(1, BLOCK_BYTES // array.itemsize)
     is_dense = array.flags.c_contiguous or (order == "K" and array.flags.f_contiguous)
     if is_dense and array.dtype.isnative:
@@ -42,7 +42,7 @@ def buffered(array: NDArray[Any], access: str, order: str = "K") -> Any:
 
 
 def count_array(array: NDArray[Any], dtype: str) -> Counts:
-    """`array` holds elements of `dtype`, or anything else of the same width."""
+    """Reads the bits of `array` as `dtype`, which must have the same width."""
     total = Counts()
     for block in blocks(array):
         if dtype in FORMATS:
@@ -67,7 +67,11 @@ def values_of(block: NDArray[Any], dtype: str) -> NDArray[Any]:
 
 
 def largest_magnitude(bits: NDArray[Any], form: Format) -> int:
-    """Two passes and no temporary: as signed, positives sort last; as unsigned, negatives do."""
+    """The bits of the largest magnitude, without the temporary array that masking would need.
+
+    Read as unsigned integers, the maximum is the negative float of largest magnitude, if there
+    is any. Read as signed integers, it is the largest positive float.
+    """
     highest = int(_largest(bits))
     if highest <= form.magnitude_mask:
         return highest

@@ -22,11 +22,11 @@ _BLOCK_BYTES = 32 << 10
 _STRIDED_BLOCK = 1024
 _WARPS = 8
 _MAX_PROGRAMS_PER_TENSOR = 256
-_CONDITIONAL_PROGRAMS = 1024  # in all. They usually return at once, so fewer are quicker.
+_CONDITIONAL_PROGRAMS = 1024  # over all tensors; they usually exit at once, so fewer are faster
 _SPECIALS = {"ieee": 0, "fn": 1, "fnu": 1, "fnuz": 2}
 
 
-Flag = tuple[torch.Tensor, int] | None  # slots, and the index of one
+Flag = tuple[torch.Tensor, int] | None  # a tensor of slots, and the index of the flag's slot
 
 
 def decode_slot(slot: Sequence[int], dtype: str) -> Counts:
@@ -34,7 +34,7 @@ def decode_slot(slot: Sequence[int], dtype: str) -> Counts:
 
 
 class PlainCounter:
-    """In plain PyTorch: several passes, over parts small enough for temporaries."""
+    """Counts with PyTorch operators, in several passes over parts that keep temporaries small."""
 
     def count(self, tensor: torch.Tensor, slots: torch.Tensor, index: int) -> None:
         slot = slots[index]
@@ -58,7 +58,7 @@ class PlainCounter:
     ) -> None:
         """`tensors` are dense and of one dtype. They take the slots from `index` on.
 
-        They may be left uncounted if `flag` is not set when the device gets here.
+        The device may skip them if `flag` is not set when the launch runs.
         """
         for offset, tensor in enumerate(tensors):
             self.count(tensor, slots, index + offset)
@@ -115,8 +115,8 @@ class TritonCounter(PlainCounter):
     def _count_dense(self, tensor: Any, slots: torch.Tensor, index: int, elements: int) -> None:
         grid = (-(-elements // self._block), 1, 1)
         arguments = (slots, index, elements, *self._constants, self._block)
-        # Choosing a variant costs Triton more than the launch. Ours differ only in alignment,
-        # and once compiled they take the tensor for its address alone.
+        # Triton's look-up of a compiled variant costs more than the launch. The variants differ
+        # only in alignment. A compiled kernel uses only the tensor's address, so it needs no view.
         variant = tensor.data_ptr() % 16 == 0
         if (compiled := self._compiled.get(variant)) is not None:
             compiled[grid](tensor, *arguments)
@@ -134,12 +134,12 @@ def kernel_constants(form: Format) -> tuple[Any, int, int, int]:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements fill one span of memory, in any order."""
+    """Whether the elements fill one span of memory, in any order."""
     return bool(tensor.is_contiguous() or _dimensions(tensor) == [(tensor.numel(), 1)])
 
 
 def _dimensions(tensor: torch.Tensor) -> list[tuple[int, int]]:
-    """Sizes and strides, widest stride first, with neighbours that form one run joined."""
+    """Sizes and strides, widest stride first, with contiguous dimensions merged."""
     joined: list[tuple[int, int]] = []
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True), reverse=True):
         if joined and joined[-1][1] == size * stride:
@@ -151,14 +151,14 @@ def _dimensions(tensor: torch.Tensor) -> list[tuple[int, int]]:
 
 @cache
 def counter_for(device: torch.device, dtype: torch.dtype) -> PlainCounter:
-    """The fused kernel if it agrees with plain PyTorch here. That check waits for the device."""
+    """The Triton kernel, if it agrees with PyTorch on a sample. The check waits for the device."""
     name = str(dtype).removeprefix("torch.")
     if name not in FORMATS and name not in COMPLEX_PARTS:
         return PlainCounter()
     try:
         counter = TritonCounter(dtype)
-        _check(counter, device, dtype)
-    except Exception as error:  # no Triton, no C compiler, a GPU that it does not know
+        _compare_with_pytorch(counter, device, dtype)
+    except Exception as error:  # no Triton, no C compiler, or a GPU that Triton does not know
         _log.warning(
             "finitewatch counts %s on %s with plain PyTorch, which is slower: %s",
             *(name, device, f"{error!r:.300}"),
@@ -167,7 +167,7 @@ def counter_for(device: torch.device, dtype: torch.dtype) -> PlainCounter:
     return counter
 
 
-def _check(counter: PlainCounter, device: torch.device, dtype: torch.dtype) -> None:
+def _compare_with_pytorch(counter: PlainCounter, device: torch.device, dtype: torch.dtype) -> None:
     generator = torch.Generator().manual_seed(0)  # the job's own random numbers stay untouched
     size = 2 * _BLOCK_BYTES + 48
     raw = torch.randint(256, (size,), generator=generator, dtype=torch.uint8, device="cpu")

@@ -57,7 +57,7 @@ def _replace(source: NDArray[Any], target: NDArray[Any], fills: _Fills) -> None:
         for start in range(0, old.size, step):
             block = new[start : start + step]
             if source is not target:
-                block[:] = old[start : start + step]  # and it is in the cache for what follows
+                block[:] = old[start : start + step]  # leaves the block in the CPU's cache
             _replace_bits(block, form, source.dtype, fills)
         return
     if source is not target:
@@ -83,9 +83,8 @@ def _replace_bits(bits: NDArray[Any], form: Format, dtype: np.dtype[Any], fills:
     if form.bits >= 32:  # NumPy's own test is vectorised for these
         flags = np.isfinite(bits.view(form.floating))
         if np.count_nonzero(flags) < flags.size:
-            _fill(
-                bits, np.logical_not(flags, flags), form, _patterns(form, dtype, repr(fills), fills)
-            )
+            patterns = _patterns(form, dtype, repr(fills), fills)
+            _fill(bits, np.logical_not(flags, flags), form, patterns)
         return
     if form.specials != "fnuz" and largest_magnitude(bits, form) <= form.largest_finite:
         return
@@ -95,9 +94,8 @@ def _replace_bits(bits: NDArray[Any], form: Format, dtype: np.dtype[Any], fills:
         bits[:] = np.select(kinds, list(patterns), np.arange(256, dtype=np.uint8))[bits]
         return
     as_bits = form.unsigned.type
-    _fill(
-        bits, (bits & as_bits(form.magnitude_mask)) > as_bits(form.largest_finite), form, patterns
-    )
+    is_invalid = (bits & as_bits(form.magnitude_mask)) > as_bits(form.largest_finite)
+    _fill(bits, is_invalid, form, patterns)
 
 
 def _fill(
@@ -112,7 +110,7 @@ def _fill(
 
 @lru_cache(maxsize=64)
 def _patterns(form: Format, dtype: np.dtype[Any], _key: str, fills: _Fills) -> NDArray[Any]:
-    """The key tells 0.0 from -0.0, which compare equal."""
+    """The bits of the three fills. `_key` makes the cache tell 0.0 from -0.0, which are equal."""
     nan, posinf, neginf = fills
     values = [nan, form.max if posinf is None else posinf, -form.max if neginf is None else neginf]
     with np.errstate(over="ignore"):

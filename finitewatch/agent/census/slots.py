@@ -1,4 +1,4 @@
-"""Device memory that censuses are counted into, and its way to the host.
+"""Device memory that censuses are counted into, and its transfer to the host.
 
 `seal` starts copying the blocks to the host on a side stream, and `poll` picks up those that have
 arrived. Neither makes the job's stream or the host wait.
@@ -63,11 +63,11 @@ class DeviceSlots:
         self._open: list[_HostBlock] = []
         self._sealed: deque[_HostBlock] = deque()
         self._free: list[_HostBlock] = []
-        self._side = torch.cuda.Stream(device)
+        self._copy_stream = torch.cuda.Stream(device)
         self.graph: GraphBlock | None = None  # while one is being captured
 
     def reserve(self, readings: list[Reading]) -> tuple[torch.Tensor, int]:
-        """Neighbouring slots, at most `BLOCK_SLOTS`, for launches on the current stream."""
+        """Consecutive slots, at most `BLOCK_SLOTS`, for launches on the current stream."""
         if self.graph is not None:
             return self.graph.slots, self.graph.add(readings)
         if not (self._open and self._open[-1].has_room(len(readings))):
@@ -91,7 +91,7 @@ class DeviceSlots:
         return True
 
     def collect(self, graph: GraphBlock) -> list[Reading]:
-        """What the replay that was just launched will count, for each of the graph's readings."""
+        """New readings for the replay that was just launched, one for each of the graph's."""
         readings = [Reading(each.dtype) for each in graph.readings]
         for start in range(0, len(readings), BLOCK_SLOTS):
             part = readings[start : start + BLOCK_SLOTS]
@@ -117,9 +117,10 @@ class DeviceSlots:
 
     def _seal(self, block: _HostBlock) -> None:
         for stream in block.streams.values():
-            self._side.wait_stream(stream)
-        # Or leaving the stream would make a context on device 0, which may not be this rank's.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._side):
+            self._copy_stream.wait_stream(stream)
+        # Without `device`, leaving `stream` would create a CUDA context on device 0, which may
+        # belong to another rank.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._copy_stream):
             block.host.copy_(block.slots, non_blocking=True)
             block.slots.zero_()
             block.arrived.record()

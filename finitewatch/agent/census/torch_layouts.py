@@ -1,4 +1,4 @@
-"""PyTorch tensors of any kind, as the plain strided ones that hold their values."""
+"""Unwraps PyTorch tensors of any layout into the plain strided tensors that hold their values."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -17,12 +17,12 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """An inference tensor keeps none."""
+    """An inference tensor has no version counter."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def stored_values(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Without a sparse tensor's zeros, and with only this rank's shard of a distributed one."""
+    """Leaves out a sparse tensor's zeros, and other ranks' shards of a distributed tensor."""
     tensor = getattr(tensor, "_local_tensor", tensor).detach()
     if tensor.is_meta:
         raise ValueError("a tensor on the meta device holds no values")

@@ -1,7 +1,8 @@
 """The census on a GPU: one pass over memory, on integers, into a slot of four int64.
 
 A slot holds the counts of NaN, +Inf and -Inf and the bits of the largest finite magnitude. Kernels
-only add to it and raise it, so it starts as zeros. For complex tensors the bits are a float64's.
+only add to the counts and raise the maximum, so a slot must start as zeros. For complex tensors the
+bits are those of a float64.
 """
 
 # Triton reads annotations as types of its own, and knows only `tl.constexpr` and `tl.tensor`.
@@ -128,7 +129,7 @@ def finitewatch_census_many(
     SPECIALS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A row of programs per tensor. `table` has each one's address (aligned) and length.
+    """A row of programs per tensor. `table` has each tensor's address (aligned) and length.
 
     With a `flag_index` of 0 or more, nothing is read unless that slot of `flags` is set.
     """
@@ -228,7 +229,7 @@ def finitewatch_flag(
 def finitewatch_copy_if(
     table: tl.tensor, flags: tl.tensor, flag_index: tl.int64, BLOCK: tl.constexpr
 ) -> None:
-    """A row of programs per span. `table` has its source, its target and its 8-byte words."""
+    """A row of programs per span. `table` has each span's source, target and length in words."""
     if tl.load(flags + 4 * flag_index) != 0:
         row = table + 3 * tl.program_id(1)
         source = tl.load(row).to(tl.pointer_type(tl.int64))
