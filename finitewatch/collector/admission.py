@@ -1,4 +1,4 @@
-"""Turns a message into its journal entry and the reply that it gets once that is durable."""
+"""Checks a message, and makes its journal entry and the reply to send once that is synced."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -48,14 +48,15 @@ def admit(
         return Admission(entry, Reply(envelope.seq), source)
     except (RefusedError, FieldError) as error:
         reason = error.reason if isinstance(error, RefusedError) else Reason.BAD_MESSAGE
-        # If this answer is lost and the resend finds room, that must not pass for a duplicate.
-        is_marked = source is not None and reason is not Reason.TOO_MANY_JOBS
+        # An entry with an envelope marks its seq as seen. TOO_MANY_JOBS must not: if the reply is
+        # lost, the resend may be accepted, and the stages would discard it as a duplicate.
+        marks_seq = source is not None and reason is not Reason.TOO_MANY_JOBS
         entry = Entry(
             EntryKind.REFUSAL,
             at_ns,
             envelope.rows if envelope else 0,
-            frames[0] if is_marked else b"",
-            frames[1] if is_marked else b"",
+            frames[0] if marks_seq else b"",
+            frames[1] if marks_seq else b"",
             reason.encode(),
         )
         seq = envelope.seq if envelope else salvage_seq(frames[0])

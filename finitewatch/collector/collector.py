@@ -1,4 +1,4 @@
-"""From the socket to the journal. No message is answered before the journal has synced it."""
+"""Moves messages from the socket to the journal, and answers each only after the sync."""
 
 import logging
 import threading
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 _TICK_NS = 1_000_000_000
 _POLL_MS, _BUSY_POLL_MS = 100, 10
 _RETRY_SECONDS = 0.5
-_GATHER_SECONDS = 0.005  # from one group to the next, or each message of a trickle costs a sync
+_GATHER_SECONDS = 0.005  # the least time between syncs, so that a slow stream shares them too
 # One sync serves all the messages that were waiting, up to these limits.
 _GROUP_MESSAGES = 1024
 _GROUP_BYTES = 16 << 20
@@ -36,7 +36,7 @@ _REFUSAL_LOG_NS = 60_000_000_000
 
 
 class Stages(Protocol):
-    """What the collector knows of the other side of the journal."""
+    """The collector's view of the stages that read the journal."""
 
     @property
     def position(self) -> int: ...
@@ -47,13 +47,18 @@ class Stages(Protocol):
 class Collector:
     def __init__(
         self,
-        gate: Listener,
+        listener: Listener,
         backlog: Backlog,
         journal: JournalWriter,
         stages: Stages,
         clock_ns: Callable[[], int],
     ) -> None:
-        self._gate, self._backlog, self._journal, self._stages = gate, backlog, journal, stages
+        self._listener, self._backlog, self._journal, self._stages = (
+            listener,
+            backlog,
+            journal,
+            stages,
+        )
         self._clock_ns = clock_ns
         self._checker = BatchChecker()
         self._logged_ns: dict[str, int] = {}
@@ -76,16 +81,16 @@ class Collector:
             written_ns = now_ns
             self._backlog.written(self._journal.end, time.monotonic())
             for peer, admission in group:
-                self._gate.reply(peer, admission.reply.encode())
+                self._listener.reply(peer, admission.reply.encode())
                 self._log_refusal(admission)
             if not self._backlog.waiting_bytes:
                 time.sleep(max(0.0, self.alive_at + _GATHER_SECONDS - time.monotonic()))
 
     def _receive(self, milliseconds: int) -> None:
         self.alive_at, size = time.monotonic(), 0
-        self._gate.wait(milliseconds)
+        self._listener.wait(milliseconds)
         for _ in range(_GROUP_MESSAGES):
-            if size >= _GROUP_BYTES or (received := self._gate.receive()) is None:
+            if size >= _GROUP_BYTES or (received := self._listener.receive()) is None:
                 return
             peer, frames = received
             size += sum(map(len, frames))
@@ -110,7 +115,7 @@ class Collector:
         return group
 
     def _append(self, entries: list[Entry], stop: threading.Event) -> bool:
-        """While this waits nothing is acknowledged, so senders keep their batches."""
+        """Retries until stopped. Nothing is acknowledged meanwhile, so senders keep batches."""
         failed = False
         while not (failed and stop.is_set()):
             try:
@@ -122,7 +127,7 @@ class Collector:
                     _log.error("%s; acknowledging nothing until that clears", error)
                 failed, retry_at = True, time.monotonic() + _RETRY_SECONDS
                 while time.monotonic() < retry_at and not stop.is_set():
-                    self._receive(_POLL_MS)  # or ZeroMQ would queue for every connection
+                    self._receive(_POLL_MS)  # or ZeroMQ's queues would grow for each connection
             else:
                 if failed:
                     _log.info("the journal takes entries again")
@@ -139,7 +144,7 @@ class Collector:
 
 
 def _message(peer: bytes, frames: list[zmq.Frame]) -> Message:
-    """Copies no more than a message may have, and a byte to show that there was more."""
+    """Copies a JSON frame up to one byte past its limit, and a batch only if within its limit."""
     kept = [bytes(frame.buffer[: MAX_JSON_BYTES + 1]) for frame in frames[:2]]
     if len(frames) == 3 and len(frames[2]) <= MAX_BATCH_BYTES:
         return Message(peer, [*kept, frames[2].bytes])
@@ -150,4 +155,4 @@ def _job_of(message: Message) -> str:
     try:
         return decode_source(message.frames[1]).job_id
     except (FieldError, IndexError):
-        return ""  # which is no job's id
+        return ""  # no job has an empty id

@@ -44,16 +44,16 @@ class Listener:
 
     def wait(self, milliseconds: int) -> None:
         if self._has_revoked_peer or (self.keys and self.keys.secret != self._secret):
-            self._listen_anew()
+            self._rebind()
         self._poller.poll(milliseconds)
         while self._zap.poll(0):
-            self._zap.send_multipart(self._verdict(self._zap.recv_multipart()))
+            self._zap.send_multipart(self._zap_reply(self._zap.recv_multipart()))
         while self._monitor.poll(0):
             self._monitor.recv_multipart()
             self._denials["handshake"] += 1
 
     def receive(self) -> tuple[bytes, list[zmq.Frame]] | None:
-        """A peer and its message's first frames, uncopied. A revoked key's message has none."""
+        """A peer and its message's first frames, uncopied. No frames if the key is revoked."""
         try:
             peer = self._socket.recv(zmq.NOBLOCK, copy=False)
         except zmq.Again:
@@ -71,13 +71,13 @@ class Listener:
         return peer.bytes, frames
 
     def reply(self, peer: bytes, frame: bytes) -> None:
-        """Dropped if the peer has gone, or does not read."""
+        """ZeroMQ drops the reply if the peer has gone, or does not read."""
         self._socket.send_multipart([peer, frame])
 
     def close(self) -> None:
         self._context.destroy()
 
-    def _verdict(self, request: list[bytes]) -> list[bytes]:
+    def _zap_reply(self, request: list[bytes]) -> list[bytes]:
         version, number, _domain, address, _identity, mechanism, *credentials = request
         key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
         if self.keys and key in self.keys.clients:
@@ -117,17 +117,18 @@ class Listener:
             self._poller.register(each, zmq.POLLIN)
         self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
-    def _listen_anew(self) -> None:
-        """Drops every connection. Clients come back, and send again what was under way.
+    def _rebind(self) -> None:
+        """Drops every connection. Clients reconnect, and resend their unanswered messages.
 
-        A socket keeps the key that it was bound with. Nor can it hang up on one peer, and only a
-        handshake tells a revoked client why it gets no answer.
+        A new secret key needs this, because a socket keeps the key that it was bound with. So does
+        a revoked client key: ZeroMQ cannot disconnect one peer, and only a new handshake tells
+        the client why it gets no answer.
         """
         self._socket.disable_monitor()
         self._monitor.close(0)
         self._socket.close(0)
         for tries_left in reversed(range(_REBIND_TRIES)):
-            time.sleep(0.1)  # the old one closes in ZeroMQ's own thread
+            time.sleep(0.1)  # the old socket closes in ZeroMQ's own thread
             try:
                 self._listen(self.endpoint)
                 return

@@ -1,4 +1,4 @@
-"""Checks that some bytes are a batch of records that the stages can process."""
+"""Checks that a frame is a batch of records that the stages can process."""
 
 import struct
 

@@ -1,4 +1,4 @@
-"""A table as an Arrow IPC stream, and back."""
+"""Encodes a table as an Arrow IPC stream, and decodes it."""
 
 import hashlib
 from functools import lru_cache
@@ -7,7 +7,7 @@ import pyarrow as pa
 
 _ON_THIS_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 _CONTINUATION = b"\xff" * 4
-_REMEMBERED_BYTES = 128 << 10  # of one schema
+_MAX_CACHED_SCHEMA_BYTES = 128 << 10
 
 
 def encode_batch(table: pa.Table) -> pa.Buffer:
@@ -18,9 +18,9 @@ def encode_batch(table: pa.Table) -> pa.Buffer:
 
 
 def decode_batch(stream: bytes | pa.Buffer) -> pa.Table:
-    """Copies nothing and checks little: what comes off a socket goes through the collector."""
+    """Copies nothing and checks little. Untrusted bytes must pass `BatchChecker` first."""
     head = _schema_message(stream)
-    schema = _plain_schema(head) if len(head) <= _REMEMBERED_BYTES else None
+    schema = _plain_schema(head) if len(head) <= _MAX_CACHED_SCHEMA_BYTES else None
     if schema is None:
         return open_batch(stream).read_all()
     messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(stream).slice(len(head)))
@@ -38,7 +38,7 @@ def schema_digest(stream: bytes) -> bytes:
 
 
 def _schema_message(stream: bytes | pa.Buffer) -> bytes:
-    """Arrow before 0.15 wrote no marker in front of its length."""
+    """Arrow before 0.15 wrote no continuation marker in front of a message's length."""
     view = memoryview(stream)
     start = 8 if bytes(view[:4]) == _CONTINUATION else 4
     return bytes(view[: start + int.from_bytes(view[start - 4 : start], "little")])
@@ -46,10 +46,10 @@ def _schema_message(stream: bytes | pa.Buffer) -> bytes:
 
 @lru_cache(maxsize=64)
 def _plain_schema(message: bytes) -> pa.Schema | None:
-    """A schema takes longer to read than its batch, and senders repeat theirs.
+    """Cached, because a schema takes longer to read than its batch, and senders repeat theirs.
 
-    None unless batches can be read without the stream's reader, which keeps the dictionaries and
-    swaps the bytes of a big-endian sender.
+    None if the batches need Arrow's stream reader, which tracks dictionaries and swaps the bytes
+    of a big-endian sender.
     """
     try:
         schema = pa.ipc.read_schema(pa.py_buffer(message))

@@ -6,7 +6,7 @@ _TCP = re.compile(r"(?:tcp://)?(\[[0-9A-Fa-f:.]+\]|[\w.*-]+):(\d{1,5}|\*)")
 
 
 def split_address(address: str) -> tuple[str, int] | None:
-    """The host, without brackets, and the port of `[tcp://]HOST:PORT`. Port 0 is any free one."""
+    """The host, without brackets, and the port of `[tcp://]HOST:PORT`. Port `*` gives 0."""
     match = _TCP.fullmatch(address)
     if match is None:
         return None
@@ -19,7 +19,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def check_endpoint(endpoint: str) -> str:
-    """The endpoint as ZeroMQ spells it."""
+    """Returns the endpoint in ZeroMQ's syntax: `host:1` gives `tcp://host:1`."""
     if endpoint.startswith("ipc://") and endpoint != "ipc://":
         return endpoint
     if address := split_address(endpoint):

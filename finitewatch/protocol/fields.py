@@ -44,7 +44,7 @@ def check_text(name: str, value: object, max_chars: int) -> str:
 
 
 def check_count(name: str, value: object) -> int:
-    """Small enough that many of them can be added up in 64 bits."""
+    """The limit of 2**48 lets many counts be added up in 64 bits."""
     if value is None:
         raise FieldError(f"{name} is missing")
     if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value < 2**48:

@@ -1,7 +1,7 @@
-"""Looks into an Arrow IPC stream's message headers, before anything is decoded.
+"""Checks an Arrow IPC stream's message headers, before anything is decoded.
 
 A compressed batch of a few kilobytes can take gigabytes to decode, and pyarrow neither limits
-that nor says whether a batch is compressed. The slots below are those of Arrow's Message.fbs.
+the size nor says whether a batch is compressed. The slot numbers are those of Arrow's Message.fbs.
 """
 
 import struct

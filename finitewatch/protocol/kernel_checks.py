@@ -22,20 +22,20 @@ def check_schema(schema: pa.Schema) -> CheckValues:
     for field in schema:
         name = field.name
         if names[name] > 1:
-            fault = "occurs more than once"
+            problem = "occurs more than once"
         elif kernel_records.is_reserved(name) or len(name) > limits.MAX_NAME_CHARS:
-            fault = (
+            problem = (
                 f"needs another name: 1 to {limits.MAX_NAME_CHARS} characters, "
                 "not * and not starting with _ or ^"
             )
         else:
-            fault = _type_fault(name, field.type)
-        if fault:
-            raise RefusedError(Reason.BAD_COLUMN, f"column {name!r:.80} {fault}")
+            problem = _type_problem(name, field.type)
+        if problem:
+            raise RefusedError(Reason.BAD_COLUMN, f"column {name!r:.80} {problem}")
     return partial(_check_values, [name for name in kernel_records.TEXT_COLUMNS if name in names])
 
 
-def _type_fault(name: str, dtype: pa.DataType) -> str:
+def _type_problem(name: str, dtype: pa.DataType) -> str:
     types = pa.types
     holds_text = is_text(dtype.value_type if types.is_dictionary(dtype) else dtype)
     if types.is_null(dtype):

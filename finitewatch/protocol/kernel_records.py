@@ -30,13 +30,16 @@ FLOPS_BY_PRECISION = {precision: f"flops_{precision}" for precision in PRECISION
 # What a roofline is made of.
 QUANTITIES = (DURATION, FLOPS, *BYTES.values(), *FLOPS_BY_PRECISION.values())
 
-# A variable, set where rocprof-compute keeps some passes in files of their own.
+# A variable: the number of passes that rocprof-compute kept in files of their own.
 PASS_FILES = "pass_files"
 ACCUMULATOR = "SQ_ACCUM_PREV_HIRES"
 
 
 def of_pass(level: str, counter: str) -> str:
-    """The column for a counter of such a file. The accumulator has the name that 2026 gives it."""
+    """The column for a counter in the pass file `level`, such as SQ_LEVEL_WAVES.csv.
+
+    The accumulator gets the name that rocprof-compute's releases of 2026 give it.
+    """
     return f"{level}_ACCUM" if counter == ACCUMULATOR else f"{level}.{counter}"
 
 

@@ -1,7 +1,7 @@
-"""Files of CURVE keys and of the HTTP token. No error here repeats what a file holds.
+"""Files of CURVE keys and of the HTTP token. No error message quotes a file's content.
 
 A key is a line: `finitewatch-public-key` or `finitewatch-secret-key`, a space, and 40 characters of
-Z85. A comment may follow it, and other lines start with `#`.
+Z85. A comment may follow the key, and other lines start with `#`.
 """
 
 import os
@@ -52,7 +52,7 @@ def read_key(path: Path, kind: str) -> bytes:
 
 def read_keys(path: Path, kind: str) -> list[bytes]:
     keys = []
-    for number, line in enumerate(_text(path, "key file").splitlines(), 1):
+    for number, line in enumerate(_read_text(path, "key file").splitlines(), 1):
         label, key, *_ = *line.split(), "", ""
         if not label or label.startswith("#"):
             continue
@@ -66,7 +66,7 @@ def read_keys(path: Path, kind: str) -> list[bytes]:
 
 
 def read_token(path: Path) -> str:
-    token = _text(path, "token file").strip()
+    token = _read_text(path, "token file").strip()
     if len(token) < MIN_TOKEN_CHARS or not re.fullmatch(r"[\w.~+/=-]+", token, re.ASCII):
         raise KeyFileError(
             f"{path}: a token is one word of {MIN_TOKEN_CHARS} or more letters, "
@@ -77,14 +77,14 @@ def read_token(path: Path) -> str:
 
 
 def read_password(path: Path) -> str:
-    lines = _text(path, "password file").strip().splitlines()
+    lines = _read_text(path, "password file").strip().splitlines()
     if len(lines) != 1:
         raise KeyFileError(f"{path}: a password file has one line")
     return lines[0]
 
 
 def check_credentials(path: Path) -> None:
-    text = _text(path, "credentials file")
+    text = _read_text(path, "credentials file")
     if not ("BEGIN NATS USER JWT" in text and "BEGIN USER NKEY SEED" in text):
         raise KeyFileError(f"{path}: this is no .creds file of NATS, with a user's JWT and seed")
 
@@ -104,7 +104,7 @@ def _is_key(text: str) -> bool:
         return False
 
 
-def _text(path: Path, what: str) -> str:
+def _read_text(path: Path, what: str) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_FILE_BYTES + 1)

@@ -7,8 +7,8 @@ DEFAULT_HTTP = "127.0.0.1:19411"
 
 MAX_JSON_BYTES = 64 << 10
 MAX_BATCH_BYTES = 16 << 20
-# ZeroMQ hangs up, with no reply, on a frame past its own limit. That limit sits well above ours,
-# so that a batch that is merely too large gets a refusal that the sender can read.
+# ZeroMQ disconnects, with no reply, on a larger frame. This is well above MAX_BATCH_BYTES, so that
+# a batch that is only somewhat too large gets a refusal that the sender can read.
 MAX_FRAME_BYTES = 64 << 20
 MAX_DECODED_BYTES = 64 << 20
 MAX_ROWS = 1 << 20
@@ -16,7 +16,7 @@ MAX_COLUMNS = 8192
 MAX_NAME_CHARS = 256
 MAX_ID_CHARS = 1024
 MAX_KERNEL_BYTES = 64 << 10
-# How far `seq` may run ahead of `floor`. It bounds the marks kept for de-duplication.
+# How far `seq` may run ahead of `floor`. This bounds the seqs kept for de-duplication.
 MAX_WINDOW = 4096
 
 HEARTBEAT_SECONDS = 10.0

@@ -102,7 +102,7 @@ def _or_zero(value: object) -> object:
 
 
 def salvage_seq(frame: bytes) -> int | None:
-    """The `seq` of an envelope that is wrong elsewhere, so that its refusal can name it."""
+    """The `seq` of an otherwise invalid envelope, so that the refusal can name the message."""
     try:
         return check_count("seq", decode_object(frame, "envelope").get("seq"))
     except FieldError:

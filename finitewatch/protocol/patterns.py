@@ -10,10 +10,10 @@ def check_pattern(pattern: str) -> str:
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A name such as TCC_HIT[0] also stands for itself."""
+    """A pattern also matches literally, because names such as TCC_HIT[0] have brackets."""
     return name == pattern or fnmatchcase(name, pattern)
 
 
 def covers(pattern: str, name: str) -> bool:
-    """Whether it matches the name, or what holds it: `blocks.1` covers `blocks.1.norm.bias`."""
+    """Also matches a parent module's name: `blocks.1` covers `blocks.1.norm.bias`."""
     return matches(pattern, name) or fnmatchcase(name, f"{pattern}.*")

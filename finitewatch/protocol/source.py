@@ -1,4 +1,4 @@
-"""Who is sending, and from what machine. Every message repeats it, so collectors keep no state."""
+"""The sender's job and machine. Every message repeats them, so collectors keep no state."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -18,7 +18,7 @@ from finitewatch.protocol.limits import MAX_ID_CHARS, MAX_NAME_CHARS
 
 Variable = int | float | str
 
-_USUAL_BYTES = 1024
+_SMALL_FRAME_BYTES = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,15 +83,15 @@ class Source:
 
 
 def decode_source(frame: bytes) -> Source:
-    """Every sender has its own, so many are remembered, but few of the large ones."""
-    return (_decode_usual if len(frame) <= _USUAL_BYTES else _decode_large)(frame)
+    """Each sender repeats its own frame, so frames are cached: many small ones, and few large."""
+    return (_decode_small if len(frame) <= _SMALL_FRAME_BYTES else _decode_large)(frame)
 
 
 def _decode(frame: bytes) -> Source:
     return Source.from_fields(decode_object(frame, "source frame"))
 
 
-_decode_usual, _decode_large = lru_cache(16_384)(_decode), lru_cache(1024)(_decode)
+_decode_small, _decode_large = lru_cache(16_384)(_decode), lru_cache(1024)(_decode)
 
 
 def _optional_text(fields: Mapping[str, Any], name: str) -> str | None:

@@ -16,9 +16,8 @@ from finitewatch.protocol.column_checks import CheckValues, check_text_sizes
 from finitewatch.protocol.limits import MAX_KERNEL_BYTES
 from finitewatch.protocol.refusals import Reason, RefusedError
 
-_ENDS = dict.fromkeys(records.COUNTS, records.MAX_COUNT + 1) | dict.fromkeys(
-    records.NUMBERS, math.inf
-)
+_UPPER_BOUNDS = dict.fromkeys(records.COUNTS, records.MAX_COUNT + 1)
+_UPPER_BOUNDS |= dict.fromkeys(records.NUMBERS, math.inf)
 
 
 def check_schema(schema: pa.Schema) -> CheckValues:
@@ -52,8 +51,8 @@ def _is_good(row: records.Row) -> bool:
     for name, value in row.items():
         if value is None:
             continue
-        if name in _ENDS:
-            is_good = 0 <= value < _ENDS[name]
+        if name in _UPPER_BOUNDS:
+            is_good = 0 <= value < _UPPER_BOUNDS[name]
         elif name in records.ALLOWED_TEXT:
             is_good = value in records.ALLOWED_TEXT[name]
         else:
@@ -68,8 +67,8 @@ def check_tensor_records(table: pa.Table) -> None:
     if "record" not in names or table["record"].null_count:
         raise RefusedError(Reason.BAD_COLUMN, "every tensor record needs a value in `record`")
     for name, column in zip(names, table.columns, strict=True):
-        if name in records.TYPES and (fault := _fault(name, column)):
-            raise RefusedError(Reason.BAD_COLUMN, f"column {name!r} {fault}")
+        if name in records.TYPES and (problem := _column_problem(name, column)):
+            raise RefusedError(Reason.BAD_COLUMN, f"column {name!r} {problem}")
     for record, required in records.REQUIRED.items():
         for name in required:
             if name in names and not table[name].null_count:
@@ -81,7 +80,7 @@ def check_tensor_records(table: pa.Table) -> None:
                 raise RefusedError(Reason.BAD_COLUMN, f"a {record} record needs `{name}`")
 
 
-def _fault(name: str, column: pa.ChunkedArray) -> str:
+def _column_problem(name: str, column: pa.ChunkedArray) -> str:
     dtype = column.type
     if pa.types.is_null(dtype):
         return ""

@@ -13,7 +13,7 @@ PHASES = ("input", "forward", "loss", "backward", "optimizer")
 KINDS = ("nan", "posinf", "neginf")
 MAX_TEXT_CHARS = 1024
 MAX_COUNT = 2**48 - 1
-FEW_ROWS = 128  # up to which a loop over a batch is cheaper than calling Arrow or Polars on it
+FEW_ROWS = 128  # up to this many rows, a Python loop is faster than Arrow or Polars
 
 
 class Record(StrEnum):
@@ -24,8 +24,8 @@ class Record(StrEnum):
 
 
 class Role(StrEnum):
-    ORIGIN = "origin"  # the first of a fault on this rank
-    RECEIVED = "received"  # the same, but it came from another rank
+    ORIGIN = "origin"  # the first invalid tensor of a fault on this rank
+    RECEIVED = "received"  # the first on this rank, but its values came from another rank
     SPREAD = "spread"
     DAMAGE = "damage"  # a weight or buffer that has turned non-finite
     COUNTED = "counted"  # only adds to the totals
@@ -55,7 +55,7 @@ REQUIRED = {
 
 
 def to_tensor_table(rows: Sequence[Row]) -> pa.Table:
-    """With only the columns that some row has."""
+    """The table has only the columns that some row has a value for."""
     used = {name for row in rows for name, value in row.items() if value is not None}
     columns = {name: [row.get(name) for row in rows] for name in TYPES if name in used}
     for name in used.intersection(TEXT):
@@ -64,14 +64,14 @@ def to_tensor_table(rows: Sequence[Row]) -> pa.Table:
 
 
 def known_columns(table: pa.Table) -> pa.Table:
-    """The others are for later versions."""
+    """Drops the columns that a later version of the client may have added."""
     names = table.schema.names
     kept = [name for name in names if name in TYPES]
     return table if len(kept) == len(names) else table.select(kept)
 
 
 def rows_of(table: pa.Table) -> list[Row]:
-    """A third of the time of `to_pylist`, which makes several Python objects for each column."""
+    """Three times as fast as `to_pylist`, which makes several Python objects for each column."""
     return [row for batch in table.to_batches() for row in batch.to_struct_array().to_pylist()]
 
 
@@ -80,14 +80,17 @@ def _sendable(text: str) -> str:
 
 
 def is_evidence(row: Row) -> bool:
-    """Masks are not, or they would use up the room that is reserved for a fault."""
+    """Whether the record shows a fault. The client sends such records first and drops them last.
+
+    -Inf alone does not count, or attention masks would fill the room that is reserved for faults.
+    """
     return row.get("fault_turn") is not None or (
         row["record"] == Record.OBSERVED and bool(row["nan"] or row["posinf"])
     )
 
 
 def evidence_rows(table: pa.Table) -> pa.ChunkedArray | None:
-    """The same for each row of a table, or None if it holds for none."""
+    """`is_evidence` for each row of a table, or None if no row is evidence."""
     names = table.column_names
     is_observed = pc.equal(table["record"], Record.OBSERVED.value)
     found = table["fault_turn"].is_valid() if "fault_turn" in names else pc.and_(is_observed, False)

@@ -15,7 +15,7 @@ from finitewatch.journal.entry import EntryKind, JournalError
 from tests.rig.offline import Script
 
 
-class GatedJournal:
+class FailingJournal:
     """Its syncs fail until the test lets them through."""
 
     end = 0
@@ -33,19 +33,19 @@ class GatedJournal:
 
 @pytest.fixture
 def rig():
-    journal, stop = GatedJournal(), threading.Event()
-    gate = Listener("tcp://127.0.0.1:0", None, Counter())
+    journal, stop = FailingJournal(), threading.Event()
+    listener = Listener("tcp://127.0.0.1:0", None, Counter())
     stages = SimpleNamespace(position=0, has_room_for=lambda job_id: True)
-    collector = Collector(gate, Backlog(1 << 20), journal, stages, time.time_ns)
+    collector = Collector(listener, Backlog(1 << 20), journal, stages, time.time_ns)
     thread = threading.Thread(target=collector.run, args=[stop])
     thread.start()
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger, socket.rcvtimeo = 0, 30_000
-        socket.connect(gate.endpoint)
+        socket.connect(listener.endpoint)
         yield journal, socket
     stop.set()
     thread.join()
-    gate.close()
+    listener.close()
 
 
 def test_no_ack_leaves_before_the_journal_has_synced(rig):

@@ -113,7 +113,7 @@ def refusal(check, *arguments):
     st.sampled_from([(name, value) for name in ODD for value in ODD[name]]),
     st.sets(st.sampled_from(list(wire.TYPES)), max_size=2),
 )
-def test_a_few_rows_are_judged_as_many_are(rows, odd, lacking):
+def test_a_few_rows_are_checked_as_many_are(rows, odd, lacking):
     rows[-1] |= dict([odd])
     table = pa.Table.from_pylist(rows, pa.schema(wire.TYPES)).drop_columns(list(lacking))
     stream = encode_batch(table).to_pybytes()
