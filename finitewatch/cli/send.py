@@ -60,7 +60,7 @@ def send(
     reading = Reading(decimal, options.parse_facts(facts))
     try:
         endpoint = check_endpoint(to)
-        jobs = [(path, _name_of(path) if job_id is None else job_id) for path in paths]
+        jobs = [(path, _default_job_id(path) if job_id is None else job_id) for path in paths]
         for _, name in jobs:
             check_text("--job-id", name, MAX_ID_CHARS)
     except ValueError as error:
@@ -74,7 +74,7 @@ def send(
         fail(error)
 
 
-def _name_of(path: Path) -> str:
+def _default_job_id(path: Path) -> str:
     path = path.resolve()
     name = path.name if path.is_dir() else path.name.removesuffix(".gz").rpartition(".")[0]
     name = path.parent.name if name == "pmc_perf" else name or path.name
@@ -125,14 +125,13 @@ def _deliver(captures: list["Spooled"], endpoint: str, timeout: float) -> None:
                 except DeniedError as error:
                     fail(error, Exit.UNREACHABLE)
                 except UnansweredError:
-                    fail(
-                        _silence(endpoint, timeout, done + delivery.acknowledged), Exit.UNREACHABLE
-                    )
+                    done += delivery.acknowledged
+                    fail(_no_answer_message(endpoint, timeout, done), Exit.UNREACHABLE)
                 delivery.say_goodbye()
                 done += delivery.acknowledged
 
 
-def _silence(endpoint: str, timeout: float, acknowledged: int) -> str:
+def _no_answer_message(endpoint: str, timeout: float, acknowledged: int) -> str:
     if acknowledged:
         return (
             f"the daemon at {endpoint} stopped answering; {acknowledged} records were acknowledged"

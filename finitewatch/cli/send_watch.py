@@ -29,15 +29,15 @@ def watch_folders(
     timeout: float,
     form: Format,
 ) -> None:
-    """Until a signal. A daemon that is away is waited for."""
-    stop, has_complained = stop_on_signals(), False
+    """Runs until SIGINT or SIGTERM. If the daemon is down, waits for it."""
+    stop, has_warned = stop_on_signals(), False
     logging.getLogger("finitewatch").setLevel(logging.ERROR)
 
     def keep_waiting(waited: float) -> bool:
-        nonlocal has_complained
-        if waited >= timeout and not has_complained:
+        nonlocal has_warned
+        if waited >= timeout and not has_warned:
             say(f"warning: no daemon answers at {endpoint}; the files wait for it")
-            has_complained = True
+            has_warned = True
         return not stop.is_set()
 
     for folder, _ in jobs:
@@ -53,15 +53,15 @@ def watch_folders(
                 say(f"watching {folder} for job {job_id}; Ctrl-C stops")
             if form is Format.CSV:
                 print_csv(["path", "job_id", "records"], [])
-            present = set()
+            kept_alive = set()
             while not stop.is_set():
                 for watch in watches:
                     for outcome in watch.poll(time.monotonic(), keep_waiting):
-                        has_complained = False
+                        has_warned = False
                         _report(outcome, form)
-                        if (source := outcome.source) and source.job_id not in present:
-                            present.add(source.job_id)
-                            stack.enter_context(_presence(endpoint, source))
+                        if (source := outcome.source) and source.job_id not in kept_alive:
+                            kept_alive.add(source.job_id)
+                            stack.enter_context(_heartbeat_client(endpoint, source))
                 time.sleep(min(_POLL_SECONDS, settle))
         except DeniedError as error:
             fail(error, Exit.UNREACHABLE)
@@ -69,8 +69,8 @@ def watch_folders(
             fail(error)
 
 
-def _presence(endpoint: str, source: Source) -> OwnClient:
-    """Its heartbeats keep the job, and so its window, from one file to the next."""
+def _heartbeat_client(endpoint: str, source: Source) -> OwnClient:
+    """A client whose heartbeats keep the job and its window from expiring between files."""
     return OwnClient(endpoint, imported=True, job_id=source.job_id, node=source.node, attempt=0)
 
 

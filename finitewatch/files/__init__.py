@@ -1,1 +1,4 @@
-"""Reads profilers' files and sends them to a daemon. Imports `agent` and `protocol`."""
+"""Reads profilers' files and saved tensors, and sends the profilers' records to a daemon.
+
+Imports `agent`, `protocol` and `storage`.
+"""

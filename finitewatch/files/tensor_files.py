@@ -1,4 +1,4 @@
-"""The tensors in .npy, .npz, .safetensors and .pt files, one at a time. Nothing in them is run."""
+"""The tensors in .npy, .npz, .safetensors and .pt files, one at a time. No pickled code is run."""
 
 import json
 import math
@@ -41,13 +41,13 @@ _SAFETENSORS = {
 class Saved:
     name: str
     array: Any = None
-    dtype: str | None = None  # where `array` holds only the bits
+    dtype: str | None = None  # set if `array` holds only the bits
     skipped: str | None = None  # why there is no array
     is_blind: bool = False  # it was skipped, but may hold NaN
 
 
 def read_tensors(path: Path) -> Iterator[Saved]:
-    """The format is told by content."""
+    """Detects the format from the file's content."""
     try:
         with path.open("rb") as file:
             start = file.read(9)
@@ -70,7 +70,7 @@ def read_tensors(path: Path) -> Iterator[Saved]:
         raise ReadError(f"{path}: cannot be read: {error.strerror or error}") from None
     except ReadError:
         raise
-    except Exception as error:  # NumPy parses a header as Python, so damage raises all kinds
+    except Exception as error:  # NumPy parses a header as Python, so any exception can occur
         raise ReadError(f"{path}: damaged or cut short: {error!s:.200}") from None
 
 

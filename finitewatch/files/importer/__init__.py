@@ -1,1 +1,1 @@
-"""Sends profilers' files to the daemon, each file once."""
+"""Sends profilers' files to the daemon. Imports `readers`, `agent.client` and `protocol`."""

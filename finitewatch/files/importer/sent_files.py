@@ -1,7 +1,7 @@
 """Which files of a watched folder have been sent, kept across restarts.
 
-The file is JSON Lines: {"format_version": 1}, then an Entry on each line. A path's last line
-holds. Lines are only appended, but for a rare atomic rewrite, and a torn last line is dropped.
+The file is JSON Lines: {"format_version": 1}, then an Entry on each line. The last line for a path
+wins. Lines are only appended, except by `compact`. A last line that a crash cut short is ignored.
 """
 
 import fcntl
@@ -20,7 +20,7 @@ _NAME = ".finitewatch-sent"
 
 
 class Stamp(NamedTuple):
-    """Stays through a rename, and changes with any write."""
+    """Identifies a file's content cheaply: a rename keeps the stamp, and any write changes it."""
 
     inode: int
     size: int
@@ -39,13 +39,13 @@ class Entry:
     sha256: str
     sender: str
     skipped: int  # records that were sent before the file grew
-    records: int  # all of them
+    records: int  # including the skipped ones
     is_done: bool
 
 
 class SentFiles:
     def __init__(self, folder: Path) -> None:
-        self._folder, self.path = folder, _place(folder)
+        self._folder, self.path = folder, _list_path(folder)
         self._appended = 0
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ class SentFiles:
             self.entries = self._read()
             self._by_stamp = {entry.stamp: entry for entry in self.entries.values()}
         except OSError as error:
-            raise self._fault(error) from None
+            raise self._write_error(error) from None
 
     def renamed_from(self, stamp: Stamp) -> Entry | None:
         return self._by_stamp.get(stamp)
@@ -72,12 +72,12 @@ class SentFiles:
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
-            raise self._fault(error) from None
+            raise self._write_error(error) from None
         self.entries[entry.path] = self._by_stamp[entry.stamp] = entry
         self._appended += 1
 
     @property
-    def is_long(self) -> bool:
+    def needs_compacting(self) -> bool:
         return self._appended > max(1000, len(self.entries))
 
     def compact(self, present: set[Stamp]) -> None:
@@ -92,7 +92,7 @@ class SentFiles:
         try:
             write_atomically(self.path, b"".join(map(_line, lines)))
         except OSError as error:
-            raise self._fault(error) from None
+            raise self._write_error(error) from None
         self._appended = 0
 
     def close(self) -> None:
@@ -119,7 +119,7 @@ class SentFiles:
                 ) from None
         return entries
 
-    def _fault(self, error: OSError) -> "SentFilesError":
+    def _write_error(self, error: OSError) -> "SentFilesError":
         return SentFilesError(f"{self.path}: cannot keep the list of sent files: {error.strerror}")
 
 
@@ -131,9 +131,9 @@ def _line(fields: object) -> bytes:
     return json.dumps(fields).encode() + b"\n"
 
 
-def _place(folder: Path) -> Path:
-    """In the folder, so that it moves with it, unless that cannot be written to."""
+def _list_path(folder: Path) -> Path:
+    """The list is in the watched folder, so that they move together, unless that is read-only."""
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     digest = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
-    apart = state / "finitewatch-sent" / digest
-    return apart if apart.exists() or not os.access(folder, os.W_OK) else folder / _NAME
+    outside = state / "finitewatch-sent" / digest
+    return outside if outside.exists() or not os.access(folder, os.W_OK) else folder / _NAME

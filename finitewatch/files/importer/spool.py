@@ -1,4 +1,4 @@
-"""A capture read to its end and encoded, so that a bad line leaves nothing half sent."""
+"""Encodes whole captures before any is sent, so that a bad line leaves nothing half sent."""
 
 import socket
 import tempfile
@@ -9,7 +9,7 @@ from typing import Self
 from finitewatch.agent.client.pieces import cut
 from finitewatch.files.readers.capture import Reading
 from finitewatch.files.readers.errors import ReadError
-from finitewatch.files.readers.folders import Found
+from finitewatch.files.readers.folders import FoundCapture
 from finitewatch.protocol.batch_checks import BatchChecker
 from finitewatch.protocol.batches import encode_batch
 from finitewatch.protocol.fields import FieldError
@@ -25,8 +25,8 @@ class Spool:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
 
-    def add(self, found: Found, job_id: str, reading: Reading, skip: int = 0) -> "Spooled":
-        """Without its first `skip` records."""
+    def add(self, found: FoundCapture, job_id: str, reading: Reading, skip: int = 0) -> "Spooled":
+        """Leaves out the capture's first `skip` records."""
         capture, checker, batches = found.open(reading), BatchChecker(), []
         fields = asdict(capture.machine) | {"job_id": job_id, "imported": True}
         try:

@@ -14,10 +14,10 @@ from finitewatch.files.importer.writers import being_written
 from finitewatch.files.readers.amd import rocprof_compute
 from finitewatch.files.readers.capture import Reading
 from finitewatch.files.readers.errors import ReadError
-from finitewatch.files.readers.folders import captures_among, in_file, walk
+from finitewatch.files.readers.folders import capture_in_file, captures_among, walk
 from finitewatch.protocol.source import Source
 
-_UNENDED_PATIENCE = 5  # times the settling time, for a file whose last line has no end
+_NO_NEWLINE_FACTOR = 5  # a file whose last line has no newline waits this many settling times
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Outcome:
 
 
 @dataclass(slots=True)
-class _Seen:
+class _Candidate:
     stamps: tuple[Stamp, ...]  # the file's, then those of the files that are read with it
     ready_at: float
     has_waited: bool = False
@@ -42,50 +42,53 @@ class FolderWatch:
     ) -> None:
         self._folder, self.job_id, self._endpoint = folder, job_id, endpoint
         self._reading, self._settle_seconds = reading, settle_seconds
-        self._seen: dict[Path, _Seen] = {}
-        self._ledger = SentFiles(folder)
+        self._candidates: dict[Path, _Candidate] = {}
+        self._sent = SentFiles(folder)
         self._compact()
 
     def poll(self, now: float, keep_waiting: KeepWaiting) -> Iterator[Outcome]:
-        """Raises UnansweredError when `keep_waiting` says no; a later poll goes on from there."""
-        if self._ledger.is_long:
+        """Raises UnansweredError when `keep_waiting` is false. A later poll resumes there."""
+        if self._sent.needs_compacting:
             self._compact()
-        before, self._seen, due = self._seen, {}, {}
+        before, self._candidates, due = self._candidates, {}, {}
         for path, files, stamps in self._captures():
             if self._is_sent(path, stamps[0]):
                 continue
-            seen = before.get(path)
-            if seen is None or seen.stamps != stamps:
-                seen = _Seen(stamps, now + self._settle_seconds)
-            self._seen[path] = seen
-            if seen.ready_at <= now and not seen.is_bad:
+            candidate = before.get(path)
+            if candidate is None or candidate.stamps != stamps:
+                candidate = _Candidate(stamps, now + self._settle_seconds)
+            self._candidates[path] = candidate
+            if candidate.ready_at <= now and not candidate.is_bad:
                 due[path] = files
         busy = being_written({file for files in due.values() for file in files})
-        for path in sorted(due, key=lambda each: self._seen[each].stamps[0].modified_ns):
-            if busy.isdisjoint(due[path]) and (outcome := self._try(path, now, keep_waiting)):
+        for path in sorted(due, key=lambda each: self._candidates[each].stamps[0].modified_ns):
+            if busy.isdisjoint(due[path]) and (outcome := self._try_send(path, now, keep_waiting)):
                 yield outcome
 
     def close(self) -> None:
-        self._ledger.close()
+        self._sent.close()
 
     def _compact(self) -> None:
-        self._ledger.compact({stamps[0] for _, _, stamps in self._captures()})
+        self._sent.compact({stamps[0] for _, _, stamps in self._captures()})
 
     def _captures(self) -> Iterator[tuple[Path, list[Path], tuple[Stamp, ...]]]:
         for folder, files in walk(self._folder):
             captures = captures_among(files)
             for path in self._without_repeats(folder, list(captures)):
-                with suppress(OSError):  # it has just been moved
+                with suppress(OSError):  # the file has just been moved
                     together = [path, *captures[path]]
                     yield path, together, tuple(map(Stamp.of, together))
 
     def _without_repeats(self, folder: Path, files: list[Path]) -> list[Path]:
-        """rocprof-compute joins its passes into pmc_perf.csv, in some releases only later."""
+        """Keeps either rocprof-compute's pass files or their join, pmc_perf.csv, but never both.
+
+        Some releases write the join only later, and their pass files are held back for it.
+        """
         passes = set(filter(rocprof_compute.is_pass, files))
         if not passes:
             return files
         joined = set(filter(rocprof_compute.is_joined, files))
-        if any(self._key(file) in self._ledger.entries for file in passes):
+        if any(self._key(file) in self._sent.entries for file in passes):
             return [file for file in files if file not in joined]
         is_to_be_joined = (folder / "perfmon").is_dir() and not any(
             file.name.startswith("results_") for file in passes
@@ -96,52 +99,50 @@ class FolderWatch:
         return str(path.relative_to(self._folder))
 
     def _is_sent(self, path: Path, stamp: Stamp) -> bool:
-        entry = self._ledger.entries.get(self._key(path))
-        if (entry is None or entry.stamp != stamp) and (old := self._ledger.renamed_from(stamp)):
+        entry = self._sent.entries.get(self._key(path))
+        if (entry is None or entry.stamp != stamp) and (old := self._sent.renamed_from(stamp)):
             entry = replace(old, path=self._key(path))
-            self._ledger.record(entry)
+            self._sent.record(entry)
         return entry is not None and entry.stamp == stamp and entry.is_done
 
-    def _try(self, path: Path, now: float, keep_waiting: KeepWaiting) -> Outcome | None:
-        seen = self._seen[path]
+    def _try_send(self, path: Path, now: float, keep_waiting: KeepWaiting) -> Outcome | None:
+        candidate = self._candidates[path]
         try:
-            return self._send(path, seen, now, keep_waiting)
+            return self._send(path, candidate, now, keep_waiting)
         except FileNotFoundError:
             return None
         except (ReadError, RefusalError, OSError) as error:
-            seen.is_bad = True  # until it changes
+            candidate.is_bad = True  # until the file changes
             cause = str(error) if isinstance(error, ReadError) else f"{path}: {error}"
             return Outcome(path, remarks=(f"not sent: {cause}",))
 
     def _send(
-        self, path: Path, seen: _Seen, now: float, keep_waiting: KeepWaiting
+        self, path: Path, candidate: _Candidate, now: float, keep_waiting: KeepWaiting
     ) -> Outcome | None:
-        entry = self._entry(path, seen.stamps[0])
+        entry = self._entry(path, candidate.stamps[0])
         if entry.is_done:
-            self._ledger.record(entry)
+            self._sent.record(entry)
             return None
-        reading = replace(self._reading, remarks=[], unended=[])
+        reading = replace(self._reading, remarks=[], missing_newline=[])
         with Spool() as spool:
-            spooled = spool.add(in_file(path), self.job_id, reading, entry.skipped)
+            spooled = spool.add(capture_in_file(path), self.job_id, reading, entry.skipped)
             if Stamp.of(path) != entry.stamp:
                 return None
-            if path in reading.unended and not seen.has_waited:
-                seen.ready_at, seen.has_waited = (
-                    now + _UNENDED_PATIENCE * self._settle_seconds,
-                    True,
-                )
+            if path in reading.missing_newline and not candidate.has_waited:
+                candidate.ready_at = now + _NO_NEWLINE_FACTOR * self._settle_seconds
+                candidate.has_waited = True
                 return None
             entry = replace(entry, records=entry.skipped + spooled.records)
-            self._ledger.record(entry)
+            self._sent.record(entry)
             with Delivery(self._endpoint, spooled, entry.sender) as delivery:
                 delivery.send(keep_waiting)
-                self._ledger.record(replace(entry, is_done=True))
+                self._sent.record(replace(entry, is_done=True))
                 delivery.say_goodbye()
         return Outcome(path, spooled.records, spooled.source, tuple(reading.remarks))
 
     def _entry(self, path: Path, stamp: Stamp) -> Entry:
-        """A file that was only touched is the same. Of one that has grown, the rest is new."""
-        old, digest = self._ledger.entries.get(self._key(path)), _sha256(path, stamp.size)
+        """A touched file keeps its entry. A file that has grown skips the records already sent."""
+        old, digest = self._sent.entries.get(self._key(path)), _sha256(path, stamp.size)
         if old and old.sha256 == digest:
             return replace(old, stamp=stamp)
         has_grown = old and old.is_done and _sha256(path, old.stamp.size) == old.sha256
@@ -150,7 +151,7 @@ class FolderWatch:
 
 
 def _sha256(path: Path, size: int) -> str:
-    """Of its first `size` bytes."""
+    """The digest of the file's first `size` bytes."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while size > 0 and (block := file.read(min(size, 1 << 20))):

@@ -1,4 +1,4 @@
-"""Which files a process on this machine has open for writing, as far as Linux lets us see."""
+"""Which files a process on this machine has open for writing, as far as /proc shows."""
 
 from collections.abc import Collection
 from contextlib import suppress

@@ -1,1 +1,4 @@
-"""Turns profilers' files into kernel records. `formats.py` lists the readers."""
+"""Turns profilers' files into kernel records. `formats.py` lists the readers.
+
+Imports `protocol`, and `agent.kernels` for PyTorch's traces.
+"""

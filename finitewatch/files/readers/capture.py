@@ -1,4 +1,4 @@
-"""What every reader takes and gives."""
+"""The arguments and results that all readers share."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,17 +18,17 @@ _SYNONYMS = ("num_hbm_channels", "num_memory_channels")  # rocprof-compute 3.8 r
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """One reading of a capture: the user's choices, and what the user should hear of it."""
+    """The user's options for reading a capture, and the remarks that the readers collect."""
 
     decimal: Decimal | None = None
-    facts: Mapping[str, Variable] = field(default_factory=dict)  # win over the capture's own
+    facts: Mapping[str, Variable] = field(default_factory=dict)  # override the capture's own
     progress: Progress | None = None
     remarks: list[str] = field(default_factory=list)
-    unended: list[Path] = field(default_factory=list)
+    missing_newline: list[Path] = field(default_factory=list)
 
-    def doubt_end(self, path: Path, line: int) -> None:
-        """Profilers end every line, but editors may not."""
-        self.unended.append(path)
+    def note_missing_newline(self, path: Path, line: int) -> None:
+        """Only a remark: profilers end every line with a newline, but editors may not."""
+        self.missing_newline.append(path)
         self.remark(f"{path}:{line}: the line has no end; is the file cut short?")
 
     def remark(self, text: str) -> None:
@@ -71,7 +71,7 @@ class Reader(Protocol):
     def read(self, path: Path, reading: Reading) -> Capture: ...
 
 
-def in_pieces(frames: Sequence[pl.DataFrame]) -> Iterator[pa.Table]:
+def to_tables(frames: Sequence[pl.DataFrame]) -> Iterator[pa.Table]:
     for frame in frames:
         for piece in frame.iter_slices(max(1, _CELLS_PER_TABLE // frame.width)):
             yield piece.to_arrow(compat_level=pl.CompatLevel.oldest())

@@ -2,12 +2,12 @@
 
 
 class ReadError(Exception):
-    """Its message names the file, the line if there is one, and the cause."""
+    """The message names the file, the line if there is one, and the cause."""
 
 
 class UnknownFormatError(ReadError):
-    """The file is no capture, which in a folder of many files is no fault."""
+    """The file is not a capture. In a folder of many files, such a file is skipped."""
 
 
 class ExportError(UnknownFormatError):
-    """The file is a profiler's own, and its message has the command that exports it."""
+    """The file is in a profiler's binary format. The message has the command that exports it."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from finitewatch.files.readers.errors import ReadError
 
-Progress = Callable[[int], None]  # is told how many more bytes of the file have been read
+Progress = Callable[[int], None]  # takes the number of bytes read since the last call
 
 GZIP = b"\x1f\x8b"
 _HEAD_BYTES = 1 << 20
@@ -37,7 +37,7 @@ class Header:
 
 
 class Head:
-    """The start of a file, from which its format is told."""
+    """The start of a file, from which its format is detected."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -84,7 +84,7 @@ def decode(text: bytes) -> str:
 
 def blocks(path: Path, progress: Progress | None = None, size: int = 0) -> Iterator[bytes]:
     """Unpacks gzip, and converts UTF-16, which PowerShell's `>` writes, to UTF-8."""
-    line, told = 1, 0
+    line, reported = 1, 0
     try:
         with path.open("rb") as file:
             is_gzipped = file.peek(2).startswith(GZIP)
@@ -94,8 +94,8 @@ def blocks(path: Path, progress: Progress | None = None, size: int = 0) -> Itera
             while block := stream.read(size or _BLOCK_BYTES):
                 line += block.count(b"\n") if is_gzipped else 0
                 if progress:
-                    progress(file.tell() - told)
-                    told = file.tell()
+                    progress(file.tell() - reported)
+                    reported = file.tell()
                 yield block
     except EOFError:
         raise ReadError(f"{path}:{line}: the gzip stream ends early; is it cut short?") from None
@@ -116,7 +116,7 @@ def text_blocks(path: Path, progress: Progress | None = None, size: int = 0) -> 
 
 
 def whole_lines(pieces: Iterable[bytes], *, quoted: bool = False) -> Iterator[bytes]:
-    """Cut again, so that each piece ends with a line; with `quoted`, outside double quotes."""
+    """Cuts the pieces again at line ends. With `quoted`, never inside double quotes."""
     rest = b""
     for piece in pieces:
         end = piece.rfind(b"\n") + 1
@@ -134,7 +134,7 @@ def whole_lines(pieces: Iterable[bytes], *, quoted: bool = False) -> Iterator[by
 
 
 def numbered_lines(path: Path, progress: Progress | None = None) -> Iterator[tuple[int, str]]:
-    """With their line ends."""
+    """The lines keep their newlines."""
     number = 0
     for piece in whole_lines(text_blocks(path, progress)):
         for line in re.findall(r"[^\n]*\n|[^\n]+", decode(piece)):
@@ -142,14 +142,14 @@ def numbered_lines(path: Path, progress: Progress | None = None) -> Iterator[tup
             yield number, line
 
 
-def beside(path: Path, name: str) -> Path | None:
+def find_sibling(path: Path, name: str) -> Path | None:
     """The file `name` in the folder of `path`, in any letter case, gzipped or not."""
     return next((found for found in files_in(path.parent) if plain_name(found) == name), None)
 
 
 def files_in(folder: Path) -> list[Path]:
     try:
-        return sorted((found for found in folder.iterdir() if found.is_file()), key=in_order)
+        return sorted((found for found in folder.iterdir() if found.is_file()), key=natural_order)
     except OSError as error:
         raise ReadError(f"{folder}: cannot be read: {error.strerror}") from None
 
@@ -158,6 +158,6 @@ def plain_name(path: Path) -> str:
     return path.name.lower().removesuffix(".gz")
 
 
-def in_order(path: Path) -> list[str]:
+def natural_order(path: Path) -> list[str]:
     """A sort key that puts pass_2 before pass_10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]

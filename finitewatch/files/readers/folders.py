@@ -16,22 +16,22 @@ from finitewatch.files.readers.amd.long import is_long
 from finitewatch.files.readers.amd.machine import FACTS
 from finitewatch.files.readers.capture import Capture, Machine, Reading
 from finitewatch.files.readers.errors import ExportError, ReadError, UnknownFormatError
-from finitewatch.files.readers.files import Head, files_in, in_order, plain_name
-from finitewatch.files.readers.formats import OF_OWN_COLUMNS, reader_for
+from finitewatch.files.readers.files import Head, files_in, natural_order, plain_name
+from finitewatch.files.readers.formats import GENERIC_READERS, reader_for
 from finitewatch.protocol.kernel_records import DISPATCH
 
 _UNFINISHED = re.compile(r"\..*|.*(~|\.(tmp|temp|part|partial|crdownload|swp))", re.IGNORECASE)
 _SHARED = re.compile(r"(sysinfo|roofline|timestamps|pmc_dispatch_info|pmc_kernel_top)\.csv")
-_OF_RUN = re.compile(r"(.*)(counter_collection|kernel_trace|agent_info)(?:_trace)?\.csv")
+_ROCPROFV3_FILE = re.compile(r"(.*)(counter_collection|kernel_trace|agent_info)(?:_trace)?\.csv")
 _TABLES = (".csv", ".json", ".jsonl", ".parquet", ".arrow")
 _NAMES_SHOWN = 5
 _PASS_FOLDER = re.compile(r"(pmc|pass)_\d+")
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
-    path: Path  # what the user is told
-    files: tuple[Path, ...]  # those that hold its records
+class FoundCapture:
+    path: Path  # for messages
+    files: tuple[Path, ...]  # the files that hold the records
     read: Callable[[Reading], Capture]
 
     def open(self, reading: Reading) -> Capture:
@@ -39,24 +39,24 @@ class Found:
         return Capture(capture.machine.with_facts(reading.facts), _numbered(capture))
 
 
-def find_captures(path: Path, reading: Reading) -> list[Found]:
-    """In a folder, what a profiler wrote goes before tables that people made from it."""
+def find_captures(path: Path, reading: Reading) -> list[FoundCapture]:
+    """If a folder has a profiler's files, its generic tables are left out as derived from them."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on some names)
         raise ReadError(f"{path}: no such file or folder")
     if not path.is_dir():
         if not path.is_file():
             raise ReadError(f"{path}: this is no regular file; save it to one first")
-        return [in_file(path)]
+        return [capture_in_file(path)]
     workloads, others = _workloads(path)
     passes: dict[Path, dict[Path, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    profiled: list[Found] = []
-    own: list[Found] = []
+    profiled: list[FoundCapture] = []
+    generic: list[FoundCapture] = []
     unread: dict[Path, UnknownFormatError] = {}
     for file in others:
         try:
             reader = reader_for(file)
         except UnknownFormatError as error:
-            if _OF_RUN.fullmatch(plain_name(file)):
+            if _ROCPROFV3_FILE.fullmatch(plain_name(file)):
                 raise
             if isinstance(error, ExportError) or plain_name(file).endswith(_TABLES):
                 unread[file] = error
@@ -66,64 +66,64 @@ def find_captures(path: Path, reading: Reading) -> list[Found]:
         if is_pass and rocprofv3.recognises(head := Head(file)) and is_long(head):
             passes[folder.parent][folder].append(file)
         else:
-            (own if reader in OF_OWN_COLUMNS else profiled).append(in_file(file))
+            (generic if reader in GENERIC_READERS else profiled).append(capture_in_file(file))
     for parent, reruns in passes.items():
         groups = list(reruns.values())
         read = partial(rocprofv3.read_passes, groups)
-        profiled.append(Found(parent, tuple(chain(*groups)), read))
-    found = [*workloads, *profiled] or own
+        profiled.append(FoundCapture(parent, tuple(chain(*groups)), read))
+    found = [*workloads, *profiled] or generic
     if not found:
         raise next(iter(unread.values()), ReadError(f"{path}: there is no capture in this folder"))
-    if left_out := [*unread, *(each.path for each in own if found is not own)]:
+    if left_out := [*unread, *(each.path for each in generic if found is not generic)]:
         names = ", ".join(file.name for file in left_out[:_NAMES_SHOWN])
         more = ", ..." * (len(left_out) > _NAMES_SHOWN)
         reading.remark(f"{path}: left out, as no profiler's capture: {names}{more}")
     return found
 
 
-def open_together(found: Sequence[Found], reading: Reading) -> Capture:
-    """As one capture, such as those of a job's processes."""
+def open_together(found: Sequence[FoundCapture], reading: Reading) -> Capture:
+    """Joins captures, such as those of a job's processes, into one. Their GPUs must agree."""
     captures = [each.open(reading) for each in found]
-    machine, tellers = Machine(), dict[str, Path]()
+    machine, stated_in = Machine(), dict[str, Path]()
     for each, capture in zip(found, captures, strict=True):
-        known, its = _facts(machine), capture.machine
-        for name, value in _facts(its).items():
+        known, other = _facts(machine), capture.machine
+        for name, value in _facts(other).items():
             if known.get(name, value) != value:
                 raise ReadError(
-                    f"{tellers[name]} and {each.path} are from different GPUs: {name} is "
+                    f"{stated_in[name]} and {each.path} are from different GPUs: {name} is "
                     f"{known[name]} and {value}. Name one of them, or pass --set {name}=VALUE."
                 )
-            tellers.setdefault(name, each.path)
+            stated_in.setdefault(name, each.path)
         machine = Machine(
-            machine.node or its.node,
-            machine.gpu_model or its.gpu_model,
-            its.variables | machine.variables,
-            machine.ceilings or its.ceilings,
+            machine.node or other.node,
+            machine.gpu_model or other.gpu_model,
+            other.variables | machine.variables,
+            machine.ceilings or other.ceilings,
         )
     machine = captures[0].machine if len(captures) == 1 else machine
     return Capture(machine, chain.from_iterable(capture.tables for capture in captures))
 
 
 def _facts(machine: Machine) -> dict[str, object]:
-    """Those that do not vary from run to run."""
+    """The machine's facts that do not vary from run to run."""
     names = {"gpu_arch", *FACTS} - {"cur_sclk", "cur_mclk"}
     facts = {name: value for name, value in machine.variables.items() if name in names}
     return {"gpu_model": machine.gpu_model, **facts} if machine.gpu_model else {**facts}
 
 
-def in_file(path: Path) -> Found:
+def capture_in_file(path: Path) -> FoundCapture:
     is_workload = rocprof_compute.is_joined(path)
     levels = filter(rocprof_compute.is_level, files_in(path.parent)) if is_workload else ()
-    return Found(path, (path, *levels), partial(reader_for(path).read, path))
+    return FoundCapture(path, (path, *levels), partial(reader_for(path).read, path))
 
 
 def captures_among(files: Sequence[Path]) -> dict[Path, list[Path]]:
-    """Those of one folder that may be captures, each with the files that are read with it."""
+    """Maps each possible capture among one folder's files to the files that are read with it."""
     shared = [f for f in files if _SHARED.fullmatch(plain_name(f)) or rocprof_compute.is_level(f)]
     runs: dict[str, dict[str, Path]] = defaultdict(dict)
     captures = {}
     for file in (file for file in files if file not in shared):
-        if found := _OF_RUN.fullmatch(plain_name(file)):
+        if found := _ROCPROFV3_FILE.fullmatch(plain_name(file)):
             runs[found[1]][found[2]] = file
         else:
             captures[file] = shared
@@ -139,23 +139,25 @@ def walk(top: Path) -> Iterator[tuple[Path, list[Path]]]:
     for folder, below, names in os.walk(top):
         below[:] = sorted(
             (name for name in below if not _UNFINISHED.fullmatch(name) and name != "perfmon"),
-            key=lambda name: in_order(Path(name)),
+            key=lambda name: natural_order(Path(name)),
         )
         files = (Path(folder, name) for name in names if not _UNFINISHED.fullmatch(name))
-        yield Path(folder), sorted(filter(os.path.isfile, files), key=in_order)
+        yield Path(folder), sorted(filter(os.path.isfile, files), key=natural_order)
 
 
-def _workloads(top: Path) -> tuple[list[Found], list[Path]]:
+def _workloads(top: Path) -> tuple[list[FoundCapture], list[Path]]:
     """rocprof-compute's folders, and the files outside them."""
-    workloads: list[Found] = []
+    workloads: list[FoundCapture] = []
     others: list[Path] = []
     for folder, files in walk(top):
         if any(folder.is_relative_to(workload.path) for workload in workloads):
             continue
         joined = list(filter(rocprof_compute.is_joined, files))
         if passes := joined[:1] or list(filter(rocprof_compute.is_pass, files)):
-            every = (*passes, *filter(rocprof_compute.is_level, files))
-            workloads.append(Found(folder, every, partial(rocprof_compute.read_passes, passes)))
+            used = (*passes, *filter(rocprof_compute.is_level, files))
+            workloads.append(
+                FoundCapture(folder, used, partial(rocprof_compute.read_passes, passes))
+            )
         else:
             others += captures_among(files)
     return workloads, others

@@ -12,8 +12,8 @@ from finitewatch.files.readers.generic import arrow_files, json_lines, plain_csv
 from finitewatch.files.readers.nvidia import ncu
 from finitewatch.files.readers.pytorch import trace
 
-OF_OWN_COLUMNS: tuple[Reader, ...] = (arrow_files, json_lines, plain_csv)
-# ncu's table can lie below anything that the program printed, so it is looked for early.
+GENERIC_READERS: tuple[Reader, ...] = (arrow_files, json_lines, plain_csv)
+# ncu's table can lie below anything that the program printed, so its reader comes early.
 _READERS: tuple[Reader, ...] = (
     arrow_files,
     trace,
@@ -56,7 +56,7 @@ def reader_for(path: Path) -> Reader:
             return reader
     if b"\0" not in head.bytes[:4096]:
         is_json = head.text.lstrip().startswith("{")
-        if _holds(path, b'"traceEvents"' if is_json else b'"Kernel Name","'):
+        if _contains(path, b'"traceEvents"' if is_json else b'"Kernel Name","'):
             return trace if is_json else ncu
     raise UnknownFormatError(
         f"{path}:1: the format is unknown. Expected CSV from rocprof-compute, rocprof, rocprofv3 "
@@ -64,6 +64,6 @@ def reader_for(path: Path) -> Reader:
     )
 
 
-def _holds(path: Path, mark: bytes) -> bool:
-    """For a file in which much else comes first."""
+def _contains(path: Path, mark: bytes) -> bool:
+    """Searches the whole file, for a mark that lies beyond the `Head`."""
     return any(mark in lines for lines in whole_lines(text_blocks(path)))

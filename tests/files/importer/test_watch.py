@@ -191,7 +191,7 @@ def test_passes_and_their_join_are_never_both_sent(folder, watch):
     assert watch.records == 2
 
 
-def test_the_list_of_sent_files_has_one_keeper_and_a_version(folder):
+def test_the_list_of_sent_files_is_locked_and_has_a_version(folder):
     def open_watch():
         return closing(FolderWatch(folder, "j", "tcp://127.0.0.1:1", Reading(), 2))
 

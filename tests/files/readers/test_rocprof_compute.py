@@ -110,7 +110,7 @@ def test_a_bad_file_gets_its_name_line_and_cause(tmp_path, content, message):
         records(tmp_path, content)
 
 
-def test_only_known_facts_are_forwarded_and_a_zero_is_doubted(tmp_path):
+def test_only_known_facts_are_forwarded_and_a_zero_gets_a_remark(tmp_path):
     (tmp_path / "pmc_perf.csv").write_text(COUNTERS)
     (tmp_path / "sysinfo.csv").write_text(
         "command,hostname,gpu_model,gpu_arch,cu_per_gpu,max_sclk,max_mclk\n"

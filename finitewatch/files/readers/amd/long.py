@@ -11,7 +11,7 @@ from finitewatch.files.readers.amd import names
 from finitewatch.files.readers.amd.names import COUNTER, END, START, VALUE
 from finitewatch.files.readers.amd.wide import difference
 from finitewatch.files.readers.capture import Reading
-from finitewatch.files.readers.counter_names import canonical, names_fault
+from finitewatch.files.readers.counter_names import canonical, names_problem
 from finitewatch.files.readers.files import Head
 from finitewatch.files.readers.text.csv_file import Chunk, CsvFile
 from finitewatch.protocol.kernel_records import DISPATCH, DURATION, KERNEL
@@ -29,23 +29,23 @@ def long_frames(path: Path, reading: Reading) -> Iterator[pl.DataFrame]:
     file = CsvFile(path, names.KERNEL_NAMES, reading, text=(COUNTER, *_TEXT.values()))
     for needed in (COUNTER, VALUE, DISPATCH):
         if not file.header.has(needed):
-            raise file.header_fault(f"there is no {needed} column; is the file cut short?")
+            raise file.header_error(f"there is no {needed} column; is the file cut short?")
     if not file.header.has(START, END):
         reading.remark(f"{path} has no timestamps, so its kernels have no durations")
-    held = pl.DataFrame()
+    last_dispatch = pl.DataFrame()
     for chunk in file.chunks():
-        rows = pl.concat([held, _rows(file, chunk)], how="diagonal_relaxed")
+        rows = pl.concat([last_dispatch, _rows(file, chunk)], how="diagonal_relaxed")
         # Nothing marks a dispatch's last row, so the next chunk may hold more of this one.
         identity = pl.struct(_identity(rows))
         is_last = rows.select(identity.eq_missing(identity.last())).to_series()
-        held = rows.filter(is_last)
+        last_dispatch = rows.filter(is_last)
         if not is_last.all():
-            yield _widened(file, rows.filter(~is_last), reading)
-    yield _widened(file, held, reading)
+            yield _pivot(file, rows.filter(~is_last), reading)
+    yield _pivot(file, last_dispatch, reading)
 
 
-def numbered(keys: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """Where each distinct row first occurs, and which of them each row is."""
+def distinct_rows(keys: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Each distinct row's first index, and each row's group: a, b, a gives [0, 1], [0, 1, 0]."""
     first = keys.with_row_index("_at").select(pl.col("_at").min().over(keys.columns))
     return np.unique(first.to_series().to_numpy(), return_inverse=True)
 
@@ -75,14 +75,14 @@ def _rows(file: CsvFile, chunk: Chunk) -> pl.DataFrame:
     return pl.DataFrame(pa.table(table)).cast({VALUE: pl.Float64, KERNEL: pl.Categorical})
 
 
-def _widened(file: CsvFile, rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
+def _pivot(file: CsvFile, rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
     """Rows of one counter in one pass are its hardware instances, and add up."""
-    firsts, dispatch = numbered(rows.select(_identity(rows)))
+    firsts, dispatch = distinct_rows(rows.select(_identity(rows)))
     spellings = {each: canonical(each) for each in rows[COUNTER].unique(maintain_order=True)}
     counters = {name: index for index, name in enumerate(dict.fromkeys(spellings.values()))}
     described = rows.drop(COUNTER, VALUE)[firsts]
-    if fault := names_fault([*counters, *(n for n in described.columns if n[0].isupper())]):
-        raise file.header_fault(fault)
+    if problem := names_problem([*counters, *(n for n in described.columns if n[0].isupper())]):
+        raise file.header_error(problem)
     index_of = {spelling: counters[name] for spelling, name in spellings.items()}
     counter = rows[COUNTER].replace_strict(index_of, return_dtype=pl.Int64).to_numpy()
     given = rows[VALUE].is_not_null().to_numpy()

@@ -1,6 +1,6 @@
 """Facts about the GPU, from the small files that lie beside the counters.
 
-Those files also hold the job's command line, so only the facts listed here leave them.
+Those files also hold the job's command line, so only the facts listed here are read.
 """
 
 import math
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from finitewatch.files.readers.capture import Machine, Reading
 from finitewatch.files.readers.errors import ReadError
-from finitewatch.files.readers.files import beside
+from finitewatch.files.readers.files import find_sibling
 from finitewatch.files.readers.text.csv_file import Chunk, CsvFile
 from finitewatch.protocol.limits import MAX_NAME_CHARS
 from finitewatch.protocol.source import Ceilings, Variable
@@ -56,16 +56,16 @@ _MAX_CUS_PER_XCD = 40  # of the GPUs that have XCDs
 
 
 def machine_beside(path: Path, reading: Reading, known: Machine | None = None) -> Machine:
-    """What sysinfo.csv and roofline.csv say, over what is `known`."""
+    """The facts in sysinfo.csv and roofline.csv, which override those already `known`."""
     machine = known or Machine()
-    if sysinfo := beside(path, "sysinfo.csv"):
+    if sysinfo := find_sibling(path, "sysinfo.csv"):
         file = CsvFile(sysinfo, ("gpu_arch", "gpu_soc"), reading)
-        found = _described(file, *_rows(file)[0], ("gpu_model", "name"))
+        found = _machine_in_row(file, *_rows(file)[0], ("gpu_model", "name"))
         machine = Machine(
             found.node, found.gpu_model or machine.gpu_model, machine.variables | found.variables
         )
-        _doubt(sysinfo, machine.variables | dict(reading.facts), reading)
-    if roofline := beside(path, "roofline.csv"):
+        _remark_on_bad_facts(sysinfo, machine.variables | dict(reading.facts), reading)
+    if roofline := find_sibling(path, "roofline.csv"):
         machine = _with_roof(machine, CsvFile(roofline, ("HBMBw",), reading), reading)
     return machine
 
@@ -77,13 +77,13 @@ def agents(path: Path, reading: Reading) -> dict[str, tuple[int, Machine]]:
     found = {}
     for index, row in enumerate(gpus):
         node, logical = (_text(file, *row, name) for name in ("Node_Id", "Logical_Node_Id"))
-        machine = _described(file, *row, ("Product_Name",), architecture="Name")
+        machine = _machine_in_row(file, *row, ("Product_Name",), architecture="Name")
         for name in (f"{node}", f"agent {logical or node}", f"gpu {index}"):
             found[name] = index, machine
     return found
 
 
-def _described(
+def _machine_in_row(
     file: CsvFile, chunk: Chunk, row: int, models: tuple[str, ...], architecture: str | None = None
 ) -> Machine:
     spellings = {fact: (fact, *others) for fact, others in FACTS.items()}
@@ -94,8 +94,8 @@ def _described(
     return Machine(node, _text(file, chunk, row, *models), variables)
 
 
-def _doubt(path: Path, facts: Mapping[str, Variable], reading: Reading) -> None:
-    """The panels use these facts as they stand, as the profiler's own report does."""
+def _remark_on_bad_facts(path: Path, facts: Mapping[str, Variable], reading: Reading) -> None:
+    """Corrects nothing: the panels use the facts as given, as the profiler's own report does."""
     for name in FACTS:
         if facts.get(name) == 0 and not name.startswith("cur_"):
             reading.remark(f"{path} says that {name} is 0; pass --set {name}=VALUE")
@@ -109,11 +109,11 @@ def _doubt(path: Path, facts: Mapping[str, Variable], reading: Reading) -> None:
 
 
 def _with_roof(machine: Machine, file: CsvFile, reading: Reading) -> Machine:
-    """A dispatch's GPU_ID counts CPUs too, and does not index this file."""
+    """The user chooses the row. A dispatch's GPU_ID counts CPUs too, so it cannot."""
     rows = {_text(file, *row, "device") or str(index): row for index, row in enumerate(_rows(file))}
     device = str(reading.facts.get(ROOFLINE_DEVICE, next(iter(rows))))
     if device not in rows:
-        raise file.header_fault(f"there is no device {device}, only {', '.join(rows)}")
+        raise file.header_error(f"there is no device {device}, only {', '.join(rows)}")
     roofs = _numbers(file, *rows[device], {name: (name,) for name in _ROOFS})
     bandwidth, compute = (
         # The profiler writes 0 for what it could not measure.
@@ -129,7 +129,7 @@ def _with_roof(machine: Machine, file: CsvFile, reading: Reading) -> Machine:
 
 
 def _rows(file: CsvFile) -> list[tuple[Chunk, int]]:
-    """Those that hold a value, which a row of units under the header does not."""
+    """The rows that hold values. This leaves out a row of units under the header."""
     rows = [
         (chunk, row)
         for chunk in file.chunks()

@@ -9,7 +9,7 @@ KERNEL_NAMES = ("Kernel_Name", "KernelName")
 COUNTER, VALUE = "Counter_Name", "Counter_Value"
 START, END, GRID, GPU = "Start_Timestamp", "End_Timestamp", "Grid_Size", "GPU_ID"
 
-_FORMER = {
+_OLD_NAMES = {
     DISPATCH: "index",
     GPU: "gpu-id",
     GRID: "grd",
@@ -23,10 +23,11 @@ _FORMER = {
     "SGPR": "sgpr_count",
     "Wave_Size": "",
 }
+# From each lower-case spelling to the column's name.
 OF_DISPATCH = {
     spelling: name
-    for name, former in _FORMER.items()
-    for spelling in (name.lower(), *former.split())
+    for name, old_names in _OLD_NAMES.items()
+    for spelling in (name.lower(), *old_names.split())
 }
 # Joining the passes leaves copies with a numbered suffix.
 _BOOKKEEPING = re.compile(

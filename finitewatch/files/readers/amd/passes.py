@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from finitewatch.files.readers.amd.long import PROCESS, ROWS, numbered
+from finitewatch.files.readers.amd.long import PROCESS, ROWS, distinct_rows
 from finitewatch.files.readers.amd.names import END, GRID, OF_DISPATCH, START
 from finitewatch.protocol.kernel_records import DISPATCH, DURATION, KERNEL, TIME_SOURCE
 
@@ -30,8 +30,8 @@ def join_by_order(passes: Iterable[pl.DataFrame]) -> pl.DataFrame:
     return _join(counted, (KERNEL, GRID, _OCCURRENCE))
 
 
-def by_id(frame: pl.DataFrame) -> pl.DataFrame:
-    """In the order of the launches, if the ids tell it: a spreadsheet may have sorted the rows."""
+def sorted_by_id(frame: pl.DataFrame) -> pl.DataFrame:
+    """Restores the launch order, if the ids are unique: a spreadsheet may have sorted the rows."""
     has_ids = DISPATCH in frame and frame[DISPATCH].is_unique().all()
     return frame.sort(DISPATCH) if has_ids else frame
 
@@ -41,7 +41,7 @@ def _join(frames: Sequence[pl.DataFrame], keys: Sequence[str]) -> pl.DataFrame:
     frames = [frame.cast({KERNEL: pl.Categorical}) for frame in frames]
     keys = [key for key in keys if all(key in frame for frame in frames)]
     identities = pl.concat([frame.select(keys) for frame in frames], how="vertical_relaxed")
-    firsts, dispatch = numbered(identities)
+    firsts, dispatch = distinct_rows(identities)
     owners = np.split(dispatch, np.cumsum([frame.height for frame in frames])[:-1])
 
     found: dict[str, list[tuple[pl.Series, np.ndarray]]] = defaultdict(list)
@@ -59,7 +59,8 @@ def _join(frames: Sequence[pl.DataFrame], keys: Sequence[str]) -> pl.DataFrame:
         return joined
     if len(firsts) < len(dispatch):
         duration = _median_durations(frames, owners)
-        # No pass ran from that start to that end, and a median does not fit beside 2**53.
+        # The median belongs to no one pass, so the timestamps become 0 and the median. Real
+        # timestamps exceed 2**53, where a float could not hold the median's fraction.
         joined = joined.with_columns(duration, duration.alias(END), pl.lit(0.0).alias(START))
     return joined.with_columns(pl.lit("device").alias(TIME_SOURCE))
 
@@ -73,7 +74,7 @@ def _pick(parts: Sequence[tuple[pl.Series, np.ndarray]], size: int, *, last: boo
 
 
 def _median_durations(frames: Sequence[pl.DataFrame], owners: Sequence[np.ndarray]) -> pl.Series:
-    """Over the rows of the file, so a pass with more counters weighs more."""
+    """The median is over the file's rows, so a pass with more counters has more weight."""
     duration, rows = pl.col(DURATION), pl.col(ROWS)
     timings = pl.concat(
         pl.DataFrame({"dispatch": owner}).with_columns(

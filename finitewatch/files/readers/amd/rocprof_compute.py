@@ -10,15 +10,23 @@ import pyarrow as pa
 from finitewatch.files.readers.amd.long import is_long, long_frames
 from finitewatch.files.readers.amd.machine import machine_beside
 from finitewatch.files.readers.amd.passes import (
-    by_id,
     join_by_id,
     join_by_order,
+    sorted_by_id,
     without_bookkeeping,
 )
 from finitewatch.files.readers.amd.wide import wide_tables
-from finitewatch.files.readers.capture import Capture, Reading, in_pieces
+from finitewatch.files.readers.capture import Capture, Reading, to_tables
 from finitewatch.files.readers.files import Head, files_in, plain_name
-from finitewatch.protocol import kernel_records
+from finitewatch.protocol.kernel_records import (
+    ACCUMULATOR,
+    DISPATCH,
+    DURATION,
+    KERNEL,
+    PASS_FILES,
+    TEXT_COLUMNS,
+    of_pass,
+)
 
 _PASS = re.compile(r"(pmc_perf_\d+|results_(pmc_perf|sqc?_)\w*)\.csv")
 _LEVEL = re.compile(r"(sqc?_\w+)\.csv")
@@ -33,7 +41,7 @@ def is_pass(path: Path) -> bool:
 
 
 def is_level(path: Path) -> bool:
-    """A pass of its own, because SQ_ACCUM_PREV_HIRES means something else in each."""
+    """A file such as SQ_LEVEL_WAVES.csv. SQ_ACCUM_PREV_HIRES means something else in each."""
     return _LEVEL.fullmatch(plain_name(path)) is not None
 
 
@@ -50,61 +58,52 @@ def read_passes(paths: Sequence[Path], reading: Reading) -> Capture:
     is_workload = len(paths) > 1 or is_joined(paths[0])
     levels = [path for path in files_in(paths[0].parent) if is_level(path) and is_workload]
     if levels or (len(paths) == 1 and not is_long(Head(paths[0]))):
-        machine = machine.with_facts({kernel_records.PASS_FILES: len(levels)})
+        machine = machine.with_facts({PASS_FILES: len(levels)})
     return Capture(machine, _with_levels(_tables(paths, reading), levels, reading))
 
 
 def _tables(paths: Sequence[Path], reading: Reading) -> Iterator[pa.Table]:
     if all(is_long(Head(path)) for path in paths):
-        frames = (_named(each, path) for path in paths for each in long_frames(path, reading))
-        yield from in_pieces([without_bookkeeping(join_by_id(frames))])
+        frames = (
+            _name_accumulator(each, path) for path in paths for each in long_frames(path, reading)
+        )
+        yield from to_tables([without_bookkeeping(join_by_id(frames))])
     elif len(paths) == 1:
         yield from wide_tables(paths[0], reading)
     else:
-        passes = {path: _named(_whole(path, reading), path) for path in paths}
+        passes = {path: _name_accumulator(_read_whole(path, reading), path) for path in paths}
         joined = join_by_order(passes.values())
         _compare_lengths(passes, joined.height, reading)
-        yield from in_pieces([joined])
+        yield from to_tables([joined])
 
 
-def _named(frame: pl.DataFrame, path: Path) -> pl.DataFrame:
-    """The file's name says what its accumulator holds."""
+def _name_accumulator(frame: pl.DataFrame, path: Path) -> pl.DataFrame:
+    """Names the accumulator column after the file, whose name says what was accumulated."""
     level = _LEVEL.fullmatch(plain_name(path).removeprefix("results_"))
-    name = kernel_records.of_pass(level[1].upper(), kernel_records.ACCUMULATOR) if level else None
-    return (
-        frame.rename({kernel_records.ACCUMULATOR: name}, strict=False)
-        if name and name not in frame
-        else frame
-    )
+    name = of_pass(level[1].upper(), ACCUMULATOR) if level else None
+    return frame.rename({ACCUMULATOR: name}, strict=False) if name and name not in frame else frame
 
 
-def _whole(path: Path, reading: Reading) -> pl.DataFrame:
-    return by_id(pl.concat(map(pl.DataFrame, _tables([path], reading)), how="diagonal_relaxed"))
+def _read_whole(path: Path, reading: Reading) -> pl.DataFrame:
+    frames = map(pl.DataFrame, _tables([path], reading))
+    return sorted_by_id(pl.concat(frames, how="diagonal_relaxed"))
 
 
 def _with_levels(
     tables: Iterable[pa.Table], paths: Sequence[Path], reading: Reading
 ) -> Iterator[pa.Table]:
-    levels = {path: _whole(path, reading) for path in paths}
+    levels = {path: _read_whole(path, reading) for path in paths}
     start = 0
     for table in tables:
         names, arrays = table.column_names, table.columns
         for path, frame in levels.items():
-            rows = _matching(frame, table, start)
-            if (
-                rows[kernel_records.KERNEL]
-                .ne(pl.Series(table[kernel_records.KERNEL]).head(rows.height))
-                .any()
-            ):
+            rows = _matching_rows(frame, table, start)
+            if rows[KERNEL].ne(pl.Series(table[KERNEL]).head(rows.height)).any():
                 reading.remark(f"{path} has its kernels in another order; its metrics are doubtful")
             level = plain_name(path).removesuffix(".csv").upper()
             for column in pl.concat([rows, rows.clear(table.num_rows - rows.height)]):
-                name = kernel_records.of_pass(level, column.name)
-                if column.name not in (
-                    *kernel_records.TEXT_COLUMNS,
-                    kernel_records.DURATION,
-                    kernel_records.DISPATCH,
-                ):
+                name = of_pass(level, column.name)
+                if column.name not in (*TEXT_COLUMNS, DURATION, DISPATCH):
                     if name in names:
                         del arrays[names.index(name)], names[names.index(name)]
                     names.append(name)
@@ -114,14 +113,12 @@ def _with_levels(
     _compare_lengths(levels, start, reading)
 
 
-def _matching(level: pl.DataFrame, table: pa.Table, start: int) -> pl.DataFrame:
-    """By position, as the profiler matches them, unless someone has sorted the table's rows."""
-    if kernel_records.DISPATCH in level and kernel_records.DISPATCH in table.schema.names:
-        ids = pl.DataFrame(table.select([kernel_records.DISPATCH])).cast(
-            level[kernel_records.DISPATCH].dtype
-        )
-        if not ids.to_series().is_sorted() and level[kernel_records.DISPATCH].is_unique().all():
-            return ids.join(level, kernel_records.DISPATCH, "left", maintain_order="left")
+def _matching_rows(level: pl.DataFrame, table: pa.Table, start: int) -> pl.DataFrame:
+    """Matches rows by position, as the profiler does, or by id if the table was re-sorted."""
+    if DISPATCH in level and DISPATCH in table.schema.names:
+        ids = pl.DataFrame(table.select([DISPATCH])).cast(level[DISPATCH].dtype)
+        if not ids.to_series().is_sorted() and level[DISPATCH].is_unique().all():
+            return ids.join(level, DISPATCH, "left", maintain_order="left")
     return level.slice(start, table.num_rows)
 
 

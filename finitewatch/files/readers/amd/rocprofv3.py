@@ -10,14 +10,14 @@ from finitewatch.files.readers.amd.long import AGENT, is_long, long_frames
 from finitewatch.files.readers.amd.machine import agents, machine_beside
 from finitewatch.files.readers.amd.names import GPU, KERNEL_NAMES
 from finitewatch.files.readers.amd.passes import (
-    by_id,
     join_by_id,
     join_by_order,
+    sorted_by_id,
     without_bookkeeping,
 )
 from finitewatch.files.readers.amd.wide import wide_tables
-from finitewatch.files.readers.capture import Capture, Machine, Reading, in_pieces
-from finitewatch.files.readers.files import Head, beside, files_in, plain_name
+from finitewatch.files.readers.capture import Capture, Machine, Reading, to_tables
+from finitewatch.files.readers.files import Head, files_in, find_sibling, plain_name
 
 _AGENTS = "agent_info.csv"
 _OWN_NAME = re.compile(r"(counter_collection(_trace)?|kernel_trace)\.csv$")
@@ -41,12 +41,12 @@ def read_passes(passes: Sequence[Sequence[Path]], reading: Reading) -> Capture:
     read = [[_process(path, reading) for path in paths] for paths in passes]
     frames = [pl.concat([frame for frame, _ in each], how="diagonal_relaxed") for each in read]
     joined = frames[0] if len(frames) == 1 else join_by_order(frames)
-    return Capture(machine_beside(passes[0][0], reading, read[0][0][1]), in_pieces([joined]))
+    return Capture(machine_beside(passes[0][0], reading, read[0][0][1]), to_tables([joined]))
 
 
 def _agent_file(path: Path) -> Path | None:
     name, named_so = _OWN_NAME.subn(_AGENTS, plain_name(path))
-    if named_so and (own := beside(path, name)):
+    if named_so and (own := find_sibling(path, name)):
         return own
     return next((f for f in files_in(path.parent) if plain_name(f).endswith(_AGENTS)), None)
 
@@ -57,7 +57,7 @@ def _gpus(path: Path, reading: Reading) -> dict[str, tuple[int, Machine]]:
 
 
 def _process(path: Path, reading: Reading) -> tuple[pl.DataFrame, Machine | None]:
-    frame, gpus = by_id(join_by_id(long_frames(path, reading))), _gpus(path, reading)
+    frame, gpus = sorted_by_id(join_by_id(long_frames(path, reading))), _gpus(path, reading)
     if AGENT not in frame or not gpus:
         return without_bookkeeping(frame), None
     agent = frame[AGENT].str.to_lowercase()

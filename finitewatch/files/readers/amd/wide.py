@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from finitewatch.files.readers.amd.names import END, KERNEL_NAMES, OF_DISPATCH, START, record_name
 from finitewatch.files.readers.capture import Reading
-from finitewatch.files.readers.counter_names import is_amd_counter, names_fault
+from finitewatch.files.readers.counter_names import is_amd_counter, names_problem
 from finitewatch.files.readers.text.csv_file import CsvFile
 from finitewatch.protocol import kernel_records
 
@@ -16,8 +16,8 @@ from finitewatch.protocol import kernel_records
 def wide_tables(path: Path, reading: Reading) -> Iterator[pa.Table]:
     file = CsvFile(path, KERNEL_NAMES, reading)
     names = {i: name for i, cell in enumerate(file.header.cells) if (name := record_name(cell))}
-    if fault := names_fault(names.values()):
-        raise file.header_fault(fault)
+    if problem := names_problem(names.values()):
+        raise file.header_error(problem)
     if not {START, END} <= set(names.values()):
         reading.remark(f"{path} has no timestamps, so its kernels have no durations")
     added = [i for i, n in names.items() if n.lower() not in OF_DISPATCH and not is_amd_counter(n)]

@@ -29,7 +29,7 @@ def read(path: Path, reading: Reading) -> Capture:
 
 
 def _tables(path: Path, reading: Reading) -> Iterator[pa.Table]:
-    own, rows, told = OwnColumns(path, reading), 0, 0
+    own, rows, reported = OwnColumns(path, reading), 0, 0
     try:
         with ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
@@ -40,25 +40,25 @@ def _tables(path: Path, reading: Reading) -> Iterator[pa.Table]:
                 progress = None
             for batch in _batches(file):
                 batch.validate(full=True)
-                names = own.named(batch.schema.names)
+                names = own.column_names(batch.schema.names)
                 table = pa.table(
                     [_flat(batch.column(index)) for index in names], list(names.values())
                 )
                 if batch.num_rows:
-                    yield own.records(pl.DataFrame(table), partial(_place, path, rows))
+                    yield own.records(pl.DataFrame(table), partial(_location, path, rows))
                 rows += batch.num_rows
-                if progress and file.tell() > told:
-                    progress(file.tell() - told)
-                    told = file.tell()
+                if progress and file.tell() > reported:
+                    progress(file.tell() - reported)
+                    reported = file.tell()
     except (pa.ArrowException, OSError, UnicodeError, pl.exceptions.PolarsError) as error:
         cause = f"the file is damaged or cut short: {error!s:.200}"
-        raise ReadError(f"{_place(path, rows, 0)}: {cause}") from None
+        raise ReadError(f"{_location(path, rows, 0)}: {cause}") from None
     if not rows:
         raise ReadError(f"{path}: the file has no row")
 
 
 def _flat(column: pa.Array) -> pa.Array:
-    """Polars knows neither every encoding nor every nested type."""
+    """Replaces the encodings and nested types that Polars cannot import."""
     if pa.types.is_run_end_encoded(column.type):
         column = pc.run_end_decode(column)
     if pa.types.is_decimal(column.type):
@@ -67,7 +67,7 @@ def _flat(column: pa.Array) -> pa.Array:
     return pa.nulls(len(column), pa.list_(pa.int8())) if is_foreign else column
 
 
-def _place(path: Path, before: int, row: int) -> str:
+def _location(path: Path, before: int, row: int) -> str:
     return f"{path}, row {before + row + 1}"
 
 

@@ -35,12 +35,12 @@ def _tables(path: Path, reading: Reading) -> Iterator[pa.Table]:
         keys = list(dict.fromkeys(key for row in rows for key in row))
         columns = [
             _column(name, [row.get(keys[index]) for row in rows])
-            for index, name in own.named(keys, lines[0]).items()
+            for index, name in own.column_names(keys, lines[0]).items()
         ]
-        yield own.records(pl.DataFrame(columns), partial(_place, path, lines))
+        yield own.records(pl.DataFrame(columns), partial(_location, path, lines))
 
 
-def _place(path: Path, lines: Sequence[int], row: int) -> str:
+def _location(path: Path, lines: Sequence[int], row: int) -> str:
     return f"{path}:{lines[row]}"
 
 
@@ -67,7 +67,7 @@ def _column(name: str, values: list[Any]) -> pl.Series:
 
 
 def _as_text(value: Any) -> str | None:
-    """Numbers among words such as "NaN". The exponent says that a point is a decimal point."""
+    """For a column with words such as "NaN". An exponent makes the decimal point unambiguous."""
     if isinstance(value, float):
         return f"{value:.17e}"
     if isinstance(value, bool):

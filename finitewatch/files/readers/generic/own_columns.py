@@ -1,4 +1,4 @@
-"""Checks a table that has our own column names, and leaves out what is no part of a record."""
+"""Checks a table that has our own column names, and leaves out columns without numbers."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 
 from finitewatch.files.readers.capture import Reading
-from finitewatch.files.readers.counter_names import canonical, names_fault
+from finitewatch.files.readers.counter_names import canonical, names_problem
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.text.numbers import CellError, Notation, are_numbers, typed
 from finitewatch.protocol import kernel_records
@@ -20,34 +20,34 @@ class OwnColumns:
         self._left_out: set[str] = set()
         self._counters: set[str] = set()
 
-    def named(self, names: Iterable[str], line: int = 1) -> dict[int, str]:
-        """Columns that start with `_` are the daemon's own, in a file that it has exported."""
+    def column_names(self, names: Iterable[str], line: int = 1) -> dict[int, str]:
+        """Canonical names by position, without the `_` columns that the daemon's exports have."""
         kept = {i: canonical(n) for i, n in enumerate(names) if n.strip() and n[0] != "_"}
         found = list(kept.values())
         text = [name for name in kernel_records.TEXT_COLUMNS if found.count(name) == 1]
         if kernel_records.KERNEL not in found:
             raise ReadError(f"{self._path}:{line}: there is no kernel column, only {found!r:.200}")
-        if fault := names_fault(name for name in found if name not in text):
-            raise ReadError(f"{self._path}:{line}: {fault}")
+        if problem := names_problem(name for name in found if name not in text):
+            raise ReadError(f"{self._path}:{line}: {problem}")
         return kept
 
     def is_left_out(self, name: str, holds_only_words: Callable[[], bool]) -> bool:
         """A column that has had a number stays, so that a word in it is an error."""
-        is_open = name not in self._left_out and name not in self._counters
-        if is_open and name not in kernel_records.QUANTITIES and holds_only_words():
+        is_undecided = name not in self._left_out and name not in self._counters
+        if is_undecided and name not in kernel_records.QUANTITIES and holds_only_words():
             self._reading.remark(f"{self._path}: column {name} holds no numbers, and is left out")
             self._left_out.add(name)
         return name in self._left_out
 
-    def records(self, frame: pl.DataFrame, place: Callable[[int], str]) -> pa.Table:
-        """`frame` has been `named`, and `place` tells where one of its rows is."""
+    def records(self, frame: pl.DataFrame, locate: Callable[[int], str]) -> pa.Table:
+        """`frame` has the names from `column_names`. `locate` gives a row's place for an error."""
         kept = []
         for column in frame:
             try:
                 if (checked := self._checked(column)) is not None:
                     kept.append(checked.alias(column.name))
             except CellError as error:
-                raise ReadError(f"{place(error.row)}: column {column.name}: {error}") from None
+                raise ReadError(f"{locate(error.row)}: column {column.name}: {error}") from None
         return pl.DataFrame(kept).to_arrow(compat_level=pl.CompatLevel.oldest())
 
     def _checked(self, column: pl.Series) -> pl.Series | None:

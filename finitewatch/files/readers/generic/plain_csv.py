@@ -24,7 +24,7 @@ def read(path: Path, reading: Reading) -> Capture:
 
 def _tables(path: Path, reading: Reading) -> Iterator[pa.Table]:
     file, own = CsvFile(path, (KERNEL,), reading, TEXT_COLUMNS), OwnColumns(path, reading)
-    names = own.named(file.header.cells, file.header.line)
+    names = own.column_names(file.header.cells, file.header.line)
     for chunk in file.chunks():
         table = {name: chunk.text(i) for i, name in names.items() if name in TEXT_COLUMNS}
         counters = {
@@ -34,8 +34,8 @@ def _tables(path: Path, reading: Reading) -> Iterator[pa.Table]:
             and not own.is_left_out(name, partial(file.holds_only_words, chunk, index))
         }
         table |= zip(counters.values(), file.numbers(chunk, list(counters)), strict=True)
-        yield own.records(pl.DataFrame(pa.table(table)), partial(_place, path, chunk))
+        yield own.records(pl.DataFrame(pa.table(table)), partial(_location, path, chunk))
 
 
-def _place(path: Path, chunk: Chunk, row: int) -> str:
+def _location(path: Path, chunk: Chunk, row: int) -> str:
     return f"{path}:{chunk.lines[row]}"

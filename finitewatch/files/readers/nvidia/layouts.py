@@ -1,7 +1,7 @@
 """The rows of an Nsight Compute file, in any of its layouts, as launches and their cells.
 
 ncu writes to the stream that the program writes to, and puts small tables of its own between the
-rows. So each line stands alone here, and a line that is no row of the table is skipped.
+rows. So each line is parsed on its own, and a line that is not a row of the table is skipped.
 """
 
 import re
@@ -64,7 +64,7 @@ def rows_of(path: Path, reading: Reading) -> Iterator[Row]:
         if not line.endswith("\n") and layout:
             if line.count('"') % 2:
                 raise ReadError(f"{path}:{number}: a quote is never closed; is the file cut short?")
-            reading.doubt_end(path, number)
+            reading.note_missing_newline(path, number)
         if layout:
             yield from layout.rows(number, line)
     if layout is None:

@@ -1,6 +1,6 @@
 """Nsight Compute's labels and units, as metric names and factors to base units.
 
-The base units are nanoseconds for a time, and else bytes, hertz and amounts per second.
+The base units are nanoseconds for a time, and otherwise bytes, hertz and amounts per second.
 """
 
 import re

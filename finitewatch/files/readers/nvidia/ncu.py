@@ -8,14 +8,14 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from finitewatch.files.readers.capture import Capture, Machine, Reading, in_pieces
-from finitewatch.files.readers.counter_names import names_fault
+from finitewatch.files.readers.capture import Capture, Machine, Reading, to_tables
+from finitewatch.files.readers.counter_names import names_problem
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.files import Head
 from finitewatch.files.readers.nvidia import layouts, metrics
 from finitewatch.files.readers.nvidia.layouts import Launch, Metric, Row
 from finitewatch.files.readers.text.numbers import CellError, Notation, are_numbers
-from finitewatch.protocol import kernel_records
+from finitewatch.protocol.kernel_records import DISPATCH, KERNEL, TIME_SOURCE
 from finitewatch.protocol.limits import MAX_NAME_CHARS
 from finitewatch.protocol.source import Ceilings, Variable
 
@@ -55,19 +55,16 @@ def read(path: Path, reading: Reading) -> Capture:
         raise ReadError(f"{path}:{launches[0].line}: there is no metric; is the file cut short?")
     ids = [int(digits) if (digits := _digits(launch.id)) else None for launch in launches]
     records = pl.DataFrame(
-        {
-            kernel_records.KERNEL: [launch.kernel for launch in launches],
-            kernel_records.DISPATCH: ids,
-        },
-        schema_overrides={kernel_records.DISPATCH: pl.Int64},
-    ).with_columns(*counters, pl.lit("device").alias(kernel_records.TIME_SOURCE))
+        {KERNEL: [launch.kernel for launch in launches], DISPATCH: ids},
+        schema_overrides={DISPATCH: pl.Int64},
+    ).with_columns(*counters, pl.lit("device").alias(TIME_SOURCE))
     machine = _machine(launches[0], records)
     if any(len({each.facts.get(key) for each in launches} - {None}) > 1 for key in ("cc", "model")):
         reading.remark(f"{path} has launches on different GPUs, so it names none and has no roof")
         machine = Machine()
     if not launches[0].id:
-        records = _repeated(path, records.drop(kernel_records.DISPATCH), launches, reading)
-    return Capture(machine, in_pieces([records]))
+        records = _expand_summary(path, records.drop(DISPATCH), launches, reading)
+    return Capture(machine, to_tables([records]))
 
 
 def _digits(text: str) -> str:
@@ -126,8 +123,8 @@ def _counters(path: Path, size: int, known: list[Metric], cells: pl.DataFrame) -
     """A metric that several sections print counts once, where it came first."""
     used = cells["metric"].unique(maintain_order=True)
     names = {name: row for row, name in enumerate(dict.fromkeys(known[i].name for i in used))}
-    if fault := names_fault(names):
-        raise ReadError(f"{path}:1: {fault}")
+    if problem := names_problem(names):
+        raise ReadError(f"{path}:1: {problem}")
     rows = np.array([names.get(metric.name, -1) for metric in known], dtype=int)
     given = cells.drop_nulls("value").reverse()
     where = rows[given["metric"].to_numpy()], given["launch"].to_numpy()
@@ -136,7 +133,7 @@ def _counters(path: Path, size: int, known: list[Metric], cells: pl.DataFrame) -
     return [pl.Series(name, pa.array(values[i], mask=absent[i])) for name, i in names.items()]
 
 
-def _repeated(
+def _expand_summary(
     path: Path, records: pl.DataFrame, launches: list[Launch], reading: Reading
 ) -> pl.DataFrame:
     counts = [int(_digits(launch.invocations) or 1) for launch in launches]
@@ -163,13 +160,13 @@ def _machine(launch: Launch, records: pl.DataFrame) -> Machine:
 
 
 def _highest(records: pl.DataFrame, *names: str) -> float:
-    """Of the first of these metrics that has a finite value, or 0."""
+    """The maximum of the first of these metrics that has a finite value, or 0."""
     found = (records[name].filter(records[name].is_finite()) for name in names if name in records)
     return next((float(values.to_numpy().max()) for values in found if values.len()), 0.0)
 
 
 def _ceilings(records: pl.DataFrame) -> Ceilings | None:
-    """ncu holds the clocks below their boost, and its own peaks follow them."""
+    """Uses ncu's own peaks, because ncu holds the clocks below their boost while it profiles."""
     clock = _highest(records, *_SM_CLOCK)
     compute = {
         precision: rate

@@ -1,6 +1,6 @@
 """A Chrome trace from PyTorch's profiler.
 
-A trace can hold host names, user names and the job's whole environment. All that leaves it is the
+A trace can hold host names, user names and the job's whole environment. The reader keeps only the
 kernels' names, times and counters, the GPU's model and the rank.
 """
 
@@ -13,8 +13,8 @@ import polars as pl
 
 from finitewatch.agent.kernels.events import Kernel, Operator, from_event
 from finitewatch.agent.kernels.records import Record, records_by_kernel, records_of_events
-from finitewatch.files.readers.capture import Capture, Machine, Reading, in_pieces
-from finitewatch.files.readers.counter_names import is_nvidia_counter, names_fault
+from finitewatch.files.readers.capture import Capture, Machine, Reading, to_tables
+from finitewatch.files.readers.counter_names import is_nvidia_counter, names_problem
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.files import Head
 from finitewatch.files.readers.text.json_stream import JsonStream
@@ -53,28 +53,28 @@ def read(path: Path, reading: Reading) -> Capture:
             else:
                 stream.value()
     if stream.peek():
-        raise stream.fault("more follows the trace; save each trace in a file of its own")
+        raise stream.error("more follows the trace; save each trace in a file of its own")
     frames = [_frame(path, records) for records in _records(path, trace, reading) if records]
     if not frames:
         raise ReadError(f"{path}:1: the trace holds no kernel and no operator")
-    return Capture(_machine(trace), in_pieces(frames))
+    return Capture(_machine(trace), to_tables(frames))
 
 
 def _read_events(stream: JsonStream, trace: _Trace) -> None:
     for _ in stream.elements():
         line, event = stream.line, stream.value()
         try:
-            _take(event, trace)
+            _add_event(event, trace)
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
-            fault = (
+            problem = (
                 f"it lacks {error}" if isinstance(error, KeyError) else "a field has the wrong type"
             )
-            raise ReadError(f"{stream.path}:{line}: the event cannot be read: {fault}") from None
+            raise ReadError(f"{stream.path}:{line}: the event cannot be read: {problem}") from None
 
 
-def _take(event: dict[str, Any], trace: _Trace) -> None:
+def _add_event(event: dict[str, Any], trace: _Trace) -> None:
     if event.get("cat") == "cuda_profiler_range":
-        # Its `dur` is the whole trace's, shared out evenly.
+        # A range's `dur` is not measured: it is an even share of the whole trace's duration.
         counters = {
             name: float(value)
             for name, value in event.get("args", {}).items()
@@ -109,8 +109,8 @@ def _records(path: Path, trace: _Trace, reading: Reading) -> list[list[Record]]:
 
 def _frame(path: Path, records: list[Record]) -> pl.DataFrame:
     names = dict.fromkeys(name for record in records for name in record)
-    if fault := names_fault(name for name in names if name not in kernel_records.TEXT_COLUMNS):
-        raise ReadError(f"{path}:1: {fault}")
+    if problem := names_problem(name for name in names if name not in kernel_records.TEXT_COLUMNS):
+        raise ReadError(f"{path}:1: {problem}")
     return pl.DataFrame([_column(name, [each.get(name) for each in records]) for name in names])
 
 
@@ -129,9 +129,8 @@ def _machine(trace: _Trace) -> Machine:
     used = [each for each in devices if each.get("id") == trace.device] or devices
     name = used[0].get("name") if used and (trace.kernels or trace.ranges) else None
     rank = trace.distributed.get("rank") if isinstance(trace.distributed, dict) else None
+    is_valid_name = isinstance(name, str) and name.isprintable()
     return Machine(
-        gpu_model=name[:MAX_NAME_CHARS]
-        if isinstance(name, str) and name.isprintable() and name
-        else None,
+        gpu_model=name[:MAX_NAME_CHARS] if name and is_valid_name else None,
         rank=rank if type(rank) is int and 0 <= rank < 2**31 else None,
     )

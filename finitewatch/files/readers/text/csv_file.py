@@ -1,7 +1,7 @@
 """A CSV table in chunks, with line numbers, as profilers and spreadsheets save it.
 
-Arrow reads each block of the file. A block in which anything is out of the ordinary is read again
-row by row, which skips what is harmless and gives the line of what is not.
+Arrow reads each block of the file. A block with anything unusual is read again row by row, in order
+to skip empty rows and repeated headers, and to give the line number of an error.
 """
 
 import csv
@@ -52,9 +52,9 @@ class CsvFile:
         self.path, self.header, self._reading = path, header, reading
         self.key = header.find(*keys) or 0
         self._text = {self.key} | {i for name in text if (i := header.find(name)) is not None}
-        is_plain = header.delimiter == ","
-        self._infers = is_plain and reading.decimal is not Decimal.COMMA
-        self._notation = Notation(reading.decimal, likely_point=is_plain)
+        is_comma_separated = header.delimiter == ","
+        self._infers_types = is_comma_separated and reading.decimal is not Decimal.COMMA
+        self._notation = Notation(reading.decimal, likely_point=is_comma_separated)
 
     def chunks(self) -> Iterator[Chunk]:
         is_empty = True
@@ -62,11 +62,11 @@ class CsvFile:
             is_empty = False
             yield chunk
         if is_empty:
-            raise self.header_fault("there is a header but no row under it")
+            raise self.header_error("there is a header but no row under it")
 
     def numbers(self, chunk: Chunk, columns: Sequence[int]) -> list[pa.ChunkedArray]:
         found = [chunk.columns[column] for column in columns]
-        if all(_is_read(array) for array in found):
+        if all(_is_numeric(array) for array in found):
             return found
         cells = self._stacked(chunk, columns)
         rest = (self._stacked(other, columns) for other in self._chunks(Reading()))
@@ -75,32 +75,32 @@ class CsvFile:
             plain = self._notation.plain(cells, lambda: rest)
         except CellError as error:
             column, row = divmod(error.row, rows)
-            raise self.fault(chunk, row, columns[column], str(error)) from None
+            raise self.cell_error(chunk, row, columns[column], str(error)) from None
         pieces = (typed(plain.slice(start, rows)) for start in range(0, len(plain), rows))
         return [pa.chunked_array([piece.to_arrow()]) for piece in pieces]
 
     def names(self, chunk: Chunk, column: int) -> pa.ChunkedArray:
-        """Text that no row may lack."""
+        """A text column in which an empty cell is an error."""
         names = chunk.text(column)
         if (row := pc.index(names, "").as_py()) >= 0:
-            raise self.fault(chunk, row, column, "the name is missing")
+            raise self.cell_error(chunk, row, column, "the name is missing")
         return names
 
     def holds_only_words(self, chunk: Chunk, column: int) -> bool:
-        if _is_read(chunk.columns[column]):
+        if _is_numeric(chunk.columns[column]):
             return False
         found = are_numbers(pl.Series(chunk.text(column))).drop_nulls()
         return found.len() > 0 and not found.any()
 
-    def fault(self, chunk: Chunk, row: int, column: int, cause: str) -> ReadError:
+    def cell_error(self, chunk: Chunk, row: int, column: int, cause: str) -> ReadError:
         name = self.header.cells[column]
         return ReadError(f"{self.path}:{chunk.lines[row]}: column {name}: {cause}")
 
-    def header_fault(self, cause: str) -> ReadError:
+    def header_error(self, cause: str) -> ReadError:
         return ReadError(f"{self.path}:{self.header.line}: {cause}")
 
     def _stacked(self, chunk: Chunk, columns: Sequence[int]) -> pl.Series:
-        """All as text: a number that Arrow has read may have had another meaning."""
+        """The columns end to end, as text: Arrow may have misread 1.234 where it means 1234."""
         text = chunk.as_text()
         return pl.Series(pa.chunked_array([part for i in columns for part in text[i].chunks]))
 
@@ -109,15 +109,15 @@ class CsvFile:
         pieces = files.text_blocks(self.path, reading.progress, _BLOCK_BYTES)
         for block in files.whole_lines(self._below_header(pieces), quoted=True):
             lines = range(line, line + block.count(b"\n") + (not block.endswith(b"\n")))
-            columns = self._by_arrow(block, infer=self._infers)
+            columns = self._parse_with_arrow(block, infer=self._infers_types)
             if columns and self._is_ordinary(columns, len(lines)):
-                again = partial(self._by_arrow, block, infer=False)
-                yield Chunk(lines, columns, again if self._infers else columns.copy)
+                again = partial(self._parse_with_arrow, block, infer=False)
+                yield Chunk(lines, columns, again if self._infers_types else columns.copy)
             else:
-                yield from self._by_rows(block, line)
+                yield from self._parse_by_rows(block, line)
             line = lines.stop
             if not block.endswith(b"\n"):
-                reading.doubt_end(self.path, line - 1)
+                reading.note_missing_newline(self.path, line - 1)
 
     def _below_header(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
         first = next(pieces, b"").split(b"\n", self.header.line)
@@ -125,7 +125,7 @@ class CsvFile:
             yield first.pop()
         yield from pieces
 
-    def _by_arrow(self, block: bytes, *, infer: bool) -> list[pa.ChunkedArray]:
+    def _parse_with_arrow(self, block: bytes, *, infer: bool) -> list[pa.ChunkedArray]:
         names = [str(index) for index in range(len(self.header.cells))]
         text = [names[index] for index in self._text] if infer else names
         try:
@@ -141,10 +141,10 @@ class CsvFile:
             )
         except pa.ArrowInvalid:
             return []
-        # Arrow takes a quote that is never closed, and a quote behind a space for text.
-        is_odd = block.count(b'"', block.rfind(b"\n", 0, -1) + 1) % 2
-        is_spaced = pc.any(pc.starts_with(table.column(self.key), ' "')).as_py()
-        return [] if is_odd or is_spaced else table.columns
+        # Arrow accepts an unclosed quote, and reads a quote after a space as part of the text.
+        has_open_quote = block.count(b'"', block.rfind(b"\n", 0, -1) + 1) % 2
+        has_space_before_quote = pc.any(pc.starts_with(table.column(self.key), ' "')).as_py()
+        return [] if has_open_quote or has_space_before_quote else table.columns
 
     def _is_ordinary(self, columns: Sequence[pa.ChunkedArray], lines: int) -> bool:
         keys = pc.utf8_lower(pc.utf8_trim_whitespace(pc.unique(columns[self.key])))
@@ -155,7 +155,7 @@ class CsvFile:
             and not any(pa.types.is_binary(column.type) for column in columns)
         )
 
-    def _by_rows(self, block: bytes, first_line: int) -> Iterator[Chunk]:
+    def _parse_by_rows(self, block: bytes, first_line: int) -> Iterator[Chunk]:
         rows = self._rows(files.decode(block), first_line)
         size = max(1, _CELLS_PER_SLOW_CHUNK // len(self.header.cells))
         while batch := list(islice(rows, size)):
@@ -166,7 +166,7 @@ class CsvFile:
     def _rows(self, text: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
         header, line = self.header, first_line
         width = len(header.cells)
-        # The added line ends up within the last cell if that cell's quote is never closed.
+        # The added NUL line ends up within the last cell if that cell's quote is never closed.
         lines = io.StringIO(text.removesuffix("\n") + "\n\0", newline="\n")
         reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
         try:
@@ -188,6 +188,6 @@ class CsvFile:
             raise ReadError(f"{self.path}:{line}: {error}") from None
 
 
-def _is_read(column: pa.ChunkedArray) -> bool:
+def _is_numeric(column: pa.ChunkedArray) -> bool:
     kind = column.type
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_null(kind))

@@ -31,10 +31,10 @@ class JsonStream:
         return self._line
 
     def peek(self) -> str:
-        """The next character that is no space, or nothing at the end."""
+        """The next character that is not white space, or "" at the end."""
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_on():
+            if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
     def value(self) -> Any:
@@ -46,56 +46,58 @@ class JsonStream:
                 if self._text.startswith(_BARE, error.pos):
                     self._text = f"{self._text[: error.pos]}NaN{self._text[error.pos + 3 :]}"
                     continue
-                may_go_on = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if may_go_on and self._read_on():
+                is_cut_off = error.pos > len(self._text) - 16 or error.msg.startswith(
+                    "Unterminated"
+                )
+                if is_cut_off and self._read_more():
                     continue
                 self._at = error.pos
-                cause = "it ends early; is it cut short?" if may_go_on else error.msg
-                raise self.fault(f"not valid JSON: {cause}") from None
+                cause = "it ends early; is it cut short?" if is_cut_off else error.msg
+                raise self.error(f"not valid JSON: {cause}") from None
             except (RecursionError, ValueError):
-                raise self.fault("a value is too deep or too long") from None
-            if end < len(self._text) - 2 or not self._read_on():  # a number may go on
+                raise self.error("a value is too deep or too long") from None
+            if end < len(self._text) - 2 or not self._read_more():  # a number may be cut off
                 self._at = end
                 return value
 
     def elements(self) -> Iterator[None]:
         """Stops before each element of a list, for the caller to read it."""
-        self._take("[")
+        self._expect("[")
         while self.peek() != "]":
             yield
             if self.peek() != "]":
-                self._take(",")
-        self._take("]")
+                self._expect(",")
+        self._expect("]")
 
     def members(self) -> Iterator[Any]:
         """Gives each key of an object, for the caller to read its value."""
-        self._take("{")
+        self._expect("{")
         while self.peek() != "}":
             key = self.value()
-            self._take(":")
+            self._expect(":")
             yield key
             if self.peek() != "}":
-                self._take(",")
-        self._take("}")
+                self._expect(",")
+        self._expect("}")
 
-    def fault(self, cause: str) -> ReadError:
+    def error(self, cause: str) -> ReadError:
         return ReadError(f"{self.path}:{self.line}: {cause}")
 
-    def _take(self, mark: str) -> None:
+    def _expect(self, mark: str) -> None:
         found = self.peek()
         if found != mark:
             cause = f"expected {mark!r}" if found else "it ends early; is it cut short?"
-            raise self.fault(f"not valid JSON: {cause}")
+            raise self.error(f"not valid JSON: {cause}")
         self._at += 1
 
-    def _read_on(self) -> bool:
+    def _read_more(self) -> bool:
         piece = next(self._pieces, None)
         if piece is None:
             return False
         self._line = self.line
         self._text, self._at, self._counted_to = self._text[self._at :] + piece, 0, 0
         if len(self._text) > _MAX_VALUE_CHARS:
-            raise self.fault(
+            raise self.error(
                 f"not valid JSON: a value is longer than {_MAX_VALUE_CHARS} characters"
             )
         return True

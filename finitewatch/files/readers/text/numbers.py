@@ -35,7 +35,7 @@ class Notation:
     """How one file writes its numbers."""
 
     def __init__(self, decimal: Decimal | None, *, likely_point: bool = False) -> None:
-        """`likely_point`: with no sign to the contrary, `117.344` is what a program means by it."""
+        """With `likely_point`, `117.344` has a decimal point unless other cells show otherwise."""
         self._given = decimal
         self._likely_point = likely_point
         self._seen: set[Decimal] = set()
@@ -46,8 +46,8 @@ class Notation:
         """Each cell as Python would write it, or null if it is absent."""
         cell = self._survey(cells)
         point, comma = cell["point"], cell["comma"]
-        doubtful = point & comma
-        if doubtful.any() and not (self._given or self._seen):
+        ambiguous = point & comma
+        if ambiguous.any() and not (self._given or self._seen):
             for more in rest_of_file():
                 self._survey(more)
                 if self._seen:
@@ -55,10 +55,10 @@ class Notation:
         style = self._given or (next(iter(self._seen)) if len(self._seen) == 1 else None)
         if style is None:
             if self._likely_point and not self._seen:
-                doubtful = doubtful & cell["text"].str.contains(",")
-            if doubtful.any():
-                row = doubtful.arg_true()[0]
-                raise CellError(row, _two_readings(cells[row].strip(), is_mixed=bool(self._seen)))
+                ambiguous = ambiguous & cell["text"].str.contains(",")
+            if ambiguous.any():
+                row = ambiguous.arg_true()[0]
+                raise CellError(row, _ambiguity(cells[row].strip(), is_mixed=bool(self._seen)))
         fits = cell[self._given.value] if self._given else point | comma
         if (wrong := ~(fits | cell["neutral"])).any():
             row = wrong.arg_true()[0]
@@ -130,7 +130,7 @@ def _classified(cells: pl.Series) -> pl.DataFrame:
     )
 
 
-def _two_readings(cell: str, *, is_mixed: bool) -> str:
+def _ambiguity(cell: str, *, is_mixed: bool) -> str:
     mixed = "The file has both decimal marks; if it joins several runs, read each alone. "
     return (
         f'"{cell}" may be {cell.replace(",", ".")} or {re.sub("[.,]", "", cell)}. '
