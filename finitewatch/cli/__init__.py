@@ -1,1 +1,1 @@
-"""The commands, one to a file. Imports any package, and is the only one that prints or exits."""
+"""The commands, one per file. Imports any package. No other package prints or exits."""

@@ -43,14 +43,12 @@ def analyze(
     ] = None,
     facts: options.Facts = None,
     decimal: options.DecimalOption = None,
-    job_id: Annotated[
-        str | None, typer.Option(help="A daemon's job, in place of a PATH.", show_default=False)
-    ] = None,
+    job_id: options.JobId = None,
     url: Url = DEFAULT_URL,
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Show the metrics of a profiler's capture. It needs no daemon."""
-    options.one_source(
+    options.require_one_source(
         path, job_id, pack=packs, dispatch=dispatches, norm=norm, set=facts, decimal=decimal
     )
     by = by or (By.DISPATCH if dispatches else By.ALL)
@@ -63,7 +61,7 @@ def analyze(
         from finitewatch.reports.analysis import captures
 
         selection = Selection(by, kernels or (), dispatches or (), metrics or ())
-        with options.opened(path, decimal, facts) as (capture, reading):
+        with options.open_capture(path, decimal, facts) as (capture, reading):
             catalog = captures.catalog_for(capture, packs or (), reading, norm or Norm.PER_KERNEL)
             report = captures.analyze(capture, catalog, selection, reading)
     print_metrics(report, by, form)

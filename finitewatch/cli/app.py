@@ -43,7 +43,7 @@ def _root(
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a kernel's name, in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # for kernel names in an ASCII locale
     if sys.argv[1:2] in (["analyze"], ["roofline"], ["send"]):
         make_lean()
     elif sys.argv[1:2] == ["serve"]:

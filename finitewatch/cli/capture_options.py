@@ -24,6 +24,9 @@ CapturePath = Annotated[
     Path | None,
     typer.Argument(metavar="[PATH]", help="A profiler's file or folder.", show_default=False),
 ]
+JobId = Annotated[
+    str | None, typer.Option(help="A daemon's job, in place of a PATH.", show_default=False)
+]
 DecimalOption = Annotated[
     Decimal | None,
     typer.Option("--decimal", help="The decimal mark, for a file that leaves it in doubt."),
@@ -41,7 +44,7 @@ Kernels = Annotated[
     ),
 ]
 
-_BYTES_WORTH_A_BAR = 8 << 20
+_PROGRESS_BAR_MIN_BYTES = 8 << 20
 _TEXT_FACTS = ("gpu_arch", "gpu_model")
 
 
@@ -69,19 +72,19 @@ def parse_facts(settings: Sequence[str] | None) -> dict[str, Variable]:
     return facts
 
 
-def one_source(path: Path | None, job_id: str | None, **of_files: object) -> None:
+def require_one_source(path: Path | None, job_id: str | None, **path_options: object) -> None:
     if (path is None) == (job_id is None):
         both = ", not both" * (path is not None)
         fail(f"name a profiler's file or folder, or else a daemon's job with --job-id{both}")
-    if job_id is not None and (given := [name for name, value in of_files.items() if value]):
+    if job_id is not None and (given := [name for name, value in path_options.items() if value]):
         fail(f"--{given[0]} goes with a PATH; a job has the daemon's packs and its own facts")
 
 
 @contextmanager
-def opened(
+def open_capture(
     path: Path, decimal: Decimal | None, settings: Sequence[str] | None
 ) -> Iterator[tuple["Capture", "Reading"]]:
-    """Bad input, in the files or in what is asked of them, ends the command here."""
+    """Ends the command on a bad file, pack or selection, also from inside the `with` block."""
     from finitewatch.files.readers.capture import Reading
     from finitewatch.files.readers.folders import find_captures, open_together
     from finitewatch.reports.analysis.selection import SelectionError
@@ -105,14 +108,14 @@ def size_of(files: Iterable[Path]) -> int:
 
 
 @contextmanager
-def progress_bar(doing: str, total: int) -> Iterator[Progress | None]:
-    if total < _BYTES_WORTH_A_BAR or not sys.stderr.isatty():
+def progress_bar(title: str, total: int) -> Iterator[Progress | None]:
+    if total < _PROGRESS_BAR_MIN_BYTES or not sys.stderr.isatty():
         yield None
         return
     from rich import progress
     from rich.console import Console
 
-    columns = (doing, progress.BarColumn(), progress.DownloadColumn(), progress.TimeElapsedColumn())
+    columns = (title, progress.BarColumn(), progress.DownloadColumn(), progress.TimeElapsedColumn())
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(doing, total=total)
+        task = bar.add_task(title, total=total)
         yield lambda size: bar.advance(task, size)

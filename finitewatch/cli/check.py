@@ -3,7 +3,7 @@
 from finitewatch.cli import daemon_options as options
 from finitewatch.cli.terminal import Format, FormatOption, print_rows, say
 
-_FORMULA_CHARS = 120  # in a table; a panel's can have thousands
+_FORMULA_CHARS = 120  # for tables: a panel's formula can have thousands of characters
 
 
 def check(

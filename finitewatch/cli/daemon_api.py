@@ -1,4 +1,4 @@
-"""Asks a running daemon, over HTTP."""
+"""The HTTP client of the commands that ask a running daemon."""
 
 import json
 import os
@@ -27,12 +27,8 @@ def fetch(
     """The list of jobs, or one job's `route`."""
     path = "jobs" if job_id is None else f"jobs/{quote(job_id, safe='', errors='replace')}/{route}"
     parameters = f"?{urlencode(query, doseq=True, errors='replace')}" if query else ""
-    missing = (
-        f"has no job {job_id!r}; `finitewatch status` lists its jobs"
-        if job_id is not None
-        else None
-    )
-    return request(url, path + parameters, missing=missing)
+    not_found = f"has no job {job_id!r}; `finitewatch status` lists its jobs"
+    return request(url, path + parameters, not_found=None if job_id is None else not_found)
 
 
 def request(
@@ -40,7 +36,7 @@ def request(
     path: str,
     *,
     body: bytes | None = None,
-    missing: str | None = None,
+    not_found: str | None = None,
     timeout_seconds: float = 60,
 ) -> Any:
     url = (url if "://" in url else f"http://{url}").rstrip("/")
@@ -49,17 +45,16 @@ def request(
     # Clusters set http_proxy for the internet, and that proxy cannot see the daemon.
     handlers = [urllib.request.ProxyHandler({}), *([_https()] if url.startswith("https") else [])]
     try:
-        asked = urllib.request.Request(
+        http_request = urllib.request.Request(
             f"{url}/api/v1/{path}", body, {"Content-Type": "application/sql"}
         )
         if token := _token():
-            asked.add_unredirected_header("Authorization", f"Bearer {token}")
-        with urllib.request.build_opener(*handlers).open(
-            asked, timeout=timeout_seconds
-        ) as response:
+            http_request.add_unredirected_header("Authorization", f"Bearer {token}")
+        opener = urllib.request.build_opener(*handlers)
+        with opener.open(http_request, timeout=timeout_seconds) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
-        _refused(url, error, missing)
+        _fail_on_status(url, error, not_found)
     except (OSError, HTTPException, ValueError) as error:
         cause = getattr(error, "reason", error)
         if isinstance(cause, ssl.SSLCertVerificationError):
@@ -79,9 +74,9 @@ def request(
         )
 
 
-def _refused(url: str, error: urllib.error.HTTPError, missing: str | None) -> NoReturn:
-    if error.code == 404 and missing:
-        fail(f"the daemon at {url} {missing}")
+def _fail_on_status(url: str, error: urllib.error.HTTPError, not_found: str | None) -> NoReturn:
+    if error.code == 404 and not_found:
+        fail(f"the daemon at {url} {not_found}")
     try:
         cause = str(json.load(error)["error"])
     except (OSError, HTTPException, ValueError, KeyError, TypeError):

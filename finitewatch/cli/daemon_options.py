@@ -71,8 +71,8 @@ def load_settings(config_file: Path | None, **flags: Any) -> "Settings":
         fail(error)
 
 
-def forget_keys() -> None:
-    """For a daemon of this command's own, which has none. Its jobs inherit the environment."""
+def unset_key_variables() -> None:
+    """A daemon that a command starts for itself has no keys, so its jobs must inherit none."""
     from finitewatch.protocol.keys import KEY_FILE, SERVER_KEY_FILE
 
     for name in (KEY_FILE, SERVER_KEY_FILE):

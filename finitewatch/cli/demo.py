@@ -48,10 +48,10 @@ def demo(
         fail("the demo's job has no key, so its config may have no access.key_file")
     if settings.config.journal.backend != "files":
         fail("the demo is no part of a cluster, so its config may have no journal.backend")
-    options.forget_keys()
+    options.unset_key_variables()
     log_to_stderr()
     with _open_daemon(settings) as daemon:
-        taken = daemon.board.caught_up(timeout_seconds=60).jobs
+        taken = daemon.snapshots.caught_up(timeout_seconds=60).jobs
         names = ("demo", *(f"demo-{number}" for number in range(2, len(taken) + 2)))
         job_id = next(name for name in names if name not in taken)
         seconds = duration or _SECONDS
@@ -70,7 +70,7 @@ def demo(
 
 
 def _open_daemon(settings: "Settings") -> "StandaloneDaemon":
-    """A real daemon on this machine keeps its folder and its ports."""
+    """Stays out of the way of a real daemon: uses a temporary folder, and free ports if needed."""
     from finitewatch.daemon.errors import AddressInUseError, StartError
     from finitewatch.daemon.standalone import StandaloneDaemon
 
@@ -91,8 +91,8 @@ def _open_daemon(settings: "Settings") -> "StandaloneDaemon":
 
 def _run_job(daemon: "StandaloneDaemon", job_id: str, seconds: float, stop: threading.Event) -> int:
     command = [sys.executable, "-P", "-m", "finitewatch.cli.demo_job"]
-    # In its own session, so that Ctrl-C reaches us alone and the job ends in good order.
     arguments = [daemon.endpoint, job_id, str(seconds)]
+    # In a new session the job does not get Ctrl-C, so this process can end it cleanly.
     with subprocess.Popen([*command, *arguments], start_new_session=True) as job:
         while job.poll() is None and not (stop.is_set() or daemon.failed.is_set()):
             time.sleep(0.1)
@@ -105,7 +105,7 @@ def _summarise(daemon: "StandaloneDaemon", job_id: str) -> None:
     from finitewatch.exporters.roofline_files import job_folder
     from finitewatch.reports.roofline.report import roofline_report
 
-    snapshot = daemon.board.snapshot
+    snapshot = daemon.snapshots.snapshot
     job = next((job for job in list_jobs(snapshot) if job["job_id"] == job_id), None)
     if job is None or not job["records"]:
         say("The job was stopped before it ran a kernel.")

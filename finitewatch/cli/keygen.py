@@ -41,8 +41,8 @@ def keygen(
                 made.append(Path(path))
                 file.write(f"{line}\n")
         except OSError as error:
-            for half in made:  # or it would stand in the way of the next try
-                half.unlink()
+            for leftover in made:  # a second try would refuse to overwrite it
+                leftover.unlink()
             fail(f"{path}: cannot be written: {error.strerror}")
     for path, (_, mode) in files.items():
         say(f"wrote {path}{', which only you can read' * (mode == 0o600)}")

@@ -1,4 +1,4 @@
-"""Spares a command the costs that its libraries would add for nothing."""
+"""Process-wide settings that reduce the start-up time, CPU time and memory of libraries."""
 
 import atexit
 import ctypes
@@ -7,12 +7,12 @@ import os
 import platform
 import sys
 
-# M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD: the next pass reuses the pages of the last.
+# M_ARENA_MAX, M_MMAP_THRESHOLD and M_TRIM_THRESHOLD, set so that passes reuse memory pages.
 _MALLOC_OPTIONS = {-8: 1, -3: 4 << 20, -1: 32 << 20}
 
 
 class _NoPandas:
-    """Wherever pandas is installed, Arrow imports it to ask whether a list is one of its own."""
+    """Blocks pandas, which Arrow would import just to check whether a list is a pandas object."""
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "pandas":
@@ -20,23 +20,23 @@ class _NoPandas:
 
 
 def make_lean() -> None:
-    """For the whole process, before NumPy is imported."""
+    """Call this before NumPy is imported."""
     sys.meta_path.insert(0, _NoPandas())
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, one on each core
     gc.set_threshold(100_000)  # formulas are trees of many small objects, and hold no cycles
-    atexit.register(gc.freeze)  # or the interpreter searches them all once more as it exits
+    atexit.register(gc.freeze)  # skips the last garbage collection, at exit
 
 
 def make_lean_daemon() -> None:
-    """Also before Polars and Arrow are imported."""
+    """Call this before NumPy, Polars and Arrow are imported."""
     make_lean()
     tune_for_passes()
 
 
 def tune_for_passes() -> None:
-    # A pass over the stages is too short to gain from being shared out among threads.
+    # A pass over the stages is too short to gain from several threads.
     os.environ.setdefault("POLARS_MAX_THREADS", "1")
-    # Each allocator keeps freed memory for each thread, so have few of them, with one heap each.
+    # Each allocator keeps freed memory for each thread, so use few allocators, with one heap each.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     os.environ.setdefault("_RJEM_MALLOC_CONF", "narenas:1,muzzy_decay_ms:0")
     # A thread that has called into a library waits this long to get the GIL back from a scrape.

@@ -71,7 +71,7 @@ def _print(columns: Sequence[str], rows: Iterable[Sequence[Any]], form: Format) 
 
 
 def _print_table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    """As wide as it takes: fitted to a terminal, `SELECT *` would lose digits and whole columns."""
+    """Ignores the terminal's width, since fitting `SELECT *` would cut digits and columns."""
     padded = []
     for name, *cells in zip(columns, *rows, strict=True):
         texts = [_shown(name), *map(_shown, cells)]

@@ -3,13 +3,12 @@
 import signal
 import sys
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from finitewatch.cli.terminal import fail, print_json, say
+from finitewatch.cli.terminal import TableOrJson, fail, print_json, say
 from finitewatch.reports.roofline.captions import printable
 
 if TYPE_CHECKING:
@@ -20,11 +19,6 @@ _SITE = (
     *("phase", "model", "module", "module_type", "tensor", "dtype", "op", "file", "line"),
     *("nan", "posinf", "neginf", "elements"),
 )
-
-
-class ReplayFormat(StrEnum):
-    TABLE = "table"
-    JSON = "json"
 
 
 def replay(
@@ -43,8 +37,8 @@ def replay(
         ),
     ] = 50,
     form: Annotated[
-        ReplayFormat, typer.Option("--format", help="How to print the result.")
-    ] = ReplayFormat.TABLE,
+        TableOrJson, typer.Option("--format", help="How to print the result.")
+    ] = TableOrJson.TABLE,
 ) -> None:
     """Run a captured step again, eagerly, and name the operator and the line."""
     from finitewatch.agent.capture.folder import CaptureError, newest_capture
@@ -67,7 +61,7 @@ def replay(
         "capture": str(folder),
         "captured_origin": _site(first.origin, first),
     }
-    if form is ReplayFormat.JSON:
+    if form is TableOrJson.JSON:
         print_json(report)
     else:
         print("\n".join(map(printable, _lines(report))))

@@ -21,9 +21,7 @@ _WARNINGS_SHOWN = 20
 
 def roofline(
     path: options.CapturePath = None,
-    job_id: Annotated[
-        str | None, typer.Option(help="A daemon's job, in place of a PATH.", show_default=False)
-    ] = None,
+    job_id: options.JobId = None,
     url: Url = DEFAULT_URL,
     since: Since = None,
     until: Until = None,
@@ -40,7 +38,7 @@ def roofline(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Show the roofline of a profiler's capture, or of a daemon's job."""
-    options.one_source(path, job_id, pack=packs, kernel=kernels, set=facts, decimal=decimal)
+    options.require_one_source(path, job_id, pack=packs, kernel=kernels, set=facts, decimal=decimal)
     if path and (since or until):
         fail("--since and --until go with --job-id")
     if output and output.suffix.lower() not in _SUFFIXES:
@@ -50,7 +48,7 @@ def roofline(
     else:
         from finitewatch.reports.analysis import captures
 
-        with options.opened(path, decimal, facts) as (capture, reading):
+        with options.open_capture(path, decimal, facts) as (capture, reading):
             catalog = captures.catalog_for(capture, packs or (), reading)
             report = captures.roofline(
                 capture, path.resolve().name, catalog, kernels or (), reading

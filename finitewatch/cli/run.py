@@ -16,7 +16,7 @@ import typer
 from finitewatch.agent import options
 from finitewatch.agent.launch import process
 from finitewatch.agent.launch.environment import job_environment, spans_machines
-from finitewatch.cli.daemon_options import forget_keys
+from finitewatch.cli.daemon_options import unset_key_variables
 from finitewatch.cli.terminal import fail, say
 from finitewatch.protocol.endpoints import check_endpoint
 from finitewatch.protocol.limits import DEFAULT_ENDPOINT
@@ -81,7 +81,7 @@ def run(
     from finitewatch.agent.client.client import OwnClient
     from finitewatch.agent.client.identity import launcher_fields
 
-    logging.getLogger("finitewatch").setLevel(logging.ERROR)  # the terminal is the job's
+    logging.getLogger("finitewatch").setLevel(logging.ERROR)  # leave the terminal to the job
     if job_id is None:
         job_id = launcher_fields(os.environ, socket.gethostname(), os.getpid())["job_id"]
     with ExitStack() as stack:
@@ -107,12 +107,12 @@ def run(
             )
         elif to:
             say(f"finitewatch: job {job_id} reports to {endpoint}, where no daemon answers yet")
-        elif daemon := _embed(stack, command):
-            lack = client.stats.denial or f"no daemon answers at {DEFAULT_ENDPOINT}"
+        elif daemon := _start_own_daemon(stack, command):
+            reason = client.stats.denial or f"no daemon answers at {DEFAULT_ENDPOINT}"
             client.abandon()
-            forget_keys()
+            unset_key_variables()
             endpoint, client = daemon.endpoint, OwnClient(daemon.endpoint, job_id=job_id)
-            say(f"finitewatch: {lack}, so job {job_id} has one of its own at {daemon.url}")
+            say(f"finitewatch: {reason}, so job {job_id} has one of its own at {daemon.url}")
         variables = {
             "FINITEWATCH_ENDPOINT": endpoint,
             "FINITEWATCH_JOB_ID": job_id,
@@ -142,7 +142,7 @@ def _run(command: list[str], environ: dict[str, str], mask: "set[int]") -> int:
         return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
 
 
-def _embed(stack: ExitStack, command: list[str]) -> "StandaloneDaemon | None":
+def _start_own_daemon(stack: ExitStack, command: list[str]) -> "StandaloneDaemon | None":
     from finitewatch.daemon.config import Config
     from finitewatch.daemon.settings import Settings
     from finitewatch.daemon.standalone import StandaloneDaemon
@@ -153,9 +153,9 @@ def _embed(stack: ExitStack, command: list[str]) -> "StandaloneDaemon | None":
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         config = Config(listen="tcp://127.0.0.1:0", http="127.0.0.1:0", data_dir=folder)
         daemon = stack.enter_context(
-            StandaloneDaemon(Settings(config, load_catalog()), is_passing=True)
+            StandaloneDaemon(Settings(config, load_catalog()), is_temporary=True)
         )
-    except Exception as error:  # the job runs all the same
+    except Exception as error:  # the job must run even if it is not watched
         say(f"finitewatch: no daemon answers at {DEFAULT_ENDPOINT}, and none would start: {error}")
         return None
     if spans_machines(os.environ, command):
@@ -171,7 +171,7 @@ def _print_findings(daemon: "StandaloneDaemon", job_id: str) -> None:
     from finitewatch.cli.render.explanation import explanation
     from finitewatch.exporters.job_list import list_incidents
 
-    snapshot = daemon.board.caught_up(timeout_seconds=10)
+    snapshot = daemon.snapshots.caught_up(timeout_seconds=10)
     if job_id in snapshot.findings:
         say(f"\nfinitewatch: {explanation(list_incidents(snapshot, job_id))}")
     elif job_id in snapshot.jobs and snapshot.jobs[job_id].records:

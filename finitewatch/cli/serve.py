@@ -49,17 +49,17 @@ def serve(
         "role": role and role.value,
     }
     log, notifier = DaemonLog(), Notifier(os.environ)
-    with log.held_back():
+    with log.buffered():
         settings = options.load_settings(config, **flags)
-        _adopt(settings, log)
+        _set_up_log(settings, log)
     try:
-        daemon = _open(settings)
+        daemon = _open_daemon(settings)
     except StartError as error:
         fail(error)
     daemon.health.suppressed_lines = lambda: log.suppressed
     with daemon:
         status = daemon.status
-        _log.info("%s", daemon.doing)
+        _log.info("%s", daemon.summary)
         while not (stop.is_set() or daemon.failed.is_set()):
             if hang_up.is_set():
                 hang_up.clear()
@@ -77,7 +77,7 @@ def serve(
         raise typer.Exit(Exit.FAILED)
 
 
-def _open(settings: "Settings") -> "Service":
+def _open_daemon(settings: "Settings") -> "Service":
     if settings.config.journal.backend == "files":
         from finitewatch.daemon.standalone import StandaloneDaemon
 
@@ -95,18 +95,18 @@ def _reload(daemon: "Service", load: Callable[[], "Settings"], log: "DaemonLog")
     try:
         settings = load()
         daemon.apply(settings)
-    except Exception as error:  # whatever is in those files, the daemon goes on
-        is_foreseen = isinstance(error, SettingsError)
-        _log.error("the old settings stay: %s", error, exc_info=not is_foreseen)
+    except Exception as error:  # no content of those files may stop the daemon
+        is_expected = isinstance(error, SettingsError)
+        _log.error("the old settings stay: %s", error, exc_info=not is_expected)
         daemon.health.last_reload_worked = False
     else:
-        _adopt(settings, log)
+        _set_up_log(settings, log)
         _log.info("reloaded the config, packs and keys")
         daemon.health.last_reload_worked = True
     daemon.health.reloads["applied" if daemon.health.last_reload_worked else "failed"] += 1
 
 
-def _adopt(settings: "Settings", log: "DaemonLog") -> None:
+def _set_up_log(settings: "Settings", log: "DaemonLog") -> None:
     log.install(settings.config.log)
     skipped = [(metric, reason) for metric, reason in settings.catalog.listing() if reason]
     for metric, reason in skipped:

@@ -1,4 +1,4 @@
-"""What every command shares: data on stdout, all else on stderr, and the exit codes."""
+"""Output and exit codes for all commands. Data goes to stdout, and messages to stderr."""
 
 import csv
 import json
@@ -33,6 +33,11 @@ class Format(StrEnum):
     CSV = "csv"
 
 
+class TableOrJson(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the result.")]
 
 
@@ -45,11 +50,11 @@ def fail(message: object, code: Exit = Exit.BAD_INPUT) -> NoReturn:
     raise typer.Exit(code)
 
 
-def log_to_stderr(level: int = logging.INFO) -> None:
+def log_to_stderr() -> None:
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z"
     )
-    logging.getLogger("finitewatch").setLevel(level)
+    logging.getLogger("finitewatch").setLevel(logging.INFO)
 
 
 def width() -> int:

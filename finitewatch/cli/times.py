@@ -18,7 +18,7 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks
 
 
 def time_range(since: str | None, until: str | None) -> dict[str, list[str]]:
-    """As the API takes it. A time without a zone is this machine's."""
+    """Returns the API's query parameters. A time without a zone is local time."""
     given = {"since": since, "until": until}
     return {name: [_moment(name, text).isoformat()] for name, text in given.items() if text}
 

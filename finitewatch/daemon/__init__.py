@@ -1,1 +1,1 @@
-"""The config, and the threads that connect the other packages. Imports any but `cli`."""
+"""Configures the other packages and runs them in threads. Imports any package but `cli`."""

@@ -12,7 +12,7 @@ from finitewatch.daemon.errors import AddressInUseError, StartError
 from finitewatch.protocol.endpoints import join_address, split_address
 
 
-def open_gate(endpoint: str, keys: ServerKeys | None, denials: Counter[str]) -> Listener:
+def open_listener(endpoint: str, keys: ServerKeys | None, denials: Counter[str]) -> Listener:
     try:
         address = split_address(endpoint)
         # ZeroMQ binds to numbers and interface names, but resolves no host name.
@@ -33,7 +33,7 @@ def open_http(address: str) -> socket.socket:
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, str]:
-    """IPv4 first, which is what clients use for a name."""
+    """Prefers IPv4, because clients resolve a host name to its IPv4 address."""
     found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
     return family, str(address[0])

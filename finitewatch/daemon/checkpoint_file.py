@@ -53,6 +53,6 @@ def committed_state(folder: Path, manifest: Manifest) -> State:
         return read_state(folder / manifest.state)
     if manifest.state:
         _log.warning("%s is gone, so the counts start anew", folder / manifest.state)
-    # Neither number may repeat an earlier one. The position is safe to use for entries,
-    # because it is never less than their number.
+    # Record and entry numbers must never be reused. The manifest has no count of entries, but the
+    # journal position is never less than that count.
     return State(next_record=manifest.next_record, next_entry=manifest.position)

@@ -30,7 +30,7 @@ def check_http(address: str) -> str:
 
 
 def _check_path(value: object) -> object:
-    """No message repeats the value, which may be a secret in place of its file."""
+    """Errors do not quote the value: it may be a secret that was pasted in place of a path."""
     if not isinstance(value, str):
         return value
     if not value or "\0" in value:
@@ -88,8 +88,8 @@ class JetStreamConfig(Strict):
 
     @property
     def has_tls(self) -> bool:
-        is_asked = any(url.startswith("tls://") for url in self.servers)
-        return bool(is_asked or self.tls_ca_file or self.tls_certificate_file)
+        has_tls_url = any(url.startswith("tls://") for url in self.servers)
+        return bool(has_tls_url or self.tls_ca_file or self.tls_certificate_file)
 
 
 def _check_pairs(config: Strict, *pairs: tuple[str, str]) -> None:

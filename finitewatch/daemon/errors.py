@@ -2,7 +2,7 @@
 
 
 class StartError(Exception):
-    """Its message names the cause and the way out."""
+    """The message gives the cause and the remedy, and is shown to the user."""
 
 
 class AddressInUseError(StartError):

@@ -16,11 +16,11 @@ _MAX_CONNECTIONS = 256
 
 class HttpServer:
     def __init__(
-        self, listener: socket.socket, settings: Settings, app: ASGIApp, denials: Counter[str]
+        self, bound_socket: socket.socket, settings: Settings, app: ASGIApp, denials: Counter[str]
     ) -> None:
-        self.settings, self._listener = settings, listener
+        self.settings, self._socket = settings, bound_socket
         scheme = "https" if settings.tls else "http"
-        self.url = f"{scheme}://{join_address(*listener.getsockname()[:2])}"
+        self.url = f"{scheme}://{join_address(*bound_socket.getsockname()[:2])}"
         config = uvicorn.Config(
             RequireToken(app, lambda: self.settings.token, denials),
             log_config=None,
@@ -34,17 +34,17 @@ class HttpServer:
         )
         config.load()
         if settings.tls:
-            settings.tls.sni_callback = self._use_latest
+            settings.tls.sni_callback = self._on_handshake
             config.ssl = settings.tls
         self._server = uvicorn.Server(config)
 
     def run(self) -> None:
-        self._server.run([self._listener])
+        self._server.run([self._socket])
 
     def stop(self) -> None:
         self._server.should_exit = True
 
-    def _use_latest(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
-        """OpenSSL calls this at each handshake, whether or not the client names a host."""
+    def _on_handshake(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+        """Applies a reloaded certificate. OpenSSL calls this at every handshake, SNI or not."""
         if self.settings.tls:
             connection.context = self.settings.tls

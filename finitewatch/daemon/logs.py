@@ -12,13 +12,13 @@ from logging.handlers import BufferingHandler
 from finitewatch.daemon.config import LogConfig
 from finitewatch.reports.roofline.captions import printable
 
-_BURST, _PER_SECOND = 200, 2.0  # of each kind of message
-_MAX_KINDS = 1000
+_BURST, _PER_SECOND = 200, 2.0  # the rate limit for each message template
+_MAX_TEMPLATES = 1000
 _MAX_CHARS = 8000
 
 
 @dataclass(slots=True)
-class _Bucket:
+class _TokenBucket:
     at: float
     tokens: float = _BURST
     suppressed: int = 0
@@ -29,7 +29,7 @@ class DaemonLog(logging.StreamHandler):  # type: ignore[type-arg]
         super().__init__(sys.stderr)
         self.suppressed = 0
         self._is_json = False
-        self._buckets: dict[tuple[str, str], _Bucket] = {}
+        self._buckets: dict[tuple[str, str], _TokenBucket] = {}
 
     def install(self, config: LogConfig) -> None:
         self._is_json = config.format == "json" or (
@@ -41,8 +41,8 @@ class DaemonLog(logging.StreamHandler):  # type: ignore[type-arg]
         logging.captureWarnings(True)
 
     @contextmanager
-    def held_back(self) -> Iterator[None]:
-        """For reading the settings, which may warn before the log's format is known."""
+    def buffered(self) -> Iterator[None]:
+        """Delays log records. Loading the settings may warn before the log format is known."""
         root, held = logging.getLogger(), BufferingHandler(sys.maxsize)
         root.addHandler(held)
         try:
@@ -53,12 +53,12 @@ class DaemonLog(logging.StreamHandler):  # type: ignore[type-arg]
                 root.handle(record)
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Messages are of one kind if they have one template."""
-        if len(self._buckets) >= _MAX_KINDS:
+        if len(self._buckets) >= _MAX_TEMPLATES:
             del self._buckets[next(iter(self._buckets))]
-        bucket = self._buckets.setdefault((record.name, str(record.msg)), _Bucket(record.created))
-        earned = abs(record.created - bucket.at) * _PER_SECOND
-        bucket.tokens, bucket.at = min(_BURST, bucket.tokens + earned), record.created
+        template = record.name, str(record.msg)
+        bucket = self._buckets.setdefault(template, _TokenBucket(record.created))
+        refill = abs(record.created - bucket.at) * _PER_SECOND
+        bucket.tokens, bucket.at = min(_BURST, bucket.tokens + refill), record.created
         if bucket.tokens < 1:
             bucket.suppressed += 1
             self.suppressed += 1
@@ -82,10 +82,10 @@ class DaemonLog(logging.StreamHandler):  # type: ignore[type-arg]
         if self._is_json:
             return json.dumps({key: value for key, value in fields.items() if value})
         more = f" (and {fields['suppressed']} more like it)" if fields["suppressed"] else ""
-        # Later lines are indented, so that a job's text cannot pass for a line of ours.
+        # Later lines are indented, so that text from a job cannot forge a log line.
         lines = f"{fields['message']}{more}\n{trace or ''}".rstrip().split("\n")
         return f"{fields['time']} {record.levelname} " + "\n    ".join(map(printable, lines))
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk under the log must not bring more to write."""
+        """Only counts the error. The default prints a traceback, even if the disk is full."""
         self.suppressed += 1

@@ -1,4 +1,4 @@
-"""Applies retention and compaction to history, beside the worker."""
+"""Applies retention and compaction to history, in a thread of its own."""
 
 import logging
 import os
@@ -14,24 +14,24 @@ from finitewatch.history.store import Store
 _log = logging.getLogger(__name__)
 
 _POLL_SECONDS, _IDLE_SECONDS = 0.5, 30.0
-_SHARE_OF_DISK = 0.7  # the journal, and the room that a commit needs, are besides
+_SHARE_OF_DISK = 0.7  # the rest is for the journal and for the files of the next commit
 
 
 class HistoryMaintenance:
     def __init__(
         self,
         store: Store,
-        board: SnapshotHolder,
+        snapshots: SnapshotHolder,
         config: Callable[[], HistoryConfig],
-        sharers: int = 1,
+        partitions: int = 1,
     ) -> None:
-        """`sharers` is how many stores have the file system between them."""
-        self._share = _SHARE_OF_DISK / sharers
-        self._store, self._board, self._config = store, board, config
+        """`partitions` is the number of stores that share the file system."""
+        self._share = _SHARE_OF_DISK / partitions
+        self._store, self._snapshots, self._config = store, snapshots, config
         self._compactor = Compactor(store)
 
     def run(self, stop: threading.Event) -> None:
-        """After each commit and each reload, and now and then as files grow old."""
+        """Works after each commit and each reload, and periodically because files age."""
         seen, due_at = None, 0.0
         while not stop.wait(_POLL_SECONDS):
             current = self._store.manifest, self._config()
@@ -40,26 +40,25 @@ class HistoryMaintenance:
                 continue
             seen, due_at = current, time.monotonic() + _IDLE_SECONDS
             try:
-                self._tidy(current[1], stop)
+                self._expire_and_compact(current[1], stop)
             except (OSError, UnreadableError) as error:
-                self._board.write_failures["compaction"] += 1
+                self._snapshots.write_failures["compaction"] += 1
                 _log.error("cannot tidy history: %s", error)
 
-    def _tidy(self, config: HistoryConfig, stop: threading.Event) -> None:
+    def _expire_and_compact(self, config: HistoryConfig, stop: threading.Event) -> None:
         store, disk = self._store, os.statvfs(self._store.folder)
-        room = int(disk.f_blocks * disk.f_frsize * self._share) or config.max_bytes
-        retention = config.retention(min(config.max_bytes, room))
-        if gone := [
-            file for file in store.manifest.files if not (store.folder / file.path).exists()
-        ]:
+        disk_share_bytes = int(disk.f_blocks * disk.f_frsize * self._share) or config.max_bytes
+        retention = config.retention(min(config.max_bytes, disk_share_bytes))
+        if missing := [f for f in store.manifest.files if not (store.folder / f.path).exists()]:
             _log.warning(
-                "%d files of history have been removed, such as %s", len(gone), gone[0].path
+                "%d files of history have been removed, such as %s", len(missing), missing[0].path
             )
-            store.exchange(gone)
+            store.exchange(missing)
+        # Retention deletes whole files, so no file may hold a large share of history.
+        file_limit = retention.max_bytes // 4
         while not stop.is_set():
             if old := expired(store.manifest.files, retention, time.time_ns()):
                 store.exchange(old)
-            # Retention takes whole files, so none may be a large part of all.
-            most = retention.max_bytes // 4
-            if self._board.journal.fault or not self._compactor.compact_one(time.time_ns(), most):
+            is_journal_failing = self._snapshots.journal.fault
+            if is_journal_failing or not self._compactor.compact_one(time.time_ns(), file_limit):
                 return

@@ -1,8 +1,12 @@
-"""Finds the journal entry that kills the process, so that it is not replayed for ever.
+"""Finds a journal entry that crashes the process, so that it is not replayed for ever.
 
-A small file says which stretch of the journal is being processed or written out. It is not
-synced: it has to outlive the process, not the machine. After one death there, the stretch is tried
-again. After two each entry is tried and committed alone. One that then dies is set aside.
+A marker file names the range of the journal that is being processed or written out, so a marker
+that is found at start-up means a crash. The file is not synced, because it only has to survive the
+process and not the machine.
+
+    after the first crash    the range is tried again
+    after the second         each entry of the range is processed and committed alone
+    after the third          the entry that crashed is set aside
 """
 
 import os
@@ -11,40 +15,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_MARK = struct.Struct("<4sQQQ")  # magic, start, end, and the deaths there so far
+_MARKER = struct.Struct("<4sQQQ")  # magic, start, end, and the earlier crashes in that range
 _MAGIC = b"FWS1"
-_DEATHS_TO_SPLIT, _DEATHS_TO_GIVE_UP = 2, 3
+_CRASHES_TO_SPLIT, _CRASHES_TO_SKIP = 2, 3
 
 
 class PoisonEntryTracker:
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-        found = os.pread(self._descriptor, _MARK.size, 0).ljust(_MARK.size, b"\0")
-        magic, start, end, deaths = _MARK.unpack(found)
+        found = os.pread(self._descriptor, _MARKER.size, 0).ljust(_MARKER.size, b"\0")
+        magic, start, end, crashes = _MARKER.unpack(found)
         self.start: int = start if magic == _MAGIC else 0
         self.end: int = end if magic == _MAGIC else 0
-        self._deaths = deaths + 1
+        self._crashes = crashes + 1
         self._current = (0, 0, 0)
 
-    def limit(self, position: int) -> int | None:
-        """Where the entries that are taken at once must begin before."""
+    def read_limit(self, position: int) -> int | None:
+        """The next pass may only read entries that begin before this position."""
         if position >= self.end:
             return None
         if position < self.start:
             return self.start
-        return position + 1 if self._deaths >= _DEATHS_TO_SPLIT else self.end
+        return position + 1 if self._crashes >= _CRASHES_TO_SPLIT else self.end
 
-    def wants_commit(self, position: int) -> bool:
-        is_split = self._deaths >= _DEATHS_TO_SPLIT and self.start < position <= self.end
+    def needs_commit(self, position: int) -> bool:
+        is_split = self._crashes >= _CRASHES_TO_SPLIT and self.start < position <= self.end
         return is_split or position in (self.start, self.end)
 
-    def is_convicted(self, start: int, end: int) -> bool:
-        return (start, end) == (self.start, self.end) and self._deaths >= _DEATHS_TO_GIVE_UP
+    def should_skip(self, start: int, end: int) -> bool:
+        return (start, end) == (self.start, self.end) and self._crashes >= _CRASHES_TO_SKIP
 
     @contextmanager
     def working_on(self, start: int, end: int) -> Iterator[None]:
-        """An exception that is not the disk's leaves the mark, since the process ends with it."""
-        self._current = start, end, self._deaths if self.start <= start < self.end else 0
+        """Any exception but an OSError ends the process, so it leaves the marker in place."""
+        self._current = start, end, self._crashes if self.start <= start < self.end else 0
         self._write(*self._current)
         try:
             yield
@@ -54,8 +58,8 @@ class PoisonEntryTracker:
         self._clear()
 
     @contextmanager
-    def excused(self) -> Iterator[None]:
-        """A death while waiting for the disk is no entry's fault."""
+    def suspended(self) -> Iterator[None]:
+        """Clears the marker while the worker waits for the disk. No entry causes a crash then."""
         self._write(0, 0, 0)
         yield
         self._write(*self._current)
@@ -67,6 +71,6 @@ class PoisonEntryTracker:
         self._current = (0, 0, 0)
         self._write(*self._current)
 
-    def _write(self, start: int, end: int, deaths: int) -> None:
+    def _write(self, start: int, end: int, crashes: int) -> None:
         with suppress(OSError):
-            os.pwrite(self._descriptor, _MARK.pack(_MAGIC, start, end, deaths), 0)
+            os.pwrite(self._descriptor, _MARKER.pack(_MAGIC, start, end, crashes), 0)

@@ -1,4 +1,4 @@
-"""The side of a daemon behind one journal: a worker, a janitor and a writer of rooflines."""
+"""The part of a daemon that reads one journal: the worker, maintenance and roofline threads."""
 
 import threading
 import time
@@ -24,35 +24,36 @@ class Processing:
         journal: JournalReader,
         store: Store,
         settings: Settings,
-        painter: DrawingProcess,
+        drawer: DrawingProcess,
         resources: ExitStack,
         *,
-        keeps: bool = True,
+        keeps_history: bool = True,
         holds_folder: Callable[[], bool] = lambda: True,
     ) -> None:
-        suspect = resources.enter_context(closing(PoisonEntryTracker(store.folder / "working-on")))
-        self.worker = worker = Worker(journal, store, suspect, settings, keeps=keeps)
-        self.board, self._keeps, self._holds_folder = worker.board, keeps, holds_folder
-        self._janitor = HistoryMaintenance(
-            store, self.board, lambda: worker.settings.config.history, settings.sharers
+        poison = resources.enter_context(closing(PoisonEntryTracker(store.folder / "working-on")))
+        self.worker = worker = Worker(journal, store, poison, settings, keeps_history=keeps_history)
+        self.snapshots = worker.snapshots
+        self._keeps_history, self._holds_folder = keeps_history, holds_folder
+        self._maintenance = HistoryMaintenance(
+            store, self.snapshots, lambda: worker.settings.config.history, settings.partitions
         )
         self._rooflines = RooflineFiles(
             store.folder / "rooflines",
-            self.board,
-            painter,
+            self.snapshots,
+            drawer,
             time.monotonic,
             lambda: worker.settings.config.roofline,
         )
 
-    def join(self, crew: ThreadGroup, drain_seconds: float) -> None:
-        crew.add_loop("janitor", self._janitor.run)
-        crew.add("worker", self.worker.run, lambda: self.worker.stop(drain_seconds))
-        crew.add_loop("rooflines", self._write_rooflines)
+    def add_threads(self, threads: ThreadGroup, drain_seconds: float) -> None:
+        threads.add_loop("maintenance", self._maintenance.run)
+        threads.add("worker", self.worker.run, lambda: self.worker.stop(drain_seconds))
+        threads.add_loop("rooflines", self._write_rooflines)
 
     def _write_rooflines(self, stop: threading.Event) -> None:
-        is_final, board = False, self.board
+        is_final = False
         while not is_final:
             is_final = stop.wait(_ROOFLINE_POLL_SECONDS)
-            is_current = self._holds_folder() and not (board.is_replaying or board.journal.fault)
-            if self._keeps and is_current:
+            is_current = not (self.snapshots.is_replaying or self.snapshots.journal.fault)
+            if self._keeps_history and self._holds_folder() and is_current:
                 self._rooflines.write_due(final=is_final)

@@ -1,6 +1,7 @@
-"""What a daemon is in any role: threads, an HTTP server, and settings that can be replaced.
+"""The base class of all daemons: threads, an HTTP server, and settings that can be reloaded.
 
-If a thread ends before it is told to, `failed` is set and the owner closes the rest.
+If a thread ends unexpectedly, `failed` is set. The caller must then leave the `with` block, which
+stops the other threads.
 """
 
 import logging
@@ -30,13 +31,13 @@ _SHUTDOWN_SECONDS = 25.0
 
 class Service(ABC):
     status: Status
-    doing: str  # for the log
+    summary: str  # the addresses and the data folder, for the log
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.failed = threading.Event()
         self.health = Health()
-        self._crew = ThreadGroup(self._fail)
+        self._threads = ThreadGroup(self._fail)
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self.health)
         ProcessCollector(registry=self._registry)
@@ -48,39 +49,39 @@ class Service(ABC):
             except OSError as error:
                 folder = settings.config.data_dir
                 raise StartError(f"cannot use the data folder {folder}: {error}") from None
-            listener = resources.enter_context(open_http(settings.config.http))
-            self._web = HttpServer(listener, settings, app, self.health.denials)
-            self.url = self._web.url
-            self._crew.add("http", self._web.run, self._web.stop)
+            http_socket = resources.enter_context(open_http(settings.config.http))
+            self._http = HttpServer(http_socket, settings, app, self.health.denials)
+            self.url = self._http.url
+            self._threads.add("http", self._http.run, self._http.stop)
             self._resources = resources.pop_all()
 
     def __enter__(self) -> Self:
-        self._crew.start()
+        self._threads.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._crew.stop(_SHUTDOWN_SECONDS):
+        if self._threads.stop(_SHUTDOWN_SECONDS):
             self._resources.close()
 
     @property
     @abstractmethod
     def alive_at(self) -> float:
-        """When the thread that has been quiet longest last moved."""
+        """The last time, on the monotonic clock, by which all threads had made progress."""
 
     def apply(self, settings: Settings) -> None:
-        """All of them, or with a SettingsError, none."""
-        before, after = self.settings.fixed(), settings.fixed()
+        """Applies all of the new settings, or raises SettingsError and applies none."""
+        before, after = self.settings.restart_only(), settings.restart_only()
         if changed := [name for name in before if before[name] != after[name]]:
             raise SettingsError(f"only a restart can change {' or '.join(changed)}")
-        self.settings = self._web.settings = settings
-        self._follow(settings)
+        self.settings = self._http.settings = settings
+        self._apply_settings(settings)
 
     @abstractmethod
     def _open(self, resources: ExitStack) -> ASGIApp:
-        """Adds its threads to the crew, and its series to the registry."""
+        """Adds threads to `_threads` and series to `_registry`, and returns the HTTP app."""
 
     @abstractmethod
-    def _follow(self, settings: Settings) -> None: ...
+    def _apply_settings(self, settings: Settings) -> None: ...
 
     def _fail(self, thread: str) -> None:
         _log.exception("the %s thread died, so the daemon stops", thread)

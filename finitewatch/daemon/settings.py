@@ -1,4 +1,4 @@
-"""All that a reload replaces: the config, and the packs, keys and token that it names."""
+"""Everything that a reload replaces: the config, and the packs, keys and token that it names."""
 
 import logging
 import ssl
@@ -28,14 +28,14 @@ class Settings:
     tls: ssl.SSLContext | None = None
     nats_tls: ssl.SSLContext | None = None
     nats_password: str | None = field(default=None, repr=False)
-    sharers: int = 1  # partitions that have the data folder's file system between them
+    partitions: int = 1  # how many share the data folder's file system
 
     @property
     def policy(self) -> Policy:
         return self.config.policy().for_cells(sum(panels.cells for panels in self.catalog.panels))
 
     def for_a_partition(self) -> "Settings":
-        """Sizes in bytes are those of the whole cluster. Other limits apply to each partition."""
+        """Divides the limits in bytes among the partitions. Other limits apply to each in full."""
         config, count = self.config, self.config.jetstream.partitions
 
         def share(section: Strict, name: str = "max_bytes", least: int = 1 << 20) -> Strict:
@@ -47,10 +47,10 @@ class Settings:
             "roofline": share(config.roofline),
             "records": share(config.records, "recent_bytes", 0),
         }
-        return replace(self, config=config.model_copy(update=shares), sharers=count)
+        return replace(self, config=config.model_copy(update=shares), partitions=count)
 
-    def fixed(self) -> dict[str, object]:
-        """What only a restart can change."""
+    def restart_only(self) -> dict[str, object]:
+        """The settings that a reload may not change, by their names in the error message."""
         config = self.config
         is_cluster = config.journal.backend == "jetstream"
         return {
@@ -72,7 +72,7 @@ def load_settings(path: Path | None, flags: Mapping[str, Any]) -> Settings:
     try:
         token = keys.read_token(access.token_file) if access.token_file else None
         tls = _tls(access) if access.tls_certificate_file else None
-        settings = Settings(config, load_catalog(config.packs), _keys(access), token, tls)
+        settings = Settings(config, load_catalog(config.packs), _server_keys(access), token, tls)
         if config.journal.backend == "files":
             return settings
         nats = config.jetstream
@@ -84,22 +84,22 @@ def load_settings(path: Path | None, flags: Mapping[str, Any]) -> Settings:
         raise SettingsError(str(error)) from None
 
 
-def _keys(access: AccessConfig) -> ServerKeys | None:
+def _server_keys(access: AccessConfig) -> ServerKeys | None:
     if access.key_file is None or access.client_keys is None:
         return None
-    listed = access.client_keys
-    clients = frozenset(key for file in _files(listed) for key in keys.read_keys(file, keys.PUBLIC))
+    files = _key_files(access.client_keys)
+    clients = frozenset(key for file in files for key in keys.read_keys(file, keys.PUBLIC))
     if not clients:
-        _log.warning("%s lists no key, so no client gets in", listed)
+        _log.warning("%s lists no key, so no client gets in", access.client_keys)
     return ServerKeys(keys.read_key(access.key_file, keys.SECRET), clients)
 
 
-def _files(listed: Path) -> list[Path]:
-    """Not `glob`: to that an unreadable folder is empty, and every client would be revoked."""
+def _key_files(path: Path) -> list[Path]:
+    """`glob` would treat an unreadable folder as empty, which would revoke every client."""
     try:
-        return sorted(file for file in listed.iterdir() if file.suffix.lower() == ".pub")
+        return sorted(file for file in path.iterdir() if file.suffix.lower() == ".pub")
     except OSError:
-        return [listed]  # reading it says what is wrong, unless it is a file
+        return [path]  # either a key file, or a path whose error `read_keys` will report
 
 
 def _tls(access: AccessConfig) -> ssl.SSLContext:
@@ -125,9 +125,9 @@ def _with_certificate(
     try:
         context.load_cert_chain(certificate, key, password="")  # or OpenSSL would prompt for one
     except OSError as error:
-        is_of_content = isinstance(error, ssl.SSLError)
+        is_bad_content = isinstance(error, ssl.SSLError)
         cause = (
-            "they must be PEM, a pair, and without a password" if is_of_content else error.strerror
+            "they must be PEM, a pair, and without a password" if is_bad_content else error.strerror
         )
         pair = f"{keys.shown(certificate, 'certificate')} with {keys.shown(key, 'TLS key')}"
         raise SettingsError(f"cannot use {pair}: {cause}") from None

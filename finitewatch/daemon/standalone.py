@@ -12,9 +12,9 @@ from finitewatch.daemon.intake import Intake
 from finitewatch.daemon.processing import Processing
 from finitewatch.daemon.service import Service
 from finitewatch.daemon.settings import Settings
-from finitewatch.exporters.api.app import by_job, site_routes, status_routes
+from finitewatch.exporters.api.app import all_jobs_routes, dispatch_by_job, status_routes
 from finitewatch.exporters.api.job_routes import JobRoutes
-from finitewatch.exporters.api.requests import app_of
+from finitewatch.exporters.api.requests import build_app
 from finitewatch.exporters.prometheus.exporter import Exporter
 from finitewatch.history.store import Store
 from finitewatch.journal.local.files import FileJournal
@@ -26,20 +26,20 @@ _DRAIN_SECONDS = 10.0
 
 
 class StandaloneDaemon(Service):
-    def __init__(self, settings: Settings, *, is_passing: bool = False) -> None:
-        """One that `is_passing` lives for one job, and keeps neither history nor rooflines."""
-        self._keeps = not is_passing
+    def __init__(self, settings: Settings, *, is_temporary: bool = False) -> None:
+        """A temporary daemon serves one job, and writes neither history nor rooflines."""
+        self._keeps_history = not is_temporary
         self.rooflines_folder = settings.config.data_dir / "rooflines"
         super().__init__(settings)
         self.endpoint = self._intake.endpoint
         folder = settings.config.data_dir
-        self.doing = f"taking records on {self.endpoint}, serving {self.url}, data in {folder}"
+        self.summary = f"taking records on {self.endpoint}, serving {self.url}, data in {folder}"
 
     @property
     def alive_at(self) -> float:
         return min(self._intake.collector.alive_at, self._worker.alive_at)
 
-    def _follow(self, settings: Settings) -> None:
+    def _apply_settings(self, settings: Settings) -> None:
         self._worker.settings = settings
         self._intake.apply(settings)
         self._journal.max_bytes = settings.config.journal.max_bytes
@@ -53,26 +53,27 @@ class StandaloneDaemon(Service):
             folder / "journal",
             committed=store.manifest.position,
             max_bytes=settings.config.journal.max_bytes,
-            keeps_room=self._keeps,
+            keeps_room=self._keeps_history,
         )
         resources.callback(journal.close)
         if journal.torn_bytes:
             _log.warning(
                 "cut %d bytes of an unacknowledged entry off the journal", journal.torn_bytes
             )
-        painter = resources.enter_context(closing(DrawingProcess()))
-        processing = Processing(journal, store, settings, painter, resources, keeps=self._keeps)
-        self._worker, self.board = processing.worker, processing.board
-        self.status = self.board
-        self._intake = Intake(settings, journal, self.board, self.health, resources)
-        self._crew.add_loop("collector", self._intake.collector.run)
-        processing.join(self._crew, _DRAIN_SECONDS)
-        self._registry.register(Exporter(self.board, store))
-        jobs = JobRoutes(self.board, folder, painter)
-        others = site_routes(jobs, folder, self._query_seconds)
-        return by_job(
-            app_of(*jobs.routes()), app_of(*status_routes(self.board, self._registry), *others)
+        drawer = resources.enter_context(closing(DrawingProcess()))
+        processing = Processing(
+            journal, store, settings, drawer, resources, keeps_history=self._keeps_history
         )
+        self._worker, self.snapshots = processing.worker, processing.snapshots
+        self.status = self.snapshots
+        self._intake = Intake(settings, journal, self.snapshots, self.health, resources)
+        self._threads.add_loop("collector", self._intake.collector.run)
+        processing.add_threads(self._threads, _DRAIN_SECONDS)
+        self._registry.register(Exporter(self.snapshots, store))
+        jobs = JobRoutes(self.snapshots, folder, drawer)
+        status = status_routes(self.snapshots, self._registry)
+        others = all_jobs_routes(jobs, folder, self._query_seconds)
+        return dispatch_by_job(build_app(*jobs.routes()), build_app(*status, *others))
 
 
 def _lock(folder: Path, resources: ExitStack) -> None:

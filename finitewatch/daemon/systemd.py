@@ -26,7 +26,7 @@ class Notifier:
         self._pinged_at = 0.0
 
     def report(self, *, is_replaying: bool, fault: str | None, alive_at: float) -> None:
-        """`alive_at` is when the thread that has been quiet longest last moved."""
+        """`alive_at` is the last time by which all threads had made progress."""
         now = time.monotonic()
         if not (self._is_ready or is_replaying):
             self._is_ready = True
@@ -34,7 +34,7 @@ class Notifier:
         if (status := fault or "ready") != self._status:
             self._status = status
             self._send(f"STATUS={' '.join(status.split())}")
-        # A ping for each sign of life, so systemd's timeout is how long a thread may hang.
+        # Ping only after progress, so that systemd's watchdog fires when any thread hangs.
         interval = self._timeout / _PINGS_PER_TIMEOUT or 1.0
         if now - self._pinged_at >= interval and alive_at > self._pinged_at:
             self._pinged_at = now

@@ -1,4 +1,4 @@
-"""Threads that run until they are told to stop. One that ends before that is a failure."""
+"""Threads that run until they are stopped. A thread that ends earlier has failed."""
 
 import logging
 import threading
@@ -10,13 +10,13 @@ _log = logging.getLogger(__name__)
 
 class ThreadGroup:
     def __init__(self, on_failure: Callable[[str], None]) -> None:
-        """`on_failure` gets the thread's name, while its exception is being handled."""
+        """`on_failure` is called with the thread's name, from inside the `except` block."""
         self._on_failure = on_failure
-        self._members: list[tuple[threading.Thread, Callable[[], None]]] = []
+        self._threads: list[tuple[threading.Thread, Callable[[], None]]] = []
         self._is_stopping = False
 
     def add(self, name: str, work: Callable[[], None], stop: Callable[[], None]) -> None:
-        """Each after the one that feeds it."""
+        """Threads stop in the order of adding, so add a producer before its consumer."""
 
         def guarded() -> None:
             try:
@@ -26,22 +26,22 @@ class ThreadGroup:
             except BaseException:
                 self._on_failure(name)
 
-        self._members.append((threading.Thread(target=guarded, name=name, daemon=True), stop))
+        self._threads.append((threading.Thread(target=guarded, name=name, daemon=True), stop))
 
     def add_loop(self, name: str, work: Callable[[threading.Event], None]) -> None:
         stop = threading.Event()
         self.add(name, lambda: work(stop), stop.set)
 
     def start(self) -> None:
-        for thread, _ in self._members:
+        for thread, _ in self._threads:
             thread.start()
 
     def stop(self, seconds: float) -> bool:
-        """In their order, within one deadline. Whether all of them have ended."""
+        """Stops the threads one by one. Returns whether all of them ended within `seconds`."""
         self._is_stopping, deadline = True, time.monotonic() + seconds
-        for thread, stop in self._members:
+        for thread, stop in self._threads:
             stop()
             thread.join(max(0.0, deadline - time.monotonic()))
-        if stuck := [thread.name for thread, _ in self._members if thread.is_alive()]:
+        if stuck := [thread.name for thread, _ in self._threads if thread.is_alive()]:
             _log.error("still busy at the shutdown deadline: %s", ", ".join(stuck))
         return not stuck

@@ -1,4 +1,4 @@
-"""Feeds the journal to the stages, publishes their snapshots and commits what they have made."""
+"""Feeds the journal to the stages, publishes their snapshots and commits their results."""
 
 import logging
 import math
@@ -20,15 +20,15 @@ from finitewatch.stages.state import State
 
 _log = logging.getLogger(__name__)
 
-_ROUND_BYTES = 16 << 20
+_PASS_BYTES = 16 << 20
 # A pass over the stages costs about the same for ten records as for ten thousand.
-_ROUND_SECONDS = 0.2
+_PASS_SECONDS = 0.2
 _RETRY_SECONDS = 1.0
-_ASKED_SECONDS = 0.5  # between two commits that readers ask for
+_REQUESTED_COMMIT_SECONDS = 0.5  # the least time between commits that readers request
 
 
 class _AbandonedError(BaseException):
-    """Leaves a pass half done, so nothing may be committed after it."""
+    """Stops the worker in the middle of a pass. The state must not be committed afterwards."""
 
 
 class Worker:
@@ -36,34 +36,34 @@ class Worker:
         self,
         journal: JournalReader,
         store: Store,
-        suspect: PoisonEntryTracker,
+        poison: PoisonEntryTracker,
         settings: Settings,
         *,
-        keeps: bool,
+        keeps_history: bool,
     ) -> None:
-        self.settings = self._applied = settings  # another thread may replace the first
-        self.alive_at = self._tried_at = time.monotonic()
-        self._journal, self._store, self._suspect = journal, store, suspect
-        self._archive = HistoryWriter(store, self._wait_for_disk) if keeps else None
+        self.settings = self._applied = settings  # a reload sets `settings` from another thread
+        self.alive_at = self._commit_tried_at = time.monotonic()
+        self._journal, self._store, self._poison = journal, store, poison
+        self._history = HistoryWriter(store, self._wait_for_disk) if keeps_history else None
         self._position, self._at_ns = store.manifest.position, store.manifest.at_ns
         self._stop, self._deadline = threading.Event(), math.inf
         self._pipeline = self._new_pipeline(committed_state(store.folder, store.manifest))
-        self.board = SnapshotHolder(journal, self._pipeline.snapshot(), self._position)
+        self.snapshots = SnapshotHolder(journal, self._pipeline.snapshot(), self._position)
 
     def run(self) -> None:
-        """What is left at the deadline is safe in the journal, for the next start."""
+        """Entries that are unprocessed at the deadline stay in the journal for the next start."""
         with suppress(_AbandonedError):
             while not self._stop.is_set():
-                self._journal.wait_past(self._position, _ROUND_SECONDS)
+                self._journal.wait_past(self._position, _PASS_SECONDS)
                 started = time.monotonic()
-                self._follow_settings()
-                is_behind = self._step()
+                self._apply_new_settings()
+                is_behind = self._run_pass()
                 if self._commit_is_due():
                     self._commit()
                 if not is_behind:
-                    self._stop.wait(started + _ROUND_SECONDS - time.monotonic())
+                    self._stop.wait(started + _PASS_SECONDS - time.monotonic())
             while self._position < self._journal.end and time.monotonic() < self._deadline:
-                self._step()
+                self._run_pass()
             self._commit()
 
     def stop(self, drain_seconds: float) -> None:
@@ -73,44 +73,44 @@ class Worker:
     def _new_pipeline(self, state: State) -> Pipeline:
         settings = self._applied
         pipeline = Pipeline(settings.catalog, settings.policy, state)
-        if self._archive:
-            self._archive.only_invalid = settings.config.history.records == "invalid"
-            self._archive.add(pipeline.snapshot())
+        if self._history:
+            self._history.only_invalid = settings.config.history.records == "invalid"
+            self._history.add(pipeline.snapshot())
         return pipeline
 
-    def _follow_settings(self) -> None:
-        """A commit first, so that a replay does not use the new packs for the old entries."""
+    def _apply_new_settings(self) -> None:
+        """Commits first, so that a replay does not apply the new packs to the old entries."""
         if self.settings is not self._applied:
             self._commit()
             self._applied = self.settings
             self._pipeline = self._new_pipeline(self._pipeline.state)
-            self.board.publish(self._pipeline.snapshot(), self._position)
+            self.snapshots.publish(self._pipeline.snapshot(), self._position)
 
-    def _step(self) -> bool:
-        """Whether it left behind some of what was there when it began."""
+    def _run_pass(self) -> bool:
+        """Returns whether entries remain that were in the journal when the pass began."""
         self.alive_at, end, start = time.monotonic(), self._journal.end, self._position
-        entries, behind = self._journal.read(start, _ROUND_BYTES, self._suspect.limit(start))
+        entries, position = self._journal.read(start, _PASS_BYTES, self._poison.read_limit(start))
         if not entries:
             return False
-        is_convicted = self._suspect.is_convicted(start, behind)
-        if is_convicted:
+        should_skip = self._poison.should_skip(start, position)
+        if should_skip:
             _log.error("the journal's entry at %d has ended the daemon three times", start)
             why = "the daemon died on them three times"
             notices = self._route(self._pipeline.skip(entries[-1], why))
         else:
-            with self._suspect.working_on(start, behind):
+            with self._poison.working_on(start, position):
                 notices = self._route(self._pipeline.advance(entries))
         for entry in entries:
             if entry.kind is EntryKind.DAMAGED:
                 _log.error(
                     "the journal is damaged after %d; %d records are lost", start, entry.rows
                 )
-        self._position, self._at_ns = behind, entries[-1].at_ns
-        self.board.publish(self._pipeline.snapshot(), behind)
-        _tell(notices)
-        if is_convicted or self._suspect.wants_commit(behind):
+        self._position, self._at_ns = position, entries[-1].at_ns
+        self.snapshots.publish(self._pipeline.snapshot(), position)
+        _log_notices(notices)
+        if should_skip or self._poison.needs_commit(position):
             self._commit()
-        return behind < end
+        return position < end
 
     def _route(self, outputs: Iterable[Output]) -> list[Notice]:
         """Gives the pipeline's outputs to history, and returns those that are for the log."""
@@ -118,57 +118,58 @@ class Worker:
         for output in outputs:
             if isinstance(output, Notice):
                 notices.append(output)
-            elif self._archive:
-                self._archive.add(output)
+            elif self._history:
+                self._history.add(output)
         return notices
 
     def _commit(self) -> None:
-        """Counts, incidents, marks, history's files and the position: all of them, or none."""
-        self._tried_at, state, archive = time.monotonic(), self._pipeline.state, self._archive
+        """Commits the state, the new history files and the journal position atomically."""
+        self._commit_tried_at = time.monotonic()
+        state, history = self._pipeline.state, self._history
         try:
-            with self._suspect.working_on(self._store.manifest.position, self._position):
-                if archive:
-                    archive.write_all()
+            with self._poison.working_on(self._store.manifest.position, self._position):
+                if history:
+                    history.write_all()
                 encoded = encode_state(state)
-            files = archive.written if archive else []
+            files = history.written if history else []
             self._store.commit(self._position, state.next_record, encoded, files, self._at_ns)
         except OSError as error:
-            self._failed(error)
+            self._note_commit_failure(error)
             return
         files.clear()
         self._journal.release(self._position)
-        if self.board.commit_fault:
+        if self.snapshots.commit_fault:
             _log.info("commits work again")
-        self.board.note_commit(self._position)
+        self.snapshots.note_commit(self._position)
 
-    def _failed(self, error: OSError) -> None:
-        self.board.write_failures["commit"] += 1
+    def _note_commit_failure(self, error: OSError) -> None:
+        self.snapshots.write_failures["commit"] += 1
         fault = f"cannot commit to {self._store.folder}: {error.strerror or error}"
-        if not self.board.commit_fault:
+        if not self.snapshots.commit_fault:
             _log.error("%s; the journal keeps what came since the last commit", fault)
-        self.board.commit_fault = fault
+        self.snapshots.commit_fault = fault
 
     def _wait_for_disk(self, error: OSError) -> None:
-        self._failed(error)
+        self._note_commit_failure(error)
         self.alive_at = time.monotonic()
-        with self._suspect.excused():
+        with self._poison.suspended():
             if self._stop.wait(_RETRY_SECONDS):
                 raise _AbandonedError
 
     def _commit_is_due(self) -> bool:
-        waited, config = time.monotonic() - self._tried_at, self._applied.config.journal
+        waited, config = time.monotonic() - self._commit_tried_at, self._applied.config.journal
         committed = self._store.manifest.position
         uncommitted = self._journal.bytes_between(committed, self._position)
-        if self.board.commit_fault or (self._journal.fault and uncommitted):
+        if self.snapshots.commit_fault or (self._journal.fault and uncommitted):
             return waited >= _RETRY_SECONDS  # a commit lets the journal free its space
-        if committed < self.board.asked_position <= self._position:
-            return waited >= _ASKED_SECONDS
-        is_much = uncommitted >= min(config.max_bytes // 4, 1 << 30)
-        return is_much or (uncommitted > 0 and waited >= config.checkpoint_seconds)
+        if committed < self.snapshots.requested_position <= self._position:
+            return waited >= _REQUESTED_COMMIT_SECONDS
+        is_large = uncommitted >= min(config.max_bytes // 4, 1 << 30)
+        return is_large or (uncommitted > 0 and waited >= config.checkpoint_seconds)
 
 
-def _tell(notices: list[Notice]) -> None:
-    """Incidents have a template of their own, so that other warnings cannot use up their rate."""
+def _log_notices(notices: list[Notice]) -> None:
+    """The log limits the rate of each template, so incidents get a template of their own."""
     for notice in notices:
         fields = {"job_id": notice.job_id}
         if notice.cause == "incident":

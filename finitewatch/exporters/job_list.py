@@ -15,10 +15,10 @@ _KEYS = ["metric", "kind", "cause"]
 
 
 @dataclass(frozen=True, slots=True)
-class Listing:
+class JobListing:
     jobs: list[dict[str, Any]]
     fault: str | None
-    is_complete: bool = True  # in a cluster, some jobs' worker may not answer
+    is_complete: bool = True  # False in a cluster, if a partition's worker did not answer
 
 
 def list_jobs(snapshot: Snapshot) -> list[dict[str, Any]]:
@@ -51,7 +51,7 @@ def list_jobs(snapshot: Snapshot) -> list[dict[str, Any]]:
 
 
 def list_incidents(snapshot: Snapshot, job_id: str) -> dict[str, Any]:
-    """Also for a job that has expired, while its incidents are kept."""
+    """Also works for an expired job, as long as its incidents are kept."""
     job = snapshot.jobs.get(job_id)
     state = "expired" if job is None else str(job.state)
     totals = tensor_totals(snapshot.tables["tensors"], {job_id})[job_id]
@@ -74,11 +74,11 @@ def incident_report(
 def _findings(snapshot: Snapshot, job_id: str) -> dict[str, Any]:
     findings = snapshot.findings.get(job_id)
     incidents = findings.incidents if findings else ()
-    gravest = incidents[0] if incidents else {}
+    most_severe = incidents[0] if incidents else {}
     return {
-        "severity": gravest.get("severity"),
-        "incident_state": gravest.get("state"),
-        "summary": gravest.get("summary"),
+        "severity": most_severe.get("severity"),
+        "incident_state": most_severe.get("state"),
+        "summary": most_severe.get("summary"),
         "incidents": len(incidents),
         "training": findings and findings.training,
         "headroom": findings and findings.headroom,

@@ -1,4 +1,4 @@
-"""Where the stages leave their latest snapshot for the exporters."""
+"""Passes the latest snapshot, and the progress of commits, from the worker to other threads."""
 
 import threading
 from collections import Counter
@@ -13,7 +13,7 @@ class SnapshotHolder:
         self.write_failures = Counter({"commit": 0, "compaction": 0, "roofline": 0})
         self.commit_fault: str | None = None
         self.committed_ns = snapshot.at_ns
-        self.asked_position = 0  # up to which a reader waits for a commit
+        self.requested_position = 0  # a reader is waiting for a commit up to this position
         self._committed_position = position
         self._replay_until = journal.end
         self._changed = threading.Condition()
@@ -36,7 +36,7 @@ class SnapshotHolder:
         is_full = len(jobs) >= snapshot.policy.max_jobs and all(j.running_senders for j in jobs)
         with self._changed:
             self.snapshot, self._is_full = snapshot, is_full
-            self.position: int = position  # of the journal, up to which the snapshot is complete
+            self.position: int = position  # the snapshot covers the journal up to here
             self._changed.notify_all()
 
     def note_commit(self, position: int) -> None:
@@ -46,18 +46,18 @@ class SnapshotHolder:
             self._changed.notify_all()
 
     def caught_up(self, timeout_seconds: float) -> Snapshot:
-        """A snapshot with all that has been acknowledged so far, if one comes in time."""
+        """Waits for a snapshot with every acknowledged record. On timeout, returns the latest."""
         end = self.journal.latest() or 0
         with self._changed:
             self._changed.wait_for(lambda: self.position >= end, timeout_seconds)
             return self.snapshot
 
     def ask_for_commit(self, timeout_seconds: float) -> bool:
-        """Whether history has all that has been acknowledged so far."""
+        """Returns whether history holds every record that has been acknowledged so far."""
         if (end := self.journal.latest()) is None:
             return False
         with self._changed:
-            self.asked_position = max(self.asked_position, end)
+            self.requested_position = max(self.requested_position, end)
             self._changed.wait_for(
                 lambda: self._committed_position >= end or self.commit_fault, timeout_seconds
             )

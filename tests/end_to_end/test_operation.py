@@ -249,7 +249,7 @@ def test_systemd_hears_no_ready_during_a_replay_and_no_ping_while_a_thread_hangs
     [
         ("collector", "finitewatch.collector.collector:Collector.run", "1 / 0"),
         ("worker", "finitewatch.daemon.worker:Worker.run", "1 / 0"),
-        ("janitor", "finitewatch.daemon.maintenance:HistoryMaintenance.run", "None"),
+        ("maintenance", "finitewatch.daemon.maintenance:HistoryMaintenance.run", "None"),
         ("rooflines", "finitewatch.daemon.processing:Processing._write_rooflines", "1 / 0"),
         ("http", "finitewatch.daemon.http_server:HttpServer.run", "exit(0)"),
     ],

@@ -1,1 +1,1 @@
-"""Lays out reports for a terminal."""
+"""Lays out reports for a terminal. Of `cli`, it imports only `terminal`."""

@@ -9,7 +9,7 @@ from finitewatch.reports.roofline.captions import counted, printable
 
 _LABEL_WIDTH = 12
 _MAX_WIDTH = 110
-_IN_FULL = 3
+_INCIDENTS_WITH_DETAILS = 3
 
 
 def explanation(report: Json) -> str:
@@ -21,7 +21,7 @@ def explanation(report: Json) -> str:
         state = incident["state"].replace("_", " ")
         title = f"{incident['severity'].upper()} ({state}, {incident['incident_id']})"
         lines += ["", title, *_wrapped(incident["summary"], "  ")]
-        if number < _IN_FULL:
+        if number < _INCIDENTS_WITH_DETAILS:
             lines += ["", *_labelled(details(incident))]
     if more := _labelled(notes(report)):
         lines += ["", *more]

@@ -1,4 +1,4 @@
-"""What closes an analysis: which values were invalid and why, and what was missing."""
+"""The summary after an analysis: which values were invalid and why, and what was missing."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence

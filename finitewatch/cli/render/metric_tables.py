@@ -1,7 +1,7 @@
 """The metrics of a report, as tables, JSON or CSV.
 
-There can be millions, so they are written as they come, and without Rich, which takes a
-millisecond for each row.
+There can be millions, so they are streamed. Rich is not used, because it takes a millisecond for
+each row.
 """
 
 import json
@@ -45,7 +45,7 @@ def print_metrics(report: Json, by: By, form: Format) -> None:
 
 
 def _print_json(report: Json) -> None:
-    """A metric on each line."""
+    """Writes one metric per line."""
     encode, write = json.JSONEncoder(allow_nan=False).encode, sys.stdout.write
     write('{\n  "metrics": [')
     rows, before = iter(report["metrics"]), "\n    "
@@ -119,7 +119,7 @@ def _number(row: Json) -> str:
 
 
 def _left_out(cells: Sequence[Json]) -> str:
-    """A row's columns are mostly aggregates of the same values."""
+    """Takes the maximum, not the sum: a row's columns mostly aggregate the same values."""
     counts = {kind: max(cell[kind] for cell in cells) for kind in (*SPELLED, "absent")}
     return ", ".join(f"{n:,} {SPELLED.get(kind, kind)}" for kind, n in counts.items() if n)
 

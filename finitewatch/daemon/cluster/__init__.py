@@ -1,1 +1,1 @@
-"""A daemon in a cluster: leases on partitions, and requests between workers."""
+"""Runs a daemon as part of a cluster. Needs the `nats` extra, so import it only on demand."""

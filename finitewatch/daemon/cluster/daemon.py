@@ -11,16 +11,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from finitewatch.daemon.cluster.calls import Calls
+from finitewatch.daemon.cluster.forwarding import RequestForwarder
 from finitewatch.daemon.cluster.leases import Leases
 from finitewatch.daemon.cluster.partitions import Partitions
 from finitewatch.daemon.cluster.pointer import check_folder
-from finitewatch.daemon.cluster.routes import ClusterSite
+from finitewatch.daemon.cluster.routes import ClusterJobs
 from finitewatch.daemon.intake import Intake
 from finitewatch.daemon.service import Service
 from finitewatch.daemon.settings import Settings
-from finitewatch.exporters.api.app import by_job, site_routes, status_routes
-from finitewatch.exporters.api.requests import app_of
+from finitewatch.exporters.api.app import all_jobs_routes, dispatch_by_job, status_routes
+from finitewatch.exporters.api.requests import build_app
 from finitewatch.exporters.prometheus.families import Family
 from finitewatch.exporters.prometheus.health import readiness
 from finitewatch.journal.jetstream.layout import Buckets, Layout, set_up
@@ -29,7 +29,8 @@ from finitewatch.journal.jetstream.publisher import Publisher
 
 
 class ClusterDaemon(Service, Collector):
-    is_replaying = False  # a partition that is leaves its series out, and the others are scraped
+    # A replaying partition omits its own series, so that the others can still be scraped.
+    is_replaying = False
 
     def __init__(self, settings: Settings) -> None:
         self._intake: Intake | None = None
@@ -40,7 +41,7 @@ class ClusterDaemon(Service, Collector):
         taking = f"taking records on {self._intake.endpoint}, " if self._intake else ""
         data = f"data in {settings.config.data_dir}, " if self._partitions else ""
         cluster = settings.config.jetstream.name
-        self.doing = f"{taking}serving {self.url}, {data}in the cluster {cluster}"
+        self.summary = f"{taking}serving {self.url}, {data}in the cluster {cluster}"
 
     @property
     def alive_at(self) -> float:
@@ -53,18 +54,18 @@ class ClusterDaemon(Service, Collector):
 
     @property
     def _fault(self) -> str | None:
-        of_collector = self._publisher.fault if self._publisher else None
-        return of_collector or (self._partitions.own_fault if self._partitions else None)
+        collector_fault = self._publisher.fault if self._publisher else None
+        return collector_fault or (self._partitions.own_fault if self._partitions else None)
 
     def collect(self) -> Iterator[Family]:
         families: dict[str, Family] = {}
-        of_partitions = self._partitions.collect() if self._partitions else ()
-        for family in (readiness(self._fault), *of_partitions):
+        partition_families = self._partitions.collect() if self._partitions else ()
+        for family in (readiness(self._fault), *partition_families):
             first = families.get(family.name)
             families[family.name] = first.joined(family) if first else family
         return iter(families.values())
 
-    def _follow(self, settings: Settings) -> None:
+    def _apply_settings(self, settings: Settings) -> None:
         for part in (self._intake, self._partitions):
             if part:
                 part.apply(settings)
@@ -88,31 +89,32 @@ class ClusterDaemon(Service, Collector):
             stream_bytes=settings.for_a_partition().config.journal.max_bytes,
         )
         self._registry.register(self)
-        self._crew.add_loop("nats", link.watch)
+        self._threads.add_loop("nats", link.watch)
         if config.role != "worker":
             self._publisher = publisher = Publisher(link, layout)
             self._intake = Intake(settings, publisher, publisher, self.health, resources)
-            self._crew.add_loop("collector", self._intake.collector.run)
-            self._crew.add_loop("ticks", publisher.keep_time)
-        own = status_routes(self, self._registry)
+            self._threads.add_loop("collector", self._intake.collector.run)
+            self._threads.add_loop("ticks", publisher.keep_time)
+        status = status_routes(self, self._registry)
         if config.role == "collector":
-            return app_of(*own, Route("/{path:path}", _ask_a_worker, methods=["GET", "POST"]))
-        site = self._open_worker(link, layout, buckets, resources)
-        return by_job(site, app_of(*own, *site_routes(site, config.data_dir, self._query_seconds)))
+            return build_app(*status, Route("/{path:path}", _not_served, methods=["GET", "POST"]))
+        jobs = self._open_worker(link, layout, buckets, resources)
+        others = all_jobs_routes(jobs, config.data_dir, self._query_seconds)
+        return dispatch_by_job(jobs, build_app(*status, *others))
 
     def _open_worker(
         self, link: Link, layout: Layout, buckets: Buckets, resources: ExitStack
-    ) -> ClusterSite:
+    ) -> ClusterJobs:
         check_folder(self.settings.config.data_dir, link, layout, buckets)
         leases = Leases(link, layout, buckets)
-        self._partitions = held = Partitions(
+        self._partitions = partitions = Partitions(
             link, layout, leases, self.settings, resources, self._fail
         )
-        self._crew.add_loop("partitions", held.run)
-        self._crew.add_loop("lease", held.keep_lease)
-        calls = Calls(link, layout, leases.worker, held.app_of)
-        return ClusterSite(layout, leases, calls, lambda: held.claims)
+        self._threads.add_loop("partitions", partitions.run)
+        self._threads.add_loop("lease", partitions.keep_renewing_lease)
+        forwarder = RequestForwarder(link, layout, leases.worker, partitions.app_for)
+        return ClusterJobs(layout, leases, forwarder, lambda: partitions.claims)
 
 
-def _ask_a_worker(_: Request) -> Response:
+def _not_served(_: Request) -> Response:
     raise HTTPException(404, "this is a collector, which keeps nothing; ask any worker")

@@ -1,9 +1,9 @@
-"""Who holds each partition, in JetStream's key-value store.
+"""Records which worker holds each partition, in JetStream's key-value store.
 
-A worker's lease is a key that expires unless it is renewed. A partition's key names its holder and
-its manifest, and changes only by compare-and-swap. So once another has taken a partition, the old
-holder's next commit fails, however long it was paused. Safety rests on that alone, and on no
-clock. Leases only say when a partition may be taken.
+A worker's lease is a key that expires unless it is renewed. A partition's claim is a key that names
+its holder and its manifest, and changes only by compare-and-swap. Once another worker has taken a
+partition, the old holder's next commit fails, however long that holder was paused. Safety therefore
+depends on no clock. Leases only decide when a partition may be taken.
 """
 
 import asyncio
@@ -25,21 +25,23 @@ from finitewatch.journal.jetstream.link import LeaseLostError, Link, LinkError
 
 @dataclass(frozen=True, slots=True)
 class Claim:
+    """All fields but `revision` are stored as JSON, so their names must not change."""
+
     holder: str | None = None
-    manifest: str | None = None  # a file's name
-    number: int = 0  # of the commit
-    stream_id: str | None = None  # of the stream that the manifest's position is in
+    manifest: str | None = None  # the file name of the latest commit's manifest
+    number: int = 0  # counts the partition's commits
+    stream_id: str | None = None  # the stream to which the manifest's position refers
     revision: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
-class View:
-    workers: list[str]  # those with a lease, in order
+class ClusterView:
+    workers: list[str]  # the workers that have a lease, sorted
     claims: list[Claim]  # by partition
 
     def share_of(self, worker: str) -> int:
-        each, rest = divmod(len(self.claims), len(self.workers))
-        return each + (self.workers.index(worker) < rest)
+        even_share, rest = divmod(len(self.claims), len(self.workers))
+        return even_share + (self.workers.index(worker) < rest)
 
 
 class Leases:
@@ -57,22 +59,23 @@ class Leases:
         with suppress(LinkError):  # deleting the key would leave a marker until it expired
             self._link.call(self._link.jetstream.purge_stream(stream, subject=subject))
 
-    def view(self) -> View:
-        """Claims first: whoever holds one of them had its lease before the leases are listed."""
+    def view(self) -> ClusterView:
+        """Reads claims before leases, or a worker that joined in between would look dead."""
 
-        async def look() -> View:
+        async def read() -> ClusterView:
             claims = await asyncio.gather(*map(self._claim, range(self._layout.partitions)))
             stream = f"KV_{self._layout.workers_bucket}"
             info = await self._link.jetstream.stream_info(stream, self._subject("*"))
-            return View(sorted(key.rpartition(".")[2] for key in info.state.subjects or ()), claims)
+            workers = sorted(key.rpartition(".")[2] for key in info.state.subjects or ())
+            return ClusterView(workers, claims)
 
-        return self._link.call(look())
+        return self._link.call(read())
 
     def claim(self, partition: int) -> Claim:
         return self._link.call(self._claim(partition))
 
     def swap(self, partition: int, old: Claim, new: Claim) -> Claim:
-        """An answer can be lost, so it asks until it knows, or until a lease would have ended."""
+        """A reply can be lost, so this retries until the outcome is known or a lease is over."""
         value = asdict(new)
         del value["revision"]
         key, content = f"partition.{partition}", json.dumps(value)
@@ -104,30 +107,30 @@ class Leases:
         return Claim(**json.loads(entry.value or b"{}"), revision=entry.revision or 0)
 
 
-class Hold:
-    """One worker's hold on one partition. Once it is lost, it stays lost."""
+class Ownership:
+    """One worker's ownership of one partition. A lost ownership is never regained."""
 
     def __init__(self, leases: Leases, partition: int, found: Claim) -> None:
         self._leases, self.partition, self.claim = leases, partition, found
         self._lock = threading.Lock()
-        self.loss: str | None = None
+        self.lost_reason: str | None = None
         self.swap(replace(found, holder=leases.worker))
 
     def swap(self, new: Claim) -> None:
         with self._lock:
-            if self.loss is not None:
-                raise LeaseLostError(self.loss)
+            if self.lost_reason is not None:
+                raise LeaseLostError(self.lost_reason)
             try:
                 self.claim = self._leases.swap(self.partition, self.claim, new)
             except LeaseLostError as error:
-                self.loss = str(error)
+                self.lost_reason = str(error)
                 raise
 
-    def compare(self, seen: Claim) -> None:
+    def check_against(self, seen: Claim) -> None:
         if seen.revision > self.claim.revision and seen.holder != self._leases.worker:
-            self.loss = f"{seen.holder or 'nobody'} holds it"
+            self.lost_reason = f"{seen.holder or 'nobody'} holds it"
 
     def give_up(self) -> None:
         with suppress(LeaseLostError):
             self.swap(replace(self.claim, holder=None))
-        self.loss = self.loss or "it has been handed over"
+        self.lost_reason = self.lost_reason or "it has been handed over"

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from starlette.types import ASGIApp
 
-from finitewatch.daemon.cluster.leases import Claim, Hold, Leases, View
+from finitewatch.daemon.cluster.leases import Claim, ClusterView, Leases, Ownership
 from finitewatch.daemon.cluster.pointer import ClaimPointer
 from finitewatch.daemon.cluster.routes import partition_app
 from finitewatch.daemon.processing import Processing
@@ -37,33 +37,37 @@ _HAND_OVER_SECONDS = 20.0
 class _Partition:
     def __init__(
         self,
-        hold: Hold,
+        ownership: Ownership,
         reader: StreamReader,
         settings: Settings,
-        painter: DrawingProcess,
+        drawer: DrawingProcess,
         on_failure: Callable[[str], None],
     ) -> None:
-        self.hold, root = hold, settings.config.data_dir
-        folder = folder_of(root, hold.partition)
+        self.ownership, root = ownership, settings.config.data_dir
+        folder = folder_of(root, ownership.partition)
         with ExitStack() as resources:
             resources.callback(reader.close)
-            pointer = ClaimPointer(hold, folder, reader)
-            store = Store(folder, pointer, first_record(hold.partition))
-            reader.release(store.manifest.position)  # the last holder may have died before it did
+            pointer = ClaimPointer(ownership, folder, reader)
+            store = Store(folder, pointer, first_record(ownership.partition))
+            reader.release(store.manifest.position)  # in case the last holder died before this
             processing = Processing(
-                reader, store, settings, painter, resources, holds_folder=lambda: not hold.loss
+                reader, store, settings, drawer, resources, holds_folder=lambda: not self.is_lost
             )
             self._resources = resources.pop_all()
-        self.worker, self.board = processing.worker, processing.board
-        self.exporter = Exporter(self.board, store)
-        self.app = partition_app(JobRoutes(self.board, root, painter))
-        self._crew = ThreadGroup(on_failure)
-        processing.join(self._crew, drain_seconds=0)  # the next holder does the rest
-        self._crew.start()
+        self.worker, self.snapshots = processing.worker, processing.snapshots
+        self.exporter = Exporter(self.snapshots, store)
+        self.app = partition_app(JobRoutes(self.snapshots, root, drawer))
+        self._threads = ThreadGroup(on_failure)
+        processing.add_threads(self._threads, drain_seconds=0)  # the next holder continues
+        self._threads.start()
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self.ownership.lost_reason)
 
     def close(self) -> None:
-        has_stopped = self._crew.stop(_HAND_OVER_SECONDS)
-        self.hold.give_up()
+        has_stopped = self._threads.stop(_HAND_OVER_SECONDS)
+        self.ownership.give_up()
         if has_stopped:
             self._resources.close()
 
@@ -80,14 +84,13 @@ class Partitions:
     ) -> None:
         self._link, self._layout, self._leases = link, layout, leases
         self._settings, self._on_failure = settings.for_a_partition(), on_failure
-        self._painter = resources.enter_context(closing(DrawingProcess()))
-        self._held: dict[int, _Partition] = {}  # replaced whole, for the threads that read it
-        self._applying = threading.Lock()
-        self._pause = min(1.0, leases.seconds / 5)
+        self._drawer = resources.enter_context(closing(DrawingProcess()))
+        self._held: dict[int, _Partition] = {}  # replaced, never mutated: other threads read it
+        self._settings_lock = threading.Lock()
+        self._poll_seconds = min(1.0, leases.seconds / 5)
         self._fault: str | None = None
-        self._looped_at = self._viewed_at = self._renewed_at = self._renewed_since = (
-            time.monotonic()
-        )
+        self._looped_at = self._viewed_at = time.monotonic()
+        self._renewed_at = self._lease_began_at = self._viewed_at
         leases.renew()
         self.claims = leases.view().claims
 
@@ -97,45 +100,45 @@ class Partitions:
 
     @property
     def why_not_ready(self) -> str | None:
-        faults = (each.board.why_not_ready for each in self._held.values())
+        faults = (each.snapshots.why_not_ready for each in self._held.values())
         return self.own_fault or next(filter(None, faults), None)
 
     @property
     def own_fault(self) -> str | None:
-        return "JetStream does not answer" if self._is_cut_off else self._fault
+        return "JetStream does not answer" if self._is_lease_stale else self._fault
 
     @property
-    def _is_cut_off(self) -> bool:
-        """Its lease has run out, or did and it has not yet looked at what it still holds."""
-        has_run_out = time.monotonic() - self._renewed_at > self._leases.seconds
-        return has_run_out or self._viewed_at < self._renewed_since
+    def _is_lease_stale(self) -> bool:
+        """Whether the lease has expired, or it lapsed and the claims have not been read since."""
+        has_expired = time.monotonic() - self._renewed_at > self._leases.seconds
+        return has_expired or self._viewed_at < self._lease_began_at
 
-    def app_of(self, partition: int) -> ASGIApp | None:
+    def app_for(self, partition: int) -> ASGIApp | None:
         held = self._held.get(partition)
-        return held.app if held and not (held.hold.loss or self._is_cut_off) else None
+        return held.app if held and not (held.is_lost or self._is_lease_stale) else None
 
     def collect(self) -> Iterator[Family]:
-        """Each sample with its partition, whose counts move with it from worker to worker."""
+        """Labels each sample with its partition, since counters move with their partition."""
         for number, each in sorted(self._held.items()):
-            if self.app_of(number):
-                # In a replay its counters are behind, which Prometheus would take for resets.
-                is_behind = each.board.is_replaying
+            if self.app_for(number):
+                # During a replay the counters are behind, which Prometheus would take for resets.
+                is_behind = each.snapshots.is_replaying
                 for family in [readiness("replay")] if is_behind else each.exporter.collect():
                     yield family.with_label("partition", str(number))
 
     def apply(self, settings: Settings) -> None:
-        with self._applying:
+        with self._settings_lock:
             self._settings = settings.for_a_partition()
             for each in self._held.values():
                 each.worker.settings = self._settings
 
-    def keep_lease(self, stop: threading.Event) -> None:
-        """Apart from `run`, which may wait for a large commit."""
-        while not stop.wait(self._pause):
+    def keep_renewing_lease(self, stop: threading.Event) -> None:
+        """Runs in its own thread, because `run` may block on a large commit."""
+        while not stop.wait(self._poll_seconds):
             with suppress(LinkError):
                 self._leases.renew()
                 if (now := time.monotonic()) - self._renewed_at > self._leases.seconds:
-                    self._renewed_since = now
+                    self._lease_began_at = now
                 self._renewed_at = now
         self._leases.leave()
 
@@ -145,24 +148,24 @@ class Partitions:
                 self._looped_at = time.monotonic()
                 with suppress(LinkError):
                     self._balance(self._leases.view())
-                self._drop([n for n, each in self._held.items() if each.hold.loss])
-                if stop.wait(self._pause):
+                self._close([n for n, each in self._held.items() if each.is_lost])
+                if stop.wait(self._poll_seconds):
                     return
         finally:
-            self._drop(list(self._held))
+            self._close(list(self._held))
 
-    def _balance(self, view: View) -> None:
+    def _balance(self, view: ClusterView) -> None:
         me = self._leases.worker
         for number, each in self._held.items():
-            each.hold.compare(view.claims[number])
+            each.ownership.check_against(view.claims[number])
         self.claims, self._viewed_at = view.claims, self._looped_at
-        if me not in view.workers or any(each.hold.loss for each in self._held.values()):
+        if me not in view.workers or any(each.is_lost for each in self._held.values()):
             return
         share = view.share_of(me)
-        strays = [n for n, c in enumerate(view.claims) if c.holder == me and n not in self._held]
-        self._drop(sorted(self._held)[share:])
-        # After an outage every lease has run out, so the others get time to renew theirs.
-        is_settled = self._renewed_at - self._renewed_since > self._leases.seconds / 2
+        unopened = [n for n, c in enumerate(view.claims) if c.holder == me and n not in self._held]
+        self._close(sorted(self._held)[share:])
+        # After a NATS outage every lease has expired, so give the other workers time to renew.
+        is_settled = self._renewed_at - self._lease_began_at > self._leases.seconds / 2
         fault = None
         for number, claim in enumerate(view.claims):
             self._looped_at = time.monotonic()  # without NATS, each swap waits for a whole lease
@@ -171,7 +174,7 @@ class Partitions:
             )
             if is_free and number not in self._held and len(self._held) < share:
                 fault = self._take(number, claim) or fault
-            elif number in strays:  # no other takes it while this worker has a lease
+            elif number in unopened:  # no other worker may take it while this one has a lease
                 with suppress(LeaseLostError):
                     self._leases.swap(number, claim, replace(claim, holder=None))
         if fault and fault != self._fault:
@@ -179,25 +182,25 @@ class Partitions:
         self._fault = fault
 
     def _take(self, number: int, found: Claim) -> str | None:
-        """Why it cannot be opened. To die of that would kill each worker in turn."""
+        """Returns why the partition cannot be opened. Raising would kill each worker in turn."""
         try:
-            hold = Hold(self._leases, number, found)
-        except LeaseLostError:  # another was quicker
+            ownership = Ownership(self._leases, number, found)
+        except LeaseLostError:  # another worker was quicker
             return None
 
         def on_failure(thread: str) -> None:
-            if not self._has_lost(hold):
+            if not self._has_lost(ownership):
                 self._on_failure(f"{thread} (partition {number})")
 
-        with self._applying:
+        with self._settings_lock:
             settings = self._settings
             try:
                 folder = settings.config.data_dir
                 reader = StreamReader(self._link, self._layout.stream(number), folder)
-                partition = _Partition(hold, reader, settings, self._painter, on_failure)
+                partition = _Partition(ownership, reader, settings, self._drawer, on_failure)
             except Exception as error:
-                is_lost = self._has_lost(hold)
-                hold.give_up()
+                is_lost = self._has_lost(ownership)
+                ownership.give_up()
                 if not (is_lost or isinstance(error, OSError | LinkError | StoreError)):
                     raise
                 return f"cannot open partition {number}: {error}"
@@ -205,23 +208,26 @@ class Partitions:
         _log.info("took partition %d", number)
         return None
 
-    def _has_lost(self, hold: Hold) -> bool:
-        """While an error is handled. The next holder may have removed a file that we were at."""
-        if isinstance(error := sys.exception(), LeaseLostError):
-            hold.loss = str(error)
-        with suppress(LinkError):
-            hold.compare(self._leases.claim(hold.partition))
-        return hold.loss is not None
+    def _has_lost(self, ownership: Ownership) -> bool:
+        """Call this in an `except` block, to learn whether a takeover explains the error.
 
-    def _drop(self, numbers: list[int]) -> None:
+        For example, the new holder may have deleted a file that this worker was using.
+        """
+        if isinstance(error := sys.exception(), LeaseLostError):
+            ownership.lost_reason = str(error)
+        with suppress(LinkError):
+            ownership.check_against(self._leases.claim(ownership.partition))
+        return ownership.lost_reason is not None
+
+    def _close(self, numbers: list[int]) -> None:
         if not numbers:
             return
-        dropped = [self._held[number] for number in numbers]
+        partitions = [self._held[number] for number in numbers]
         self._held = {n: each for n, each in self._held.items() if n not in numbers}
-        for number, each in zip(numbers, dropped, strict=True):
-            if each.hold.loss:
-                _log.warning("lost partition %d: %s", number, each.hold.loss)
+        for number, each in zip(numbers, partitions, strict=True):
+            if each.is_lost:
+                _log.warning("lost partition %d: %s", number, each.ownership.lost_reason)
             else:
                 _log.info("handing over partition %d", number)
-        with ThreadPoolExecutor(len(dropped)) as pool:
-            list(pool.map(_Partition.close, dropped))
+        with ThreadPoolExecutor(len(partitions)) as pool:
+            list(pool.map(_Partition.close, partitions))

@@ -1,4 +1,4 @@
-"""A partition's commits: a manifest in the shared folder, and then a swap of its claim."""
+"""Commits a partition: writes a manifest to the shared folder, then swaps the claim to it."""
 
 import logging
 import uuid
@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from finitewatch.daemon.cluster.leases import Hold
+from finitewatch.daemon.cluster.leases import Ownership
 from finitewatch.history.manifest import Manifest, read_manifest
 from finitewatch.history.partitions import MANIFESTS, latest_manifest
 from finitewatch.journal.jetstream.layout import Buckets, Layout, first_value
@@ -18,16 +18,16 @@ _log = logging.getLogger(__name__)
 
 
 def check_folder(root: Path, link: Link, layout: Layout, buckets: Buckets) -> None:
-    """Workers with different folders would each take the others' history for lost."""
-    marks = root / "cluster"
-    marks.mkdir(parents=True, exist_ok=True)
-    own = marks / uuid.uuid4().hex
+    """Checks that all workers share a folder. Otherwise each would miss the others' history."""
+    markers = root / "cluster"
+    markers.mkdir(parents=True, exist_ok=True)
+    own = markers / uuid.uuid4().hex
     write_atomically(own, b"")
     sync_folder(root)
     first = link.call(first_value(link, layout, buckets.partitions, "folder", own.name))
     if first != own.name:
         own.unlink()
-        if not (marks / first).exists():
+        if not (markers / first).exists():
             raise StoreError(
                 f"{root} is not the folder that this cluster's workers share: it lacks "
                 f"cluster/{first}. Mount that folder, and give it as --data-dir."
@@ -35,19 +35,19 @@ def check_folder(root: Path, link: Link, layout: Layout, buckets: Buckets) -> No
 
 
 class ClaimPointer:
-    def __init__(self, hold: Hold, folder: Path, stream: StreamReader) -> None:
-        self._hold, self._folder, self._stream = hold, folder, stream
+    def __init__(self, ownership: Ownership, folder: Path, stream: StreamReader) -> None:
+        self._ownership, self._folder, self._stream = ownership, folder, stream
         self._manifests = folder / MANIFESTS
         self._manifests.mkdir(parents=True, exist_ok=True)
         for each in (folder, *folder.parents[:2]):
             sync_folder(each)
-        self._number = hold.claim.number
+        self._number = ownership.claim.number
 
     def read(self) -> Manifest | None:
-        """Commits what it has read once more, which proves that the partition is still ours."""
-        claim, stream = self._hold.claim, self._stream
+        """Also commits the manifest again, to prove that this worker holds the partition."""
+        claim, stream = self._ownership.claim, self._stream
         manifest: Manifest | None
-        # JetStream has lost its data, or in a power cut the swaps that it had not yet synced.
+        # The folder is ahead of the claim if JetStream has lost its data or its unsynced swaps.
         if later := latest_manifest(self._folder, after=claim.number):
             self._number, manifest = later
         elif claim.manifest is not None:
@@ -62,7 +62,8 @@ class ClaimPointer:
             )
             manifest = replace(manifest, position=0, at_ns=0)
         elif stream.has_lost(manifest.position, manifest.at_ns):
-            # New messages get sequences that were committed. Senders' marks keep the old ones out.
+            # New messages will reuse sequence numbers that were committed, so start from the
+            # beginning. De-duplication drops the messages that were processed before.
             _log.warning("the stream of %s has lost its end, and is read again", self._folder)
             manifest = replace(manifest, position=stream.first - 1, at_ns=0)
         self.swap(manifest)
@@ -72,8 +73,8 @@ class ClaimPointer:
         number, content = self._number + 1, manifest.encode()
         name = f"{number:020d}-{uuid.uuid4().hex}.proposed"
         write_atomically(self._manifests / name, content)
-        claim = replace(self._hold.claim, manifest=name, number=number)
-        self._hold.swap(replace(claim, stream_id=self._stream.stream_id))
+        claim = replace(self._ownership.claim, manifest=name, number=number)
+        self._ownership.swap(replace(claim, stream_id=self._stream.stream_id))
         self._number = number
         try:
             write_atomically(self._manifests / f"{number:020d}.json", content)

@@ -1,1 +1,1 @@
-"""The HTTP application and its JSON routes."""
+"""The HTTP application and its JSON routes. May import the other exporters."""

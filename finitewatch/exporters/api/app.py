@@ -1,4 +1,4 @@
-"""The HTTP routes that are about no one job. Handlers run in threads and read only snapshots."""
+"""The HTTP routes that are not about a single job: status, the list of jobs, and queries."""
 
 import json
 import re
@@ -16,13 +16,13 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from finitewatch.exporters.api.requests import choice
-from finitewatch.exporters.job_list import Listing
+from finitewatch.exporters.job_list import JobListing
 from finitewatch.exporters.prometheus.exposition import exposition
 from finitewatch.exporters.web.routes import list_routes
 from finitewatch.history.sql_process import MAX_SQL_BYTES, BusyError, Queries, QueryRefusedError
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
-_OF_A_JOB = re.compile(r"/api/v1/jobs/(.+)/\w+", re.DOTALL)
+_JOB_PATH = re.compile(r"/api/v1/jobs/(.+)/\w+", re.DOTALL)
 
 
 class Status(Protocol):
@@ -33,25 +33,25 @@ class Status(Protocol):
     def why_not_ready(self) -> str | None: ...
 
 
-class Site(Protocol):
-    """All the jobs: of one daemon, or of a cluster."""
+class AllJobs(Protocol):
+    """The jobs of a standalone daemon, or of a whole cluster."""
 
-    def listing(self, *, caught_up: bool) -> Listing: ...
+    def listing(self, *, caught_up: bool) -> JobListing: ...
 
     def ask_for_commit(self) -> bool:
-        """Whether history has all that has been acknowledged so far."""
+        """Returns whether history holds every record that has been acknowledged so far."""
 
 
-def job_of(scope: Scope) -> str | None:
+def requested_job(scope: Scope) -> str | None:
     if scope["path"] in ("/", "/ui/roofline"):
         return QueryParams(scope["query_string"]).get("job")
-    found = _OF_A_JOB.fullmatch(scope["path"])
+    found = _JOB_PATH.fullmatch(scope["path"])
     return found[1] if found else None
 
 
-def by_job(of_a_job: ASGIApp, otherwise: ASGIApp) -> ASGIApp:
+def dispatch_by_job(job_app: ASGIApp, other_app: ASGIApp) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        await (otherwise if job_of(scope) is None else of_a_job)(scope, receive, send)
+        await (other_app if requested_job(scope) is None else job_app)(scope, receive, send)
 
     return app
 
@@ -75,17 +75,17 @@ def status_routes(status: Status, registry: CollectorRegistry) -> Sequence[BaseR
     return [Route("/metrics", metrics), Route("/-/healthy", healthy), Route("/-/ready", ready)]
 
 
-def site_routes(
-    site: Site, folder: Path, query_seconds: Callable[[], float]
+def all_jobs_routes(
+    all_jobs: AllJobs, folder: Path, query_seconds: Callable[[], float]
 ) -> Sequence[BaseRoute]:
     queries = Queries(folder)
 
     def jobs(_: Request) -> Response:
-        listing = site.listing(caught_up=True)
+        listing = all_jobs.listing(caught_up=True)
         return JSONResponse({"jobs": listing.jobs, "complete": listing.is_complete})
 
     async def query(request: Request) -> Response:
-        # A form on another site can post to loopback, but not with this type.
+        # Against CSRF: a form on another site can post to loopback, but not with this type.
         if request.headers.get("content-type", "").partition(";")[0] != "application/sql":
             raise HTTPException(415, "send the statement with Content-Type: application/sql")
         non_finite, sql = choice(request, "non_finite", ["null", "literal"]), b""
@@ -98,7 +98,7 @@ def site_routes(
     def answer(sql: bytes, non_finite: str) -> bytes:
         try:
             with queries.place():
-                is_complete = site.ask_for_commit()
+                is_complete = all_jobs.ask_for_commit()
                 content = queries.answer(sql, query_seconds(), non_finite)
         except QueryRefusedError as error:
             raise HTTPException(400, str(error)) from None
@@ -107,7 +107,7 @@ def site_routes(
         return b'{"complete": %b, %b' % (json.dumps(is_complete).encode(), content[1:])
 
     return [
-        *list_routes(lambda: site.listing(caught_up=False)),
+        *list_routes(lambda: all_jobs.listing(caught_up=False)),
         Route("/api/v1/jobs", jobs),
         Route("/api/v1/query", query, methods=["POST"]),
     ]

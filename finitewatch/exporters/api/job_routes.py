@@ -1,4 +1,4 @@
-"""The HTTP routes of the jobs on one board. Handlers run in threads and read only snapshots."""
+"""The HTTP routes about a single job. They run in threads, and read snapshots and history."""
 
 import io
 from datetime import UTC, datetime
@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
 from finitewatch.exporters.api.requests import choice
-from finitewatch.exporters.job_list import Listing, incident_report, list_incidents, list_jobs
+from finitewatch.exporters.job_list import JobListing, incident_report, list_incidents, list_jobs
 from finitewatch.exporters.snapshot_holder import SnapshotHolder
 from finitewatch.exporters.web.routes import job_page_routes
 from finitewatch.history.past import PastJob, Span
@@ -50,30 +50,29 @@ def _span(request: Request) -> Span | None:
 
 
 class JobRoutes:
-    def __init__(self, board: SnapshotHolder, folder: Path, painter: DrawingProcess) -> None:
-        self._board, self._folder, self._painter = board, folder, painter
+    def __init__(self, snapshots: SnapshotHolder, folder: Path, drawer: DrawingProcess) -> None:
+        self._snapshots, self._folder, self._drawer = snapshots, folder, drawer
 
     def routes(self) -> list[BaseRoute]:
         register_url_convertor("any_text", _AnyText())
         return [
-            *job_page_routes(self._board, self._folder),
+            *job_page_routes(self._snapshots, self._folder),
             Route("/api/v1/jobs/{job_id:any_text}/roofline", self.roofline),
             Route("/api/v1/jobs/{job_id:any_text}/metrics", self.job_metrics),
             Route("/api/v1/jobs/{job_id:any_text}/records", self.records),
             Route("/api/v1/jobs/{job_id:any_text}/incidents", self.incidents),
         ]
 
-    def listing(self, *, caught_up: bool) -> Listing:
-        board = self._board
-        snapshot = board.caught_up(_CATCH_UP_SECONDS) if caught_up else board.snapshot
-        return Listing(list_jobs(snapshot), board.why_not_ready)
+    def listing(self, *, caught_up: bool) -> JobListing:
+        snapshot = self._latest() if caught_up else self._snapshots.snapshot
+        return JobListing(list_jobs(snapshot), self._snapshots.why_not_ready)
 
     def ask_for_commit(self) -> bool:
-        return self._board.ask_for_commit(_COMMIT_SECONDS)
+        return self._snapshots.ask_for_commit(_COMMIT_SECONDS)
 
     def roofline(self, request: Request) -> Response:
         wanted = choice(request, "format", ["json", *MEDIA_TYPES])
-        snapshot, job_id = self._board.caught_up(_CATCH_UP_SECONDS), request.path_params["job_id"]
+        snapshot, job_id = self._latest(), request.path_params["job_id"]
         if (span := _span(request)) is None and job_id in snapshot.jobs:
             report = roofline_report(snapshot, job_id)
         else:
@@ -81,7 +80,7 @@ class JobRoutes:
         if wanted == "json":
             return JSONResponse(report)
         try:
-            picture = self._painter.paint(report, wanted)
+            picture = self._drawer.paint(report, wanted)
         except DrawingError as error:
             raise HTTPException(500, str(error)) from None
         return Response(picture, media_type=MEDIA_TYPES[wanted], headers=_NO_SCRIPTS)
@@ -104,7 +103,7 @@ class JobRoutes:
         return Response(stream.getvalue(), media_type="application/vnd.apache.arrow.stream")
 
     def incidents(self, request: Request) -> Response:
-        snapshot, job_id = self._board.caught_up(_CATCH_UP_SECONDS), request.path_params["job_id"]
+        snapshot, job_id = self._latest(), request.path_params["job_id"]
         if (span := _span(request)) is None and job_id in snapshot.jobs:
             return JSONResponse(list_incidents(snapshot, job_id))
         try:
@@ -112,9 +111,12 @@ class JobRoutes:
         except HTTPException:
             if span or job_id not in snapshot.findings:
                 raise
-            # Memory keeps only an expired job's incidents, so it is the second choice.
+            # History comes first, since the snapshot keeps only an expired job's incidents.
             return JSONResponse(list_incidents(snapshot, job_id))
         return JSONResponse(incident_report(job_id, past.state, *past.findings()))
+
+    def _latest(self) -> Snapshot:
+        return self._snapshots.caught_up(_CATCH_UP_SECONDS)
 
     def _past(self, job_id: str, span: Span | None) -> PastJob:
         self.ask_for_commit()
@@ -124,8 +126,7 @@ class JobRoutes:
         return past
 
     def _job(self, request: Request) -> tuple[Snapshot, str]:
-        snapshot = self._board.caught_up(_CATCH_UP_SECONDS)
-        job_id = request.path_params["job_id"]
+        snapshot, job_id = self._latest(), request.path_params["job_id"]
         if job_id not in snapshot.jobs:
             raise HTTPException(404, f"there is no job {job_id!r:.200}; it may have expired")
         return snapshot, job_id

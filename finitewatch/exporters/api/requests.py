@@ -1,4 +1,4 @@
-"""What all routes do alike: their choices, and their errors."""
+"""What all routes share: checks of query parameters, and errors as JSON."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,11 @@ from starlette.routing import BaseRoute
 
 from finitewatch.storage import StoreError
 
-_FORESEEN = (HTTPException, StoreError)
+_EXPECTED_ERRORS = (HTTPException, StoreError)
 
 
-def app_of(*routes: BaseRoute) -> Starlette:
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(_FORESEEN, _as_json))
+def build_app(*routes: BaseRoute) -> Starlette:
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(_EXPECTED_ERRORS, _as_json))
 
 
 def choice(request: Request, name: str, choices: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""Lets only requests with the token through."""
+"""Middleware that requires the token on every route but the health probes."""
 
 import base64
 import hmac
@@ -20,7 +20,7 @@ class RequireToken:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         token = self._token()
-        offered = _offered(Headers(scope=scope).get("authorization", ""))
+        offered = _offered_token(Headers(scope=scope).get("authorization", ""))
         scope["is_trusted"] = token is None or hmac.compare_digest(offered, token.encode())
         if scope["is_trusted"] or scope["path"] in _PROBES:
             await self._app(scope, receive, send)
@@ -28,13 +28,13 @@ class RequireToken:
         self._denials["token"] += 1
         cause = "the token is wrong" if offered else "this daemon needs its token"
         response = JSONResponse({"error": cause}, 401)
-        # A browser asks its user only for Basic, and some clients read one challenge a header.
+        # Browsers prompt only for Basic, and some clients read only one challenge per header.
         for scheme in ("Bearer", "Basic"):
             response.headers.append("WWW-Authenticate", f'{scheme} realm="finitewatch"')
         await response(scope, receive, send)
 
 
-def _offered(authorization: str) -> bytes:
+def _offered_token(authorization: str) -> bytes:
     scheme, _, value = authorization.partition(" ")
     try:
         if scheme.lower() == "basic":

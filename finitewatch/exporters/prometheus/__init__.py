@@ -1,1 +1,1 @@
-"""The series at /metrics."""
+"""Builds the series at /metrics. Imports neither `api` nor `web`."""

@@ -22,17 +22,17 @@ from finitewatch.stages.jobs import Liveness
 from finitewatch.stages.recent import SCHEMAS
 from finitewatch.stages.state import Snapshot
 
-OUTCOMES = ("processed", "refused", "dropped", "set_aside", "lost")
+_OUTCOMES = ("processed", "refused", "dropped", "set_aside", "lost")
 
 
 class Exporter(Collector):
-    def __init__(self, board: SnapshotHolder, store: Store) -> None:
-        self._board, self._store = board, store
+    def __init__(self, snapshots: SnapshotHolder, store: Store) -> None:
+        self._snapshots, self._store = snapshots, store
 
     def collect(self) -> Iterator[Family]:
-        snapshot = self._board.snapshot
+        snapshot = self._snapshots.snapshot
         gauges = metric_gauges(snapshot)
-        of_jobs = [
+        capped = [
             *_record_counts(snapshot.tables),
             *_kernel_counters(snapshot.tables["kernels"]),
             *job_series(snapshot),
@@ -59,9 +59,9 @@ class Exporter(Collector):
                 ),
             ),
         ]
-        yield from of_jobs
+        yield from capped
         yield from incident_series(snapshot)
-        series = sum(family.size for family in of_jobs)
+        series = sum(family.size for family in capped)
         yield gauge("job_series", "Series of jobs that the caps apply to.", [], [[series]])
         yield gauge(
             "omitted_metric_series",
@@ -69,8 +69,8 @@ class Exporter(Collector):
             [],
             [[gauges.omitted]],
         )
-        yield from _ledger(snapshot)
-        yield from storage_series(self._board, self._store.manifest)
+        yield from _daemon_counts(snapshot)
+        yield from storage_series(self._snapshots, self._store.manifest)
 
 
 def _labelled(table: pl.DataFrame, *columns: str) -> Rows:
@@ -135,7 +135,7 @@ def _kernel_counters(table: pl.DataFrame) -> Iterator[Family]:
     )
 
 
-def _ledger(snapshot: Snapshot) -> Iterator[Family]:
+def _daemon_counts(snapshot: Snapshot) -> Iterator[Family]:
     def counts(what: str, values: Iterable[str]) -> Rows:
         return [(str(value), snapshot.counts.get(f"{what}:{value}", 0)) for value in values]
 
@@ -146,7 +146,7 @@ def _ledger(snapshot: Snapshot) -> Iterator[Family]:
         "records",
         "What became of the records of all jobs.",
         ["outcome"],
-        counts("records", OUTCOMES),
+        counts("records", _OUTCOMES),
     )
     yield counter("refused_messages", "Messages refused.", ["reason"], counts("refusals", Reason))
     yield counter(

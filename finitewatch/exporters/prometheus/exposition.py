@@ -1,8 +1,8 @@
-"""Gauges and counters in Prometheus's text format.
+"""Writes gauges and counters in Prometheus's text format.
 
-prometheus-client's `generate_latest` checks, sorts and escapes the labels of every sample anew, and
-respells its number as Go would. That takes several times as long, with the GIL held against the
-stages. The format takes whatever Go's ParseFloat does, which includes every `repr` of a float.
+prometheus-client's `generate_latest` takes several times as long, and holds the GIL that the stages
+need. It checks, sorts and escapes the labels of every sample, and formats each number as Go would.
+The format accepts whatever Go's ParseFloat does, which includes every `repr` of a float.
 """
 
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from prometheus_client.core import Metric
 from finitewatch.exporters.prometheus.families import Family, Part
 
 
-class _Quoted(dict[str, str]):
+class _QuoteCache(dict[str, str]):
     def __missing__(self, value: str) -> str:
         escaped = _escaped(value).replace('"', '\\"')
         self[value] = quoted = f'"{escaped}"'
@@ -20,7 +20,7 @@ class _Quoted(dict[str, str]):
 
 
 def exposition(families: Iterable[Metric]) -> bytes:
-    lines, quoted = [], _Quoted()
+    lines, quoted = [], _QuoteCache()
     for family in families:
         name = f"{family.name}_total" if family.type == "counter" else family.name
         lines += [f"# HELP {name} {_escaped(family.documentation)}", f"# TYPE {name} {family.type}"]

@@ -11,7 +11,7 @@ Part = tuple[Sequence[str], Sequence[Sequence[Any]]]  # the labels' names, and r
 
 
 class Family(Metric):
-    """Keeps its rows as they are. A Sample and a dict for each would take a fifth of a scrape."""
+    """Stores plain rows. Building a Sample and a dict for each would take a fifth of a scrape."""
 
     def __init__(self, name: str, documentation: str, kind: str, parts: Sequence[Part]) -> None:
         self.name, self.documentation, self.type, self.unit = name, documentation, kind, ""

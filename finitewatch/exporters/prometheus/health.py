@@ -1,4 +1,4 @@
-"""The series of the daemon's own working: journal, commits, history, access and reloads."""
+"""The series about the daemon itself: journal, commits, history, access and reloads."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from finitewatch.history.tables import Table
 
 
 class Health(Collector):
-    """Counts that start again with the process. Each has one thread that writes it."""
+    """Counters that reset when the process restarts. Only one thread writes each of them."""
 
     def __init__(self) -> None:
         self.backlog: Backlog | None = None
@@ -45,11 +45,11 @@ def readiness(why_not: str | None) -> Family:
     return gauge("ready", "1 while the daemon takes records.", [], [[int(why_not is None)]])
 
 
-def storage_series(board: SnapshotHolder, manifest: Manifest) -> Iterator[Family]:
-    journal = board.journal
-    lag = max(0, journal.bytes_between(board.position, journal.end))
-    processed, committed = board.snapshot.at_ns / 1e9, board.committed_ns / 1e9
-    yield readiness(board.why_not_ready)
+def storage_series(snapshots: SnapshotHolder, manifest: Manifest) -> Iterator[Family]:
+    journal = snapshots.journal
+    lag = max(0, journal.bytes_between(snapshots.position, journal.end))
+    processed, committed = snapshots.snapshot.at_ns / 1e9, snapshots.committed_ns / 1e9
+    yield readiness(snapshots.why_not_ready)
     for name, text, value in (
         ("journal_bytes", "Size of the journal on disk.", journal.size_bytes),
         ("journal_lag_bytes", "Journal not yet processed.", lag),
@@ -59,7 +59,7 @@ def storage_series(board: SnapshotHolder, manifest: Manifest) -> Iterator[Family
         ("commit_timestamp_seconds", "Arrival of the last entry committed.", committed),
     ):
         yield gauge(name, text, [], [[value]])
-    failures = list(board.write_failures.items())
+    failures = list(snapshots.write_failures.items())
     yield counter("write_failures", "Files that could not be written.", ["file"], failures)
     by_table = {table.value: [f for f in manifest.files if f.table is table] for table in Table}
     for what, measure in (

@@ -10,7 +10,7 @@ _SEVERITIES = ("critical", "warning", "ok")
 
 
 def job_series(snapshot: Snapshot) -> Iterator[Family]:
-    """Where not all fit, the healthy jobs go without."""
+    """At the series cap, healthy jobs are left out first."""
     room = snapshot.policy.series("jobs")[1]
     silent = [
         (label(job_id), *map(optional_label, job.first_silent), job.silent_senders)

@@ -1,4 +1,8 @@
-"""Names from jobs as label values. Two names never share one, or the whole scrape would fail."""
+"""Turns names from jobs into label values.
+
+Two names must never get the same value, because a duplicate series fails the whole scrape. A name
+that is too long, unprintable or reserved becomes its prefix and a hash: `gemm<float,~3f9a1c0b7d2e`.
+"""
 
 import hashlib
 import re
@@ -14,7 +18,7 @@ def digest(name: str) -> str:
 
 
 def optional_label(value: object) -> str:
-    """What is unknown is empty, which Prometheus takes for no label."""
+    """An unknown value becomes empty, which Prometheus treats as a missing label."""
     if value is None or value == "":
         return ""
     return str(value).lower() if isinstance(value, bool) else label(str(value))
@@ -25,7 +29,7 @@ def _is_shortened(name: str) -> bool:
 
 
 def label(name: str | None, max_chars: int = _NAME_CHARS) -> str:
-    """None stands for all that found no room."""
+    """None is the name of the row that sums up everything beyond a series cap."""
     if name is None:
         return OTHER
     is_plain = name.isprintable() and name not in ("", OTHER) and not _is_shortened(name)

@@ -45,16 +45,16 @@ def _gauges(snapshot: Snapshot, share: int) -> Iterator[Gauge]:
         key for key, job in snapshot.jobs.items() if job.slices
     ):
         rules = snapshot.catalog.rules_for(variables)
-        candidates = _in_order_of_claim(rules)
+        candidates = _by_priority(rules)
         if not candidates:
             continue
-        # Only the roofline's quantities need the counts of what was left out.
+        # Only the roofline's quantities need the columns that count invalid values.
         quantities, parts = rules.behind(QUANTITIES), (n.partition(":") for n in by_job.columns)
         needed = ["".join(p) for p in parts if p[0] not in KINDS or p[2] in quantities]
         rows = by_job[needed].filter(by_job[JOB].is_in(job_ids))
         if rows.is_empty():
             continue
-        # The table has the columns of every job.
+        # The table also has the columns of other jobs, which are all null in these rows.
         rows = rows[[each.name for each in rows if each.name == KERNEL or each.count()]]
         window = Window(rows, rules, variables)
         names = [name for name in candidates if window.has_input(name) or not window.inputs(name)]
@@ -77,8 +77,8 @@ def _gauges(snapshot: Snapshot, share: int) -> Iterator[Gauge]:
                     yield job_id, kernel, name, unit, value, kind if why else None
 
 
-def _in_order_of_claim(rules: Rules) -> list[str]:
-    """Where not all fit: the user's own, then the built-in ones, then the panels'."""
+def _by_priority(rules: Rules) -> list[str]:
+    """At the series cap, the user's metrics come first, then built-in ones, then panel cells."""
     metrics = [
         rules.metrics[name]
         for name in rules.listed

@@ -18,8 +18,8 @@ from finitewatch.reports.roofline.report import kernel_sums
 from finitewatch.stages.column_names import JOB
 from finitewatch.stages.state import Snapshot
 
-_KERNELS = 20
-_LEAST_PER_JOB = 20  # series
+_MAX_KERNELS = 20
+_MIN_SERIES_PER_JOB = 20
 _FAMILIES = {
     "roofline_flops_per_second": ("A kernel's rate over the job's window.", ["kernel"]),
     "roofline_flops_per_byte": ("A kernel's intensity at one level.", ["kernel", "level"]),
@@ -31,14 +31,14 @@ _Sample = tuple[str, tuple[str, ...], float]  # family, labels besides the job, 
 
 
 def roofline_series(snapshot: Snapshot) -> Iterator[Family]:
-    """Jobs share the series evenly. Where not all fit, those that run come first, newest first."""
+    """Jobs share the series evenly. At the cap, running jobs come first, and then the newest."""
     per_job, total = snapshot.policy.series("rooflines")
     job_ids = [job_id for job_id, job in reversed(list(snapshot.jobs.items())) if job.slices]
     job_ids.sort(key=lambda job_id: not snapshot.jobs[job_id].running_senders)
-    share = max(1, min(per_job, total, max(_LEAST_PER_JOB, total // max(1, len(job_ids)))))
-    rows = defaultdict(list)
+    share = max(1, min(per_job, total, max(_MIN_SERIES_PER_JOB, total // max(1, len(job_ids)))))
+    rows, top = defaultdict(list), min(share // 2, _MAX_KERNELS)
     for _, group in snapshot.alike(job_ids[: total // share]):
-        for job_id, sums in _longest(kernel_sums(snapshot, group), share // 2).items():
+        for job_id, sums in _longest_running(kernel_sums(snapshot, group), top).items():
             source = snapshot.jobs[job_id].source
             roof = snapshot.catalog.roof(source.gpu_model, source.variables, source.ceilings)
             kernels = [kernel_entry(each, LEVELS, roof) for each in sums]
@@ -48,7 +48,7 @@ def roofline_series(snapshot: Snapshot) -> Iterator[Family]:
         yield gauge(family, text, ["job_id", *names], rows[family])
 
 
-def _longest(sums: pl.DataFrame, most: int) -> dict[str, list[Json]]:
+def _longest_running(sums: pl.DataFrame, top: int) -> dict[str, list[Json]]:
     def is_known(name: str) -> pl.Expr:
         return pl.col(f"sum:{name}").fill_null(0) > 0 if f"sum:{name}" in sums else pl.lit(False)
 
@@ -58,13 +58,13 @@ def _longest(sums: pl.DataFrame, most: int) -> dict[str, list[Json]]:
     if sums.height:
         seconds = pl.col(f"sum:{DURATION}") / pl.col(f"n:{DURATION}") * pl.col("launches")
         ranked = sums.sort(seconds, descending=True, maintain_order=True)
-        for row in ranked.filter(pl.int_range(pl.len()).over(JOB) < min(most, _KERNELS)).to_dicts():
+        for row in ranked.filter(pl.int_range(pl.len()).over(JOB) < top).to_dicts():
             found[row[JOB]].append(row)
     return found
 
 
-def _samples(kernels: list[Json], roof: Ceilings | None, room: int) -> list[_Sample]:
-    """A kernel has all its series, or none."""
+def _samples(kernels: list[Json], roof: Ceilings | None, max_series: int) -> list[_Sample]:
+    """A kernel gets all of its series or none, because half a point cannot be drawn."""
     points: list[list[_Sample]] = []
     for kernel in kernels:
         name = label(kernel["kernel"], KERNEL_CHARS)
@@ -76,15 +76,15 @@ def _samples(kernels: list[Json], roof: Ceilings | None, room: int) -> list[_Sam
         if drawn:
             points.append([*drawn, ("roofline_flops_per_second", (name,), kernel["flop_rate"])])
     levels = {labels[-1] for point in points for _, labels, _ in point[:-1]}
-    samples = _roofs(kernels, levels, roof)[: room // 2] if roof else []
+    samples = _roofs(kernels, levels, roof)[: max_series // 2] if roof else []
     for point in points:
-        if len(samples) + len(point) <= room:
+        if len(samples) + len(point) <= max_series:
             samples += point
     return samples
 
 
 def _roofs(kernels: list[Json], levels: set[str], roof: Ceilings) -> list[_Sample]:
-    """Those of the levels and precisions in use, or if no precision is known, of all."""
+    """The roofs of the levels and precisions in use. If no precision is known, every peak."""
     used = {name for k in kernels for name in (k["precision"], *k["flops_by_precision"]) if name}
     peaks = [name for name in roof.compute if used & {name, name.removeprefix("matrix_")}]
     slopes: list[_Sample] = [

@@ -1,1 +1,4 @@
-"""The daemon's page for people. Its markup and its routes under /ui are no interface."""
+"""Renders the daemon's web page. Imports neither `api` nor `prometheus`.
+
+The markup and the routes under /ui are not a public interface.
+"""

@@ -1,4 +1,4 @@
-"""What the page's script needs to draw a roofline, with its words."""
+"""The data and captions from which static/roofline.js draws a roofline."""
 
 from finitewatch.reports.roofline import captions
 from finitewatch.reports.roofline.captions import LEVEL_NAMES, Json

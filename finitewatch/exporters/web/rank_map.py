@@ -1,4 +1,4 @@
-"""A job's ranks by its steps, around the origin. In a large job, ranks alike share a row."""
+"""A grid of ranks by steps, around the origin. In a large job, equal rows are merged."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ LEGEND = {
     "skipped": "skipped by the loss scaler",
     "clean": "clean",
     "reported": "reported; its details are no longer kept",
-    "unheard": "not reported",
+    "unreported": "not reported",
 }
 _STEPS, _BEFORE_ORIGIN = 40, 14
 _SEPARATE_ROWS, _MAX_ROWS = 16, 24
@@ -58,19 +58,19 @@ def rank_map(
     faults = {
         (c.location.rank, c.location.node, s.first_step) for c in timelines for s in _faults(c)
     }
-    marked = [origin for origin in origins if origin in faults]  # not those of earlier runs
+    marked = [origin for origin in origins if origin in faults]  # drops origins in earlier runs
     start = max(first, min(last - _STEPS + 1, marked[0][2] - _BEFORE_ORIGIN if marked else last))
     steps = range(start, min(start + _STEPS, last + 1))
     groups: dict[tuple[int, tuple[str, ...]], list[RankTimeline]] = defaultdict(list)
     for index, timeline in enumerate(sorted(timelines, key=lambda each: each.location.rank or 0)):
-        apart = index if len(timelines) <= _SEPARATE_ROWS else 0
-        groups[apart, _cells(timeline, steps, marked)].append(timeline)
+        row_key = index if len(timelines) <= _SEPARATE_ROWS else 0
+        groups[row_key, _cells(timeline, steps, marked)].append(timeline)
     order = list(LEGEND)
     kept = set(sorted(groups, key=lambda key: min(map(order.index, key[1])))[:_MAX_ROWS])
     return RankMap(
         steps,
-        [_row(members, key[1]) for key, members in groups.items() if key in kept],
-        sum(len(members) for key, members in groups.items() if key not in kept),
+        [_row(group, key[1]) for key, group in groups.items() if key in kept],
+        sum(len(group) for key, group in groups.items() if key not in kept),
     )
 
 
@@ -81,7 +81,7 @@ def _faults(timeline: RankTimeline) -> list[StepRange]:
 def _cells(
     timeline: RankTimeline, steps: range, origins: Sequence[tuple[Any, ...]]
 ) -> tuple[str, ...]:
-    cells = ["unheard"] * len(steps)
+    cells = ["unreported"] * len(steps)
     for first, last, kind in timeline.ranges:
         for step in range(max(first, steps.start), min(last + 1, steps.stop)):
             cells[step - steps.start] = kind
@@ -92,13 +92,13 @@ def _cells(
     return tuple(cells)
 
 
-def _row(members: Sequence[RankTimeline], cells: tuple[str, ...]) -> Row:
-    ranks = sorted({member.location.rank or 0 for member in members})
+def _row(group: Sequence[RankTimeline], cells: tuple[str, ...]) -> Row:
+    ranks = sorted({each.location.rank or 0 for each in group})
     runs = [
         [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])
     ]
     spans = ", ".join(f"{run[0]}\N{EN DASH}{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    nodes = {member.location.node for member in members}
+    nodes = {each.location.node for each in group}
     title = f"rank{'s' * (len(ranks) > 1)} {spans}"
     return Row(
         title if len(runs) <= _NAMED_RUNS else f"{len(ranks):,} ranks, from {ranks[0]}",

@@ -1,6 +1,6 @@
-"""The page is rendered here, and its script fetches it again to keep it live.
+"""Renders the pages on the server. static/live.js fetches them again to keep them up to date.
 
-A job's id is a parameter and not part of the path, where a browser would resolve `..`.
+The job id is a query parameter, because a browser would resolve `..` in a path.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from finitewatch.exporters.job_list import Listing, incident_report, list_incidents
+from finitewatch.exporters.job_list import JobListing, incident_report, list_incidents
 from finitewatch.exporters.snapshot_holder import SnapshotHolder
 from finitewatch.exporters.web.plot import plot_of
 from finitewatch.exporters.web.rank_map import rank_map
@@ -27,7 +27,7 @@ from finitewatch.reports.roofline import captions
 from finitewatch.reports.roofline.report import roofline_report
 from finitewatch.stages.column_names import FIRST, JOB
 
-_JOBS, _CAUSES = 500, 50
+_MAX_JOBS, _MAX_CAUSES = 500, 50
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "connect-src 'self'; img-src 'self'; form-action 'self'; base-uri 'none'",
@@ -58,18 +58,18 @@ def _render(name: str, status: int = 200, **values: Any) -> Response:
     return HTMLResponse(_templates().get_template(name).render(values), status, _HEADERS)
 
 
-def list_routes(listing: Callable[[], Listing]) -> list[BaseRoute]:
+def list_routes(listing: Callable[[], JobListing]) -> list[BaseRoute]:
     def index(request: Request) -> Response:
-        now, wanted = listing(), request.query_params.get("find", "")
-        jobs = sorted(now.jobs, key=explanation.gravity)
+        current, wanted = listing(), request.query_params.get("find", "")
+        jobs = sorted(current.jobs, key=explanation.gravity)
         found = [job for job in jobs if wanted.casefold() in job["job_id"].casefold()]
         return _render(
             "jobs.html",
-            fault=now.fault,
-            tally=Counter(job["severity"] or "ok" for job in jobs),
+            fault=current.fault,
+            by_severity=Counter(job["severity"] or "ok" for job in jobs),
             running=sum(job["state"] == "running" for job in jobs),
             wanted=wanted,
-            jobs=found[:_JOBS],
+            jobs=found[:_MAX_JOBS],
             found=len(found),
         )
 
@@ -77,9 +77,9 @@ def list_routes(listing: Callable[[], Listing]) -> list[BaseRoute]:
     return [Route("/", index), Mount("/ui", static)]
 
 
-def job_page_routes(board: SnapshotHolder, folder: Path) -> list[BaseRoute]:
+def job_page_routes(snapshots: SnapshotHolder, folder: Path) -> list[BaseRoute]:
     def page(request: Request) -> Response:
-        snapshot, job_id = board.snapshot, request.query_params["job"]
+        snapshot, job_id = snapshots.snapshot, request.query_params["job"]
         job, findings = snapshot.jobs.get(job_id), snapshot.findings.get(job_id)
         if job is None and (past := PastJob(folder, job_id, None)).exists:
             report = incident_report(job_id, past.state, *past.findings())
@@ -90,17 +90,17 @@ def job_page_routes(board: SnapshotHolder, folder: Path) -> list[BaseRoute]:
         causes = snapshot.tables["causes"].filter(pl.col(JOB) == job_id)
         return _render(
             "job.html",
-            fault=board.why_not_ready,
+            fault=snapshots.why_not_ready,
             job_id=job_id,
             job=job,
             report=report,
             map=rank_map(findings.timelines if findings else (), report["incidents"]),
-            causes=causes.sort(-pl.col("count"), FIRST, "metric").head(_CAUSES).to_dicts(),
-            more_causes=max(0, causes.height - _CAUSES),
+            causes=causes.sort(-pl.col("count"), FIRST, "metric").head(_MAX_CAUSES).to_dicts(),
+            more_causes=max(0, causes.height - _MAX_CAUSES),
         )
 
     def roofline(request: Request) -> Response:
-        snapshot, job_id = board.snapshot, request.query_params["job"]
+        snapshot, job_id = snapshots.snapshot, request.query_params["job"]
         if job_id in snapshot.jobs:
             return JSONResponse(plot_of(roofline_report(snapshot, job_id)))
         if (past := PastJob(folder, job_id, None)).exists:

@@ -24,15 +24,15 @@ def test_each_record_counts_once_and_the_origin_is_right_through_kills_and_a_pau
     collectors = [cluster.member("collector", data_dir="unused").start() for _ in range(2)]
     workers = [cluster.member("worker").start() for _ in range(2)]
     Together(collectors[0], workers, 4)
-    # The rank that only received the NaN is heard first, through the collector that is killed.
-    courses = [steps(9, 5, role="received"), steps(9, 5, phase="input")]
+    # The rank that only received the NaN reports first, through the collector that is killed.
+    timelines = [steps(9, 5, role="received"), steps(9, 5, phase="input")]
     ranks = [
         OwnClient(collector.endpoint, job_id="a/7", rank=rank, world_size=2, block=True)
         for rank, collector in enumerate(collectors)
     ]
 
     def report(rank):
-        ranks[rank].send_tensor_records([row for batch in courses[rank] for row in batch])
+        ranks[rank].send_tensor_records([row for batch in timelines[rank] for row in batch])
         assert ranks[rank].flush(60)
         ranks[rank].close()
 
@@ -55,12 +55,12 @@ def test_each_record_counts_once_and_the_origin_is_right_through_kills_and_a_pau
         assert not json.loads(other.get("/api/v1/jobs")[1])["complete"]
         eventually(lambda: held_by(other) == ALL, 60)
         report(1)
-        assert select(other, "SELECT count(*) > 0 FROM records") == [(True,)]  # so it has committed
+        assert select(other, "SELECT count(*) > 0 FROM records") == [(True,)]  # forces a commit
         paused.process.send_signal(signal.SIGCONT)
         eventually(lambda: "lost partition" in paused.log)
         load.flows()
     together = Together(collectors[0], workers, 4)
-    load.audit(together, besides=sum(len(batch) for course in courses for batch in course))
+    load.audit(together, besides=sum(len(batch) for timeline in timelines for batch in timeline))
     for worker in workers:
         explained = finitewatch("explain", "a/7", "--url", worker.url, "--format", "json")
         [incident] = json.loads(explained.stdout)["incidents"]
@@ -105,7 +105,7 @@ def test_one_nats_server_may_die_and_without_a_quorum_nothing_is_acknowledged(cl
         eventually(lambda: all(map(int.__gt__, load.acknowledged, before)), 90)
         nats.kill(1)
         eventually(lambda: daemon.get("/-/ready")[0] == 503)
-        # The load may still get answers for what a quorum had stored, so these send anew.
+        # The load may still get answers for what a quorum had stored, so use new clients.
         with ExitStack() as stack:
             late = [
                 stack.enter_context(Client(daemon.endpoint, job_id=f"job{n}")) for n in range(4)

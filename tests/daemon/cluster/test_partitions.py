@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from finitewatch.daemon.cluster.leases import Claim, Hold, Leases
+from finitewatch.daemon.cluster.leases import Claim, Leases, Ownership
 from finitewatch.daemon.cluster.partitions import Partitions
 from finitewatch.daemon.cluster.pointer import ClaimPointer, check_folder
 from finitewatch.daemon.settings import load_settings
@@ -23,7 +23,7 @@ from tests.rig.cluster import PASSWORD
 from tests.rig.waiting import eventually
 
 
-class Site:
+class SharedState:
     def __init__(self, link, folder, replicas):
         self.link, self.folder, self.stack = link, folder, ExitStack()
         self.layout = Layout(f"t{uuid.uuid4().hex[:8]}", 2)
@@ -39,10 +39,10 @@ class Site:
 
     def take(self):
         leases = self.leases()
-        return Hold(leases, 0, leases.claim(0))
+        return Ownership(leases, 0, leases.claim(0))
 
-    def pointer(self, hold):
-        return ClaimPointer(hold, folder_of(self.folder, 0), self.reader())
+    def pointer(self, ownership):
+        return ClaimPointer(ownership, folder_of(self.folder, 0), self.reader())
 
     def append(self, count):
         entry = Entry(EntryKind.REFUSAL, 1, body=b"bad_message")
@@ -58,12 +58,12 @@ class Site:
 
 
 @pytest.fixture
-def site(nats, tmp_path, request):
+def shared(nats, tmp_path, request):
     """With one replica there are no elections to wait for."""
     replicas = getattr(request, "param", 1)
     tls = ssl.create_default_context(cafile=nats.settings["tls_ca_file"])
     link = Link(nats.settings["servers"], tls=tls, user="finitewatch", password=lambda: PASSWORD)
-    with closing(link), (made := Site(link, tmp_path, replicas)).stack:
+    with closing(link), (made := SharedState(link, tmp_path, replicas)).stack:
         yield made
 
 
@@ -72,9 +72,9 @@ def at_once(work, items):
         return list(pool.map(work, items))
 
 
-@pytest.mark.parametrize("site", [3], indirect=True)
-def test_of_swaps_from_one_revision_at_one_moment_only_one_succeeds(site):
-    leases = site.leases()
+@pytest.mark.parametrize("shared", [3], indirect=True)
+def test_of_swaps_from_one_revision_at_one_moment_only_one_succeeds(shared):
+    leases = shared.leases()
     for number in range(10):
         old = leases.claim(0)
 
@@ -85,69 +85,71 @@ def test_of_swaps_from_one_revision_at_one_moment_only_one_succeeds(site):
         assert list(filter(None, at_once(swap, "abcd"))) == [leases.claim(0)]
 
 
-def test_workers_that_start_together_agree_on_their_folder(site):
-    at_once(lambda _: check_folder(site.folder, site.link, site.layout, site.buckets), range(8))
+def test_workers_that_start_together_agree_on_their_folder(shared):
+    at_once(
+        lambda _: check_folder(shared.folder, shared.link, shared.layout, shared.buckets), range(8)
+    )
 
 
-def test_a_partition_that_names_a_worker_who_has_no_room_for_it_is_set_free(site):
-    leases = site.leases()
-    site.leases().renew()
-    for partition in (0, 1):  # as swaps leave them whose answers were lost
-        Hold(leases, partition, Claim())
-    site.run_worker(leases)
+def test_a_partition_that_names_a_worker_who_has_no_room_for_it_is_set_free(shared):
+    leases = shared.leases()
+    shared.leases().renew()
+    for partition in (0, 1):  # as if the replies to these swaps had been lost
+        Ownership(leases, partition, Claim())
+    shared.run_worker(leases)
     eventually(lambda: [each.holder for each in leases.view().claims] == [leases.worker, None], 10)
 
 
-def test_a_damaged_partition_is_reported_and_the_others_go_on(site):
-    (manifests := folder_of(site.folder, 0) / MANIFESTS).mkdir(parents=True)
+def test_a_damaged_partition_is_reported_and_the_others_go_on(shared):
+    (manifests := folder_of(shared.folder, 0) / MANIFESTS).mkdir(parents=True)
     (manifests / "1.json").write_text("{")
-    held = site.run_worker(site.leases())
-    eventually(lambda: held.app_of(1), 10)
+    held = shared.run_worker(shared.leases())
+    eventually(lambda: held.app_for(1), 10)
     assert "1.json is damaged" in eventually(lambda: held.own_fault)
 
 
-def test_a_commit_holds_though_a_power_cut_takes_jetstream_back_to_before_it(site):
-    site.append(3)
-    pointer = site.pointer(hold := site.take())
+def test_a_commit_holds_though_a_power_cut_takes_jetstream_back_to_before_it(shared):
+    shared.append(3)
+    pointer = shared.pointer(ownership := shared.take())
     pointer.swap(Manifest(position=1))
-    earlier = hold.claim
+    earlier = ownership.claim
     pointer.swap(Manifest(position=2))
-    hold.swap(earlier)
-    pointer = site.pointer(site.take())
+    ownership.swap(earlier)
+    pointer = shared.pointer(shared.take())
     assert pointer.read() == Manifest(position=2)
 
-    pointer.swap(Manifest(position=9, next_record=5))  # the stream has lost its last six
-    assert site.pointer(site.take()).read() == Manifest(position=0, next_record=5)
+    pointer.swap(Manifest(position=9, next_record=5))  # as if the stream had lost 6 of 9
+    assert shared.pointer(shared.take()).read() == Manifest(position=0, next_record=5)
 
 
-def test_a_stream_that_lost_its_end_and_has_grown_past_the_commit_is_read_again(site):
-    site.append(3)
-    entries, position = site.reader().read(0, 1 << 20, until=2)
+def test_a_stream_that_lost_its_end_and_has_grown_past_the_commit_is_read_again(shared):
+    shared.append(3)
+    entries, position = shared.reader().read(0, 1 << 20, until=2)
     for earlier_ns, resumed in ((0, position), (10**9, 0)):
-        site.pointer(site.take()).swap(Manifest(position, at_ns=entries[-1].at_ns - earlier_ns))
-        assert site.pointer(site.take()).read().position == resumed
+        shared.pointer(shared.take()).swap(Manifest(position, at_ns=entries[-1].at_ns - earlier_ns))
+        assert shared.pointer(shared.take()).read().position == resumed
 
 
-def test_a_stream_is_emptied_with_no_further_commit_if_the_first_try_came_to_nothing(site):
-    site.append(5)
-    reader = site.reader()
-    reader.release(5)  # before it has read anything, as a new holder does
-    eventually(lambda: reader.wait_past(5, 0.2) or site.reader().first == 5, 10)
+def test_a_stream_is_emptied_with_no_further_commit_if_the_first_try_came_to_nothing(shared):
+    shared.append(5)
+    reader = shared.reader()
+    reader.release(5)  # before any read, as a new holder does
+    eventually(lambda: reader.wait_past(5, 0.2) or shared.reader().first == 5, 10)
 
 
 def test_a_commit_that_was_asked_for_while_nats_was_silent_does_not_block_later_ones(
-    site, monkeypatch
+    shared, monkeypatch
 ):
     def silent(work, *_):
         work.close()
         raise LinkError("no answer")
 
-    leases = site.leases()
-    held = site.run_worker(leases)
-    eventually(lambda: held.app_of(0), 10)
-    board = held._held[0].board
+    leases = shared.leases()
+    held = shared.run_worker(leases)
+    eventually(lambda: held.app_for(0), 10)
+    snapshots = held._held[0].snapshots
     with monkeypatch.context() as patch:
-        patch.setattr(site.link, "call", silent)
-        assert not board.ask_for_commit(0)
-    site.append(1)
-    assert board.ask_for_commit(10)
+        patch.setattr(shared.link, "call", silent)
+        assert not snapshots.ask_for_commit(0)
+    shared.append(1)
+    assert snapshots.ask_for_commit(10)

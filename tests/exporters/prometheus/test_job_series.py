@@ -7,7 +7,7 @@ from tests.rig.offline import Offline
 CEILINGS = {"bandwidth": {"dram": 1e12, "l2": 4e12}, "compute": {"fp32": 2e13, "fp64": 1e13}}
 
 
-def test_a_silent_rank_is_named_until_it_is_heard_again():
+def test_a_silent_rank_is_named_until_it_sends_again():
     run = Offline(silent_after_seconds=20)
     for rank in (2, 1, 0):
         run.say("hello", node=f"n{rank}", rank=rank)

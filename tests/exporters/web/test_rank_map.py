@@ -7,18 +7,18 @@ def map_of(run):
     return rank_map(run.snapshot().findings["job"].timelines, run.incidents())
 
 
-def test_ranks_that_fared_alike_share_a_row_and_the_steps_are_those_around_the_origin():
+def test_ranks_with_equal_cells_share_a_row_and_the_steps_are_those_around_the_origin():
     run = Offline()
     for rank in range(40):
         timeline = steps(200, 100, role="origin" if rank == 17 else "received")
-        heard = timeline[: 90 if rank == 39 else 200]
-        send(run, rank, [[row for batch in heard for row in batch]], 40)
+        reported = timeline[: 90 if rank == 39 else 200]
+        send(run, rank, [[row for batch in reported for row in batch]], 40)
     found = map_of(run)
     assert found.steps == range(86, 126)
     assert [(row.title, row.nodes, row.cells[13:16]) for row in found.rows] == [
         ("ranks 0\N{EN DASH}16, 18\N{EN DASH}38", "38 nodes", ("clean", "received", "damaged")),
         ("rank 17", "n17", ("clean", "origin", "damaged")),
-        ("rank 39", "n39", ("unheard",) * 3),
+        ("rank 39", "n39", ("unreported",) * 3),
     ]
 
 

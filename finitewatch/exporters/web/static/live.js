@@ -1,9 +1,9 @@
-// Fetches the page again, and replaces those of its `data-live` parts that have changed.
+// Fetches the page again, and replaces the `data-live` elements that have changed.
 
 const PAUSE_MS = 2000;
 const TIMEOUT_MS = 15000;
 
-function isInUse(part) {
+function hasSelection(part) {
   const selection = document.getSelection();
   return !selection.isCollapsed && part.contains(selection.anchorNode);
 }
@@ -18,7 +18,7 @@ function replace(part, fresh) {
 
 async function refresh() {
   const asked = location.href;
-  // Without its user and password, which fetch refuses.
+  // fetch refuses a URL that has a user and password, so leave them out.
   const url = location.origin + location.pathname + location.search;
   const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (!response.ok && response.status !== 404) throw new Error(response.statusText);
@@ -27,7 +27,7 @@ async function refresh() {
   document.title = page.title;
   for (const part of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(part.id);
-    if (fresh && fresh.innerHTML !== part.innerHTML && !isInUse(part)) replace(part, fresh);
+    if (fresh && fresh.innerHTML !== part.innerHTML && !hasSelection(part)) replace(part, fresh);
     if (!fresh?.hasAttribute("data-live")) part.removeAttribute("data-live"); // the job has expired
   }
 }

@@ -1,4 +1,4 @@
-// Draws a job's roofline. A job's text only ever goes into text nodes.
+// Draws a job's roofline. Text from a job goes only into text nodes, so it cannot inject markup.
 
 const PAUSE_MS = 5000;
 const WIDTH = 820;
@@ -30,7 +30,7 @@ function scaled(value, unit) {
   return step in PREFIXES ? `${rounded(value / 1000 ** step)} ${PREFIXES[step]}${unit}` : `${plain(value)} ${unit}`;
 }
 
-// Every position below is a power of ten, so that no product can overflow.
+// Positions are base-10 logarithms from here on, so that no product can overflow.
 function axis([low, high], from, to) {
   const stride = Math.ceil((high - low) / 9);
   const marks = high - low < 2.5 ? [1, 2, 5] : [1];
@@ -115,7 +115,7 @@ function choosable(element, kernel) {
 }
 
 function dots({ points }, { x, y }) {
-  // Levels often move the same bytes, so each is small enough to show inside the one before.
+  // Levels often move the same bytes, so each level's dot is smaller than the previous level's.
   const levels = Object.keys(data.levels);
   const radius = (point) => (4.5 + 8 * Math.sqrt(point.kernel.share)) * 0.7 ** levels.indexOf(point.level);
   return points

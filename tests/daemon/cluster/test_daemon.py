@@ -1,4 +1,4 @@
-"""What a cluster's daemons take, and what they refuse to start with."""
+"""What a cluster's daemons accept, and which settings they refuse to start with."""
 
 import base64
 import json

@@ -1,7 +1,8 @@
-"""HTTP requests from one worker to the holder of a partition, carried by NATS.
+"""Forwards HTTP requests over NATS, to the worker that holds a partition.
 
-So workers need no addresses, certificates or tokens for each other. A request is JSON. Its answer
-is a JSON head with the body's length, and then the body in pieces that fit the payload limit.
+Workers therefore need no addresses, certificates or tokens for each other. A request is JSON. The
+reply is `begun`, then a JSON head with the body's length, and then the body in pieces that fit
+NATS's payload limit.
 """
 
 import asyncio
@@ -23,26 +24,26 @@ _WORK_SECONDS = 60.0
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class Reply:
     status: int
     headers: dict[str, str]
     body: bytes
 
 
-class Calls:
+class RequestForwarder:
     def __init__(
-        self, link: Link, layout: Layout, worker: str, app_of: Callable[[int], ASGIApp | None]
+        self, link: Link, layout: Layout, worker: str, app_for: Callable[[int], ASGIApp | None]
     ) -> None:
-        self._link, self._layout, self._app_of = link, layout, app_of
+        self._link, self._layout, self._app_for = link, layout, app_for
         self._tasks: set[asyncio.Task[None]] = set()
         link.call(link.client.subscribe(layout.inbox(worker), cb=self._receive))
 
     def ask(
         self, holders: Iterable[tuple[int, str | None]], path: str, query: bytes = b""
-    ) -> list[Answer | None]:
-        """All at once. None where the worker is silent, or does not hold the partition."""
+    ) -> list[Reply | None]:
+        """Asks concurrently. A worker that is silent or lacks the partition gives None."""
 
-        async def ask_all() -> list[Answer | None]:
+        async def ask_all() -> list[Reply | None]:
             return await asyncio.gather(*(self._ask(*each, path, query) for each in holders))
 
         try:
@@ -52,7 +53,7 @@ class Calls:
 
     async def _ask(
         self, partition: int, worker: str | None, path: str, query: bytes
-    ) -> Answer | None:
+    ) -> Reply | None:
         client = self._link.client
         if worker is None or not client.is_connected:
             return None
@@ -62,13 +63,13 @@ class Calls:
             try:
                 subject = self._layout.inbox(worker)
                 await client.publish(subject, json.dumps(request).encode(), inbox.subject)
-                # It answers at once that it has begun, so a paused worker costs no long wait.
+                # A live worker sends `begun` at once, so a paused one costs only a short wait.
                 if (await inbox.next_msg(ANSWER_SECONDS)).data != b"begun":
                     return None
                 head, body = json.loads((await inbox.next_msg(_WORK_SECONDS)).data), bytearray()
                 while len(body) < head["length"]:
                     body += (await inbox.next_msg(5 * ANSWER_SECONDS)).data
-                return Answer(head["status"], head["headers"], bytes(body))
+                return Reply(head["status"], head["headers"], bytes(body))
             finally:
                 await inbox.unsubscribe()
         return None
@@ -80,19 +81,19 @@ class Calls:
 
     async def _answer(self, message: Msg) -> None:
         client, request = self._link.client, json.loads(message.data)
-        app = self._app_of(request["partition"])
+        app = self._app_for(request["partition"])
         with suppress(*FAILURES):
             await client.publish(message.reply, b"begun" if app else b"not mine")
             if app:
-                answer = await _run(app, request["path"], request["query"].encode("latin-1"))
-                body, size = answer.body, client.max_payload
-                head = {"status": answer.status, "headers": answer.headers, "length": len(body)}
+                reply = await _call_app(app, request["path"], request["query"].encode("latin-1"))
+                body, size = reply.body, client.max_payload
+                head = {"status": reply.status, "headers": reply.headers, "length": len(body)}
                 await client.publish(message.reply, json.dumps(head).encode())
                 for start in range(0, len(body), size):
                     await client.publish(message.reply, body[start : start + size])
 
 
-async def _run(app: ASGIApp, path: str, query: bytes) -> Answer:
+async def _call_app(app: ASGIApp, path: str, query: bytes) -> Reply:
     sent: list[Message] = []
 
     async def receive() -> Message:
@@ -107,4 +108,4 @@ async def _run(app: ASGIApp, path: str, query: bytes) -> Answer:
     except Exception:  # Starlette has answered 500
         _log.exception("a request for %r failed", path)
     headers = {key.decode(): value.decode("latin-1") for key, value in sent[0]["headers"]}
-    return Answer(sent[0]["status"], headers, b"".join(part["body"] for part in sent[1:]))
+    return Reply(sent[0]["status"], headers, b"".join(part["body"] for part in sent[1:]))
