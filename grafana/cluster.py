@@ -3,31 +3,30 @@
 from grafana_foundation_sdk.builders import stat, table
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-from grafana.board import board
-from grafana.incidents import LAST_EVIDENCE, SEVERITY, SUMMARY, incident_marks, incident_table
+from grafana.base import NO_DAEMON, new_dashboard
+from grafana.incidents import LAST_EVIDENCE, SEVERITY, SUMMARY, incident_annotations, incident_table
 from grafana.panels import SEVERITY_COLORS, Column, graph, invalid_values, number, rows, steps
 
 _EVERY_JOB = 'job_id!=""'
 _JOB = Column("job_id", "Job")
 _SUSPECTS = "gpu_uuid_node:finitewatch_origin_jobs:count7d >= 2"
-_NO_DAEMON = "No daemon"
 
 
 def dashboard() -> Dashboard:
     return (
-        board("cluster", "Jobs by severity, their invalid values, and suspect GPUs.", "6h")
-        .annotation(incident_marks("critical", _EVERY_JOB))
-        .annotation(incident_marks("warning", _EVERY_JOB).enable(False))
+        new_dashboard("cluster", "Jobs by severity, their invalid values, and suspect GPUs.", "6h")
+        .annotation(incident_annotations("critical", _EVERY_JOB))
+        .annotation(incident_annotations("warning", _EVERY_JOB).enable(False))
         .with_panel(_jobs_of("critical", "Critical jobs"))
         .with_panel(_jobs_of("warning", "Jobs with warnings"))
         .with_panel(
             number(
                 "Healthy jobs",
                 "Jobs with no incident, including those that have ended and not yet expired.",
-                # Healthy jobs are the first to go without finitewatch_job_info at the cap.
+                # At the series cap, healthy jobs lack finitewatch_job_info, so subtract.
                 "sum(finitewatch_jobs)"
                 ' - (count(finitewatch_job_info{severity!="ok"}) or vector(0))',
-                empty=_NO_DAEMON,
+                empty=NO_DAEMON,
                 colors=steps("text", (1, "green")),
             )
         )
@@ -36,7 +35,7 @@ def dashboard() -> Dashboard:
                 "Running jobs",
                 "Jobs that are still sending.",
                 'sum(finitewatch_jobs{state="running"})',
-                empty=_NO_DAEMON,
+                empty=NO_DAEMON,
             )
         )
         .with_panel(
@@ -98,7 +97,7 @@ def dashboard() -> Dashboard:
                 "Ended and silent jobs count until they expire.",
                 {"{{state}}": "sum by (state) (finitewatch_jobs)"},
                 unit="short",
-                empty=_NO_DAEMON,
+                empty=NO_DAEMON,
             )
             .min(0)
             .decimals(0)
@@ -118,13 +117,13 @@ def _jobs_of(severity: str, title: str) -> stat.Panel:
 
 
 def _count(title: str, description: str, series: str, color: str) -> stat.Panel:
-    """It is 0 only while a daemon or worker answers, so that an outage does not look healthy."""
+    """Shows 0 only while a daemon or worker answers, so that an outage does not look healthy."""
     expr = f"count({series}) or 0 * count(finitewatch_jobs)"
-    return number(title, description, expr, empty=_NO_DAEMON, colors=steps("text", (1, color)))
+    return number(title, description, expr, empty=NO_DAEMON, colors=steps("text", (1, color)))
 
 
 def _jobs() -> table.Panel:
-    gravity = """
+    priority = """
         max by (job_id, severity, state) (
           4 * finitewatch_job_info{severity="critical"}
           or 3 * finitewatch_job_info{severity="warning"}
@@ -135,7 +134,7 @@ def _jobs() -> table.Panel:
     return rows(
         "Jobs by severity",
         "The jobs that the daemon serves at the end of the time range, gravest first.",
-        [gravity],
+        [priority],
         [_JOB, SEVERITY, Column("state", "State", 100)],
         by="Value",
         empty="No jobs. Start one with finitewatch run",

@@ -8,7 +8,7 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana import cluster, daemon, job
 
 GRAFANA_VERSION = "12.1.1"
-_SCHEMA_VERSION = 41  # that version's, so that a later one applies its own migrations
+_SCHEMA_VERSION = 41  # of GRAFANA_VERSION, so that a later Grafana applies its migrations
 
 
 def dashboard_files() -> dict[str, str]:
@@ -27,7 +27,7 @@ def _text(dashboard: Dashboard) -> str:
         if panel["type"] != "row":
             # Grafana takes an XY chart with no version for an old one, and rewrites its series.
             panel["pluginVersion"] = GRAFANA_VERSION
-    # The SDK always writes this, which asks for the control to be put away in a menu.
+    # The SDK always writes `placement`, which hides the control in a menu.
     for control in (*model["links"], *model["annotations"].get("list", ())):
         del control["placement"]
     return json.dumps(model, indent=2, sort_keys=True) + "\n"

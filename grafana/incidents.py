@@ -3,7 +3,7 @@
 from grafana_foundation_sdk.builders import table
 from grafana_foundation_sdk.builders.dashboard import AnnotationQuery
 
-from grafana.board import PROMETHEUS
+from grafana.base import PROMETHEUS
 from grafana.panels import SEVERITY_COLORS, Column, latest, rows
 
 SEVERITY = Column("severity", "Severity", 90)
@@ -16,7 +16,7 @@ def incident_table(title: str, description: str, scope: str, columns: list[Colum
     info = f"finitewatch_incident_info{{{scope}}}"
     evidence = latest(f"finitewatch_incident_last_timestamp_seconds{{{scope}}}")
     # An incident leaves a series behind whenever its severity, state or origin changes. The
-    # present one is taken, or of an expired job the one that was scraped last.
+    # query takes the current series, or for an expired job the series that was scraped last.
     expr = f"""
         1000 * topk by (job_id, incident_id) (1,
           max by (job_id, incident_id, severity) (
@@ -35,7 +35,7 @@ def incident_table(title: str, description: str, scope: str, columns: list[Colum
     ).span(24)
 
 
-def incident_marks(severity: str, scope: str) -> AnnotationQuery:
+def incident_annotations(severity: str, scope: str) -> AnnotationQuery:
     """A region for as long as the incident's alert counts it as active."""
     active = f'incident:finitewatch_active:max{{severity="{severity}", {scope}}}'
     info = f"finitewatch_incident_info{{{scope}}}"

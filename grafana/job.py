@@ -5,8 +5,8 @@ from grafana_foundation_sdk.builders.common import GraphThresholdsStyleConfig
 from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 from grafana_foundation_sdk.models.common import GraphThresholdsStyleMode, LineInterpolation
 
-from grafana.board import board, label_variable
-from grafana.incidents import LAST_EVIDENCE, SEVERITY, SUMMARY, incident_marks, incident_table
+from grafana.base import label_variable, new_dashboard
+from grafana.incidents import LAST_EVIDENCE, SEVERITY, SUMMARY, incident_annotations, incident_table
 from grafana.panels import (
     Column,
     graph,
@@ -20,12 +20,12 @@ from grafana.panels import (
 )
 from grafana.roofline import roofline
 
-# A job id is any text, and only a backtick ends a raw string. Grafana's own formats do worse:
-# `json` leaves a string as it is, `doublequote` misses backslashes, and what the data source
-# escapes by default depends on a feature toggle.
+# A job id may be any text, so it goes in a PromQL raw string, which only a backtick ends. Grafana's
+# own formats do worse: `json` leaves a string as it is, `doublequote` misses backslashes, and what
+# the data source escapes by default depends on a feature toggle.
 _JOB = "job_id=`${job:raw}`"
 # At the series cap, a job may lack any one of these.
-_SIGNS_OF_A_JOB = ("job_info", "incident_info", "kernel_records_total", "training_step")
+_SERIES_WITH_JOB_ID = ("job_info", "incident_info", "kernel_records_total", "training_step")
 _LABELS = {
     "training_step": "job_id",
     "skipped_steps_total": "job_id",
@@ -41,12 +41,12 @@ _NOT_WATCHED = "Not watched"
 
 
 def dashboard() -> Dashboard:
-    names = "|".join(f"finitewatch_{name}" for name in _SIGNS_OF_A_JOB)
+    names = "|".join(f"finitewatch_{name}" for name in _SERIES_WITH_JOB_ID)
     return (
-        board("job", "One job's incidents, invalid values, training and roofline.", "3h")
+        new_dashboard("job", "One job's incidents, invalid values, training and roofline.", "3h")
         .with_variable(label_variable("job", f'{{__name__=~"{names}"}}', "job_id"))
-        .annotation(incident_marks("critical", _JOB))
-        .annotation(incident_marks("warning", _JOB))
+        .annotation(incident_annotations("critical", _JOB))
+        .annotation(incident_annotations("warning", _JOB))
         .with_panel(
             incident_table(
                 "What happened",

@@ -1,4 +1,4 @@
-"""The kinds of panel. Each has a description, a unit, and words for when it has no data."""
+"""The kinds of panel. Each has a description, a unit, and a text for when it has no data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from grafana_foundation_sdk.models.dashboard import (
 )
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat, QueryEditorMode
 
-from grafana.board import PROMETHEUS, url_of
+from grafana.base import PROMETHEUS, url_of
 
 _Panel = TypeVar("_Panel", stat.Panel, table.Panel, timeseries.Panel, xychart.Panel)
 SEVERITY_COLORS = {"critical": "red", "warning": "orange", "ok": "green"}
@@ -51,7 +51,7 @@ def table_query(expr: str, ref_id: str) -> Dataquery:
 
 
 def latest(selector: str) -> str:
-    """A job's series go when it expires, and an instant query would then find nothing."""
+    """A job's series disappear when it expires, and an instant query would then find nothing."""
     return f"last_over_time({selector}[$__range])"
 
 
@@ -172,7 +172,7 @@ def rows(
             )
         )
         .inspect(True)
-        # The words for an empty table would otherwise fill each empty cell.
+        # The text for an empty table would otherwise fill each empty cell.
         .override_by_regexp("/.*/", [setting("noValue", "-")])
         .span(12)
         .height(8)

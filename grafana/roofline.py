@@ -31,9 +31,9 @@ _X, _Y = "/^Intensity/", "/^Rate/"
 class _Points:
     x: str
     y: str
-    series_from: str  # a label
-    series: str  # in which $1 is that label's value
-    end: str | None = None  # of a line; a kernel's point has its name
+    series_from: str  # the label that the series' name is made from
+    series: str  # the series' name, in which $1 is that label's value
+    end: str | None = None  # which end of a line this is, or None for a kernel's point
 
 
 def roofline(scope: str) -> xychart.Panel:

@@ -60,7 +60,7 @@ class Grafana:
         return [each | {"value": each["values"][-1]} for each in answer["result"]]
 
     def panel(self, dashboard, title, *labels, **options):
-        """The last value of each of its queries, by those labels."""
+        """The last value of each of the panel's queries, keyed by `labels`."""
         [panel] = [each for each in DASHBOARDS[dashboard]["panels"] if each["title"] == title]
         found = {}
         for target in panel["targets"]:

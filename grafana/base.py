@@ -14,10 +14,11 @@ from grafana_foundation_sdk.models.dashboard import (
 )
 
 PROMETHEUS = DataSourceRef(type_val="prometheus", uid="${datasource}")
+NO_DAEMON = "No daemon"
 _NAMES = ("cluster", "job", "daemon")
 
 
-def board(name: str, description: str, since: str) -> Dashboard:
+def new_dashboard(name: str, description: str, since: str) -> Dashboard:
     return (
         Dashboard(f"finitewatch / {name.title()}")
         .uid(f"finitewatch-{name}")
