@@ -17,10 +17,10 @@ COPY --from=build /opt/finitewatch /opt/finitewatch
 ENV PATH=/opt/finitewatch/bin:$PATH \
     XDG_STATE_HOME=/var/lib \
     MPLCONFIGDIR=/tmp/matplotlib
-# A number, which Kubernetes can tell is not root.
+# Numeric, so that Kubernetes can verify that the user is not root.
 USER 10001:10001
 VOLUME /var/lib/finitewatch
 EXPOSE 19410 19411
 ENTRYPOINT ["finitewatch"]
-# It refuses these addresses until it is given a config with keys, or --insecure.
+# The daemon refuses these addresses until it is given a config with keys, or --insecure.
 CMD ["serve", "--listen", "tcp://0.0.0.0:19410", "--http", "0.0.0.0:19411"]

@@ -26,7 +26,7 @@ services:
       - 127.0.0.1:19411:19411
     volumes:
       - finitewatch:/var/lib/finitewatch
-    # The daemon takes up to 25 seconds.
+    # The daemon takes up to 25 seconds to stop.
     stop_grace_period: 35s
     healthcheck:
       test:
@@ -72,7 +72,7 @@ services:
     <<: *confined
     image: grafana/grafana:12.3.1
     environment:
-      # Grafana reads it at its first start only.
+      # Grafana reads the password at its first start only.
       GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?choose a password for the admin of Grafana}
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       PROMETHEUS_URL: http://prometheus:9090

@@ -25,7 +25,7 @@ start_daemon() {
     finitewatch keygen "$keys/daemon" &&
         finitewatch keygen "$keys/job" &&
         finitewatch keygen --token "$keys/http" || return
-    # Any free ports, since jobs may share a node. The token keeps its other users out.
+    # Any free ports, since jobs may share a node. The token keeps the node's other users out.
     cat >"$keys/config.yaml" <<EOF
 listen: tcp://0.0.0.0:0
 http: 127.0.0.1:0
@@ -53,7 +53,8 @@ export FINITEWATCH_ENDPOINT=tcp://${FINITEWATCH_HOST:-$(uname -n)}:${BASH_REMATC
 export FINITEWATCH_KEY_FILE=$keys/job.key FINITEWATCH_SERVER_KEY_FILE=$keys/daemon.pub
 export FINITEWATCH_URL=${BASH_REMATCH[2]} FINITEWATCH_TOKEN_FILE=$keys/http.token
 
-# At the time limit, or on scancel, Slurm signals every process. Outlive the daemon's last commit.
+# At the time limit, or on scancel, Slurm signals every process. This script must survive that, to
+# wait for the daemon's last commit.
 trap : TERM
 code=0
 srun finitewatch run -- "$@" || code=$?

@@ -1,6 +1,6 @@
 # Every setting of `finitewatch serve --config`, at its default except data_dir. All are optional.
 # Relative paths start from this file's folder. `finitewatch check --config` validates it.
-# SIGHUP applies a change of anything but role, listen, http, data_dir, the journal's backend,
+# SIGHUP reloads it. Only a restart can change role, listen, http, data_dir, the journal's backend,
 # jetstream, and whether keys and TLS are used.
 
 # In a cluster: collector, worker or all. See docs/reference/cluster.md.
@@ -21,20 +21,21 @@ journal:
   backend: files
   # With this much not yet committed, the collector stops acknowledging.
   max_bytes: 4294967296
-  # The most that jobs share of journal that is not yet processed, and of messages that wait for it.
+  # Limits both the unprocessed part of the journal and the messages that wait to enter it.
+  # Jobs share each evenly.
   max_lag_bytes: 67108864
   # How often state and history are committed. After a crash, what came since is replayed.
   checkpoint_seconds: 60
 
-# For `journal.backend: jetstream`. All collectors and workers have the same.
+# For `journal.backend: jetstream`. All collectors and workers need the same values.
 jetstream:
   # Any of the NATS cluster's servers. tls://HOST:PORT asks for TLS, as any tls_ file does.
   servers: [nats://127.0.0.1:4222]
-  # Starts the names of its streams, buckets and subjects.
+  # The prefix of the cluster's streams, buckets and subjects.
   name: finitewatch
   # The most workers that can share the work. It is fixed at the first start.
   partitions: 8
-  # Copies of each stream, as it is created.
+  # Copies of each stream. It applies when a stream is created.
   replicas: 3
   # How long a worker may be silent before its partitions move. It is fixed at the first start.
   lease_seconds: 10
@@ -42,7 +43,7 @@ jetstream:
   user:
   password_file:
   credentials_file:
-  # PEM files: who signed the servers' certificates, and this client's own.
+  # PEM files: the CA of the servers' certificates, and this client's certificate and key.
   tls_ca_file:
   tls_certificate_file:
   tls_key_file:
@@ -55,7 +56,7 @@ history:
   rooflines_days: 90
   # Quarantined values, incidents, jobs, and batches that were set aside.
   evidence_days: 400
-  # Past this, or 70% of the file system, the oldest go: records first, and incidents last.
+  # Past this, or 70% of the file system, old files are deleted: records first, incidents last.
   max_bytes: 21474836480
   # How long a query through the daemon may run.
   query_seconds: 60
@@ -82,21 +83,22 @@ jobs:
   max_jobs: 10000
   # Sending processes whose batches are remembered, to recognise resends.
   max_senders: 100000
-  # A sender not heard from for this long is silent. Clients send a heartbeat every 10 seconds.
+  # A sender is silent after this long without a message. Clients send a heartbeat every 10 seconds.
   silent_after_seconds: 120
   # How long a job's series and roofline are served after its last sender ends or goes silent.
   expire_after_seconds: 900
 
 incidents:
-  # Training has diverged after this many non-finite losses in a row,
+  # Training has diverged after this many non-finite losses in a row.
   bad_losses: 5
-  # or this many steps in a row skipped for their gradients, or with a loss scale under this.
+  # It has also diverged after this many steps in a row were skipped for non-finite gradients.
   skipped_steps: 25
+  # It has also diverged with a loss scale under this.
   min_loss_scale: 1
-  # A burst is this many records with NaN or Inf within this time,
+  # A burst is this many records with NaN or Inf within this time.
   burst_records: 10
   burst_seconds: 60
-  # at odds that are this many times those of their series' past.
+  # In a burst, the odds of NaN or Inf must also be this many times the series' earlier odds.
   burst_rise: 4
   # `status` and `explain` warn of a tensor that would overflow if it grew this many times.
   low_headroom: 4
@@ -105,7 +107,7 @@ incidents:
   # Past this a job's oldest warning is forgotten, or else its oldest critical incident.
   max_per_job: 20
   # Counters, metrics, observed tensors and buffers that hold NaN or Inf on purpose. They are
-  # counted, and open no incident. Patterns are a shell's, and job_id is "*" if left out:
+  # counted, and open no incident. Patterns are shell globs, and job_id is "*" if left out:
   #   [{name: "aux_*"}, {name: stats.running_max, job_id: "sweep-*"}]
   expected: []
 
@@ -120,7 +122,7 @@ roofline:
   # Rooflines and metric values cover between half of this and all of it.
   window_seconds: 600
   # Kernels with sums of their own in each half of a window: in all, and in one job.
-  # AMD's panels have thousands of sums for each kernel, and lower the first.
+  # AMD's panels have thousands of sums for each kernel, so using them lowers max_kernels.
   max_kernels: 200000
   max_kernels_per_job: 10000
   # Dated snapshots kept for each job, beside latest.json and latest.svg.
@@ -131,5 +133,5 @@ roofline:
 
 records:
   # Memory for the latest records of all jobs: half for clean ones, half for quarantined values.
-  # Under heavy load the latest pass may hold half as much again.
+  # Under heavy load the latest pass may add another 50%.
   recent_bytes: 67108864

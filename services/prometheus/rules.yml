@@ -1,13 +1,13 @@
 # finitewatch's alerts, and the recording rules behind them and the dashboards.
 # docs/alerts.md has a runbook for each alert. `promtool test rules rules.test.yml` tests them.
 #
-# What counts as an incident is the daemon's to say, under `incidents` in its config.
+# The daemon decides what counts as an incident; see `incidents` in its config.
 
 groups:
   - name: finitewatch-incidents
     interval: 5s
-    # An incident's alert has the job and the incident as its labels, and no more. Its origin may
-    # be corrected by a late rank, and its daemon may change: either would otherwise page again.
+    # An incident's alert has only the job and the incident as labels. With more labels it would
+    # page again when a late rank corrects the origin, or when another daemon takes over the job.
     rules:
       - record: incident:finitewatch_last_evidence_seconds:max
         expr: |
@@ -19,7 +19,7 @@ groups:
       #   1. for five minutes after its latest evidence,
       #   2. or after Prometheus first sees it, which is later if the daemon or Prometheus was down,
       #   3. while it is open,
-      #   4. and, if it was open, for half an hour of its daemon's being away.
+      #   4. and, if it was open, for half an hour after its daemon stops answering.
       # None of this needs increase(), which misses a job that is gone before its first scrape.
       - record: incident:finitewatch_active:max
         expr: |
@@ -54,7 +54,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          # The origin as it stands, or with the daemon away, the one that stood longest.
+          # The current origin. If the daemon is down, the origin that was served longest.
           summary: &origin >-
             Job {{ $labels.job_id }}:
             {{ $info := printf "finitewatch_incident_info{incident_id=%q}" $labels.incident_id -}}
@@ -79,7 +79,7 @@ groups:
           max by (job_id, incident_id) (incident:finitewatch_due:max{severity="warning"})
           unless on (job_id, incident_id)
           last_over_time(finitewatch_incident_last_timestamp_seconds{severity="critical"}[1h])
-        for: 1m  # most that become critical have done so by then
+        for: 1m  # most warnings that become critical have done so by then
         labels:
           severity: warning
         annotations:
@@ -121,7 +121,7 @@ groups:
         expr: max by (job_id, node) (finitewatch_dropped_records_total > 0)
 
       - alert: FinitewatchRecordsDropped
-        # The second half is for a counter that is born above 0.
+        # The second half is for a counter whose first sample is above 0.
         expr: |
           sum by (job_id) (
             job_id_node:finitewatch_dropped_records:sum
@@ -142,8 +142,8 @@ groups:
     interval: 15s
     rules:
       - alert: FinitewatchDaemonDown
-        # A target is ours by its job's name, or by what it served in the last day. The second half
-        # is for a job that has no target left, as when a pod is not replaced.
+        # A target counts if its scrape job is named finitewatch, or if it served our series in the
+        # last day. The second line is for a scrape job with no target left, such as a lost pod.
         expr: |
           (up{job="finitewatch"} or up and on (job, instance) last_over_time(finitewatch_build_info[1d])) == 0
           or max by (job) (last_over_time(finitewatch_build_info[1d])) unless on (job) up
@@ -191,7 +191,7 @@ groups:
           runbook: docs/alerts.md#finitewatchdiskfull
 
       - alert: FinitewatchDiskFillingUp
-        # It stops taking records at 512 MiB.
+        # The daemon stops taking records when 512 MiB are left.
         expr: |
           finitewatch_disk_free_bytes < 10 * 2^30
           and predict_linear(finitewatch_disk_free_bytes[1h], 6 * 3600) < 2^29
@@ -226,8 +226,8 @@ groups:
 
   - name: finitewatch-dashboards
     interval: 15s
-    # What was added in the last minute. Unlike increase(), it counts a series that is born above
-    # 0, as nearly every one of these is. `max` counts a series once that two workers have.
+    # The increase over the last minute. Unlike increase(), these rules count a first sample above
+    # 0, which nearly all of these series have. `max` avoids counting twice what two workers serve.
     rules:
       - record: job_id_node_kind_cause:finitewatch_invalid_values:sum
         expr: |
@@ -256,7 +256,7 @@ groups:
           )
           or job_id_node_kind_phase:finitewatch_tensor_invalid_values:sum
 
-      # The GPUs on which jobs' NaNs began. Bad data is no GPU's fault.
+      # The GPUs on which jobs' NaNs began. Bad input is left out, since no GPU causes it.
       - record: gpu_uuid_node_job_id:finitewatch_origin:count
         expr: |
           count by (gpu_uuid, node, job_id) (

@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# One of these two is required. The Secret is yours to make, in the release's namespace, with
+# One of these two is required. Create the Secret yourself, in the release's namespace, with
 # daemon.key, clients.pub, tls.crt, tls.key and http.token; see docs/reference/deployment.md.
 secretName: ""
 # No keys, TLS or token: whatever reaches the Service can send records and read every job.
@@ -26,7 +26,7 @@ cluster:
   workers: 2
   # A ReadWriteMany claim for the workers. If empty, the chart makes one from `storage`.
   existingClaim: ""
-  # A worker gets `resources`.
+  # For collectors. Workers get the top-level `resources`.
   collectorResources:
     requests:
       cpu: 500m
@@ -36,7 +36,7 @@ cluster:
     servers: []
     # A Secret of yours, with the entries that the values below name.
     secretName: ""
-    # Its entry with the authority of the servers' certificates. If empty, the system's.
+    # The Secret's entry with the CA of the servers' certificates. If empty, the system's CAs.
     caKey: ca.crt
     # A login: a user with the entry `password`, or the entry user.creds, or tls.crt and tls.key.
     user: ""

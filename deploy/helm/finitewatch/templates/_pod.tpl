@@ -16,7 +16,7 @@ metadata:
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:
-  # The daemon takes up to 25 seconds.
+  # The daemon takes up to 25 seconds to stop.
   terminationGracePeriodSeconds: 35
   automountServiceAccountToken: false
   enableServiceLinks: false
@@ -38,7 +38,7 @@ spec:
         - {name: records, containerPort: 19410}
         {{- end }}
         - {name: http, containerPort: 19411}
-      # Only readiness asks /-/ready: a restart mends neither a long replay nor a full disk.
+      # Only readiness asks /-/ready: a restart fixes neither a long replay nor a full disk.
       startupProbe:
         httpGet: {path: /-/healthy, port: http, scheme: {{ $scheme }}}
         periodSeconds: 5
@@ -50,7 +50,7 @@ spec:
         timeoutSeconds: 10
         failureThreshold: 6
       readinessProbe:
-        {{- /* One full stream makes all collectors not ready, and they still take the other jobs. */}}
+        {{- /* One full stream makes every collector not ready, though they can still take other jobs. */}}
         httpGet: {path: {{ empty $role | ternary "/-/ready" "/-/healthy" }}, port: http, scheme: {{ $scheme }}}
         periodSeconds: 10
         timeoutSeconds: 5

@@ -1,4 +1,4 @@
-{{- /* In a cluster the first has the collectors, so jobs send to the same name in either mode. */}}
+{{- /* In a cluster the first Service selects the collectors, so jobs send to the same name in either mode. */}}
 {{- range $role := .Values.cluster.enabled | ternary (list "collector" "worker") (list "") }}
 ---
 apiVersion: v1
@@ -15,7 +15,7 @@ metadata:
 spec:
   type: {{ $.Values.service.type }}
   {{- if not $role }}
-  # A daemon with a full disk is not ready, and only it can say why. There is no other to turn to.
+  # A daemon with a full disk is not ready, but it must stay reachable to report why.
   publishNotReadyAddresses: true
   {{- end }}
   selector:

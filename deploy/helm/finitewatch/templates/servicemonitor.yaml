@@ -18,7 +18,7 @@ spec:
   endpoints:
     - port: http
       interval: {{ .Values.serviceMonitor.interval }}
-      # The pod's address changes at a restart, and its counters go on.
+      # Keeps `instance` stable: the pod's address changes at a restart, but its counters continue.
       relabelings:
         - action: replace
           sourceLabels: [__meta_kubernetes_namespace, __meta_kubernetes_pod_name]

@@ -10,7 +10,7 @@ spec:
   # All ranks of a job must reach the same daemon.
   replicas: 1
   serviceName: {{ include "finitewatch.name" . }}
-  # Or an upgrade would wait for ever on the pod that it is meant to mend.
+  # With OrderedReady, an upgrade would wait for ever on the broken pod that it should replace.
   podManagementPolicy: Parallel
   selector:
     matchLabels:
