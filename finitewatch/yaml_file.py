@@ -1,11 +1,11 @@
 """Reads a YAML file into a model, and remembers the line of every key.
 
-Scalars reach the model as text and it converts them. YAML 1.1's own guesses are wrong for us:
+Scalars stay text until the model converts them, because YAML 1.1's own guesses are surprising:
 `1e6` would be text, `010` eight and `no` false.
 """
 
 import codecs
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,16 +13,16 @@ from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
-from pydantic_core import ErrorDetails
 
-_NULL = "tag:yaml.org,2002:null"
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 KeyPath = tuple[str | int, ...]
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class SettingsError(Exception):
-    """Its message names the file, the line and the cause."""
+    """The message names the file, the line and the cause."""
 
 
 class Strict(BaseModel):
@@ -45,11 +45,11 @@ class Document:
         try:
             return model.model_validate(self.content)
         except ValidationError as error:
-            # A misspelt key also shows as a missing one, and the spelling is the useful half.
+            # A misspelt key is also reported as missing. Show the more useful error first.
             faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
             raise SettingsError("\n".join(self._describe(model, f) for f in faults)) from None
 
-    def _describe(self, model: type[BaseModel], fault: ErrorDetails) -> str:
+    def _describe(self, model: type[BaseModel], fault: Mapping[str, Any]) -> str:
         keys = tuple(key for key in fault["loc"] if key != "[key]")
         cause = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "extra_forbidden":
@@ -62,7 +62,7 @@ class Document:
         elif fault["type"] in ("model_type", "dict_type"):
             needed = _required_keys(model, keys) if fault["type"] == "model_type" else []
             example = f" such as {{{needed[0]}: ...}}" if needed else ""
-            cause = f"expected keys and values{example}, found {_sort_of(fault['input'])}"
+            cause = f"expected keys and values{example}, found {_kind_of(fault['input'])}"
         elif fault["type"] in ("tuple_type", "list_type"):
             cause = f"expected a list such as [a, b], found {fault['input']!r:.60}"
         elif fault["type"] != "value_error":
@@ -70,8 +70,12 @@ class Document:
         return f"{self.place(*keys)}: {'.'.join(map(str, keys))}: {cause}"
 
 
-def read_yaml(path: Path, foreign: Callable[[str], bool] | None = None) -> Document:
-    """A text that is `foreign`, such as a vendor's, is read quickly and as other tools read it."""
+def read_yaml(path: Path, is_lenient: Callable[[str], bool] | None = None) -> Document:
+    """Strict reading refuses duplicate keys, applies `<<` merges and drops keys without a value.
+
+    A text for which `is_lenient` is true, such as a vendor's panel, gets none of that, and goes
+    through the faster C parser. The last of two equal keys wins.
+    """
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -80,12 +84,9 @@ def read_yaml(path: Path, foreign: Callable[[str], bool] | None = None) -> Docum
     lines: dict[KeyPath, int] = {}
     try:
         text = raw.decode(encoding)
-        if foreign and foreign(text):
-            root = yaml.compose(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-            content = _as_it_is(root, (), lines)
-        else:
-            root = yaml.compose(text, Loader=yaml.SafeLoader)
-            content = None if root is None else _plain(path, root, (), lines)
+        strict = not (is_lenient and is_lenient(text))
+        root = yaml.compose(text, Loader=yaml.SafeLoader if strict else _FAST_LOADER)
+        content = None if root is None else _convert(path, root, (), lines, strict)
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise SettingsError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
@@ -100,57 +101,48 @@ def read_yaml(path: Path, foreign: Callable[[str], bool] | None = None) -> Docum
     except RecursionError:
         raise SettingsError(f"{path}:1: the file nests too deeply, or in a circle") from None
     if content is not None and not isinstance(content, dict):
-        raise SettingsError(f"{path}:1: expected keys and values, found {_sort_of(content)}")
+        raise SettingsError(f"{path}:1: expected keys and values, found {_kind_of(content)}")
     return Document(path, content or {}, lines)
 
 
-def _sort_of(content: object) -> str:
-    """Not the text itself: a key or a token may have been given in the wrong place."""
+def _kind_of(content: object) -> str:
+    """Does not quote the text, which may be a secret that was put in the wrong place."""
     return "a list" if isinstance(content, list) else "plain text"
 
 
-def _as_it_is(node: yaml.Node | None, keys: KeyPath, lines: dict[KeyPath, int]) -> Any:
-    """Empty keys stay, and of two that are alike the later one wins."""
-    if isinstance(node, yaml.SequenceNode):
-        return [_as_it_is(item, (*keys, index), lines) for index, item in enumerate(node.value)]
-    if not isinstance(node, yaml.MappingNode):
-        return None if node is None or node.tag == _NULL else node.value
-    content = {}
-    for key_node, value_node in node.value:
-        key = str(key_node.value)
-        lines[(*keys, key)] = key_node.start_mark.line + 1
-        content[key] = _as_it_is(value_node, (*keys, key), lines)
-    return content
-
-
-def _plain(path: Path, node: yaml.Node, keys: KeyPath, lines: dict[KeyPath, int]) -> Any:
+def _convert(
+    path: Path, node: yaml.Node, keys: KeyPath, lines: dict[KeyPath, int], strict: bool
+) -> Any:
+    """Turns a node into dicts, lists and text, and adds its line numbers to `lines`."""
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag == _NULL else node.value
     if isinstance(node, yaml.SequenceNode):
-        for index, item in enumerate(node.value):
-            lines[(*keys, index)] = item.start_mark.line + 1
-        return [_plain(path, item, (*keys, index), lines) for index, item in enumerate(node.value)]
+        items = list(enumerate(node.value))
+        if strict:
+            lines |= {(*keys, index): item.start_mark.line + 1 for index, item in items}
+        return [_convert(path, item, (*keys, index), lines, strict) for index, item in items]
     assert isinstance(node, yaml.MappingNode)
     merged: dict[str, Any] = {}
     own: dict[str, Any] = {}
     for key_node, value_node in node.value:
-        line, key = key_node.start_mark.line + 1, key_node.value
-        if not isinstance(key_node, yaml.ScalarNode):
-            raise SettingsError(f"{path}:{line}: a key must be plain text")
-        if node.flow_style and value_node.value == "" and value_node.tag == _NULL:
-            raise SettingsError(
-                f"{path}:{line}: {key!r:.60} has no value. Between braces, a value that holds a "
-                "comma needs quotes."
-            )
-        if key in own:
-            raise SettingsError(f"{path}:{line}: {key} is already on line {lines[(*keys, key)]}")
-        if key_node.tag == "tag:yaml.org,2002:merge" and isinstance(value_node, yaml.MappingNode):
-            merged |= _plain(path, value_node, keys, lines)
-            continue
-        lines[(*keys, key)] = line
-        own[key] = _plain(path, value_node, (*keys, key), lines)
-    # A key with nothing behind it, such as a section that is all comments, keeps its default.
-    return {key: value for key, value in (merged | own).items() if value is not None}
+        line, key = key_node.start_mark.line + 1, str(key_node.value)
+        if strict:
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise SettingsError(f"{path}:{line}: a key must be plain text")
+            if node.flow_style and value_node.value == "" and value_node.tag == _NULL:
+                raise SettingsError(
+                    f"{path}:{line}: {key!r:.60} has no value. Between braces, a value that holds "
+                    "a comma needs quotes."
+                )
+            if key in own:
+                raise SettingsError(f"{path}:{line}: {key} is already on line {lines[*keys, key]}")
+            if key_node.tag == _MERGE and isinstance(value_node, yaml.MappingNode):
+                merged |= _convert(path, value_node, keys, lines, strict)
+                continue
+        lines[*keys, key] = line
+        own[key] = _convert(path, value_node, (*keys, key), lines, strict)
+    # A key without a value, such as a section that is all comments, keeps its default.
+    return {k: v for k, v in (merged | own).items() if v is not None} if strict else own
 
 
 def _required_keys(model: type[BaseModel], keys: KeyPath) -> list[str]:

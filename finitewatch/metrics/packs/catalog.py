@@ -19,7 +19,7 @@ from finitewatch.yaml_file import SettingsError, read_yaml
 
 _BUILT_IN = Path(__file__).with_name("builtin")
 _ARCHITECTURE_FOLDER = re.compile(r"gfx[0-9a-f]+x?")
-_REMEMBERED_RULES = 32
+_MAX_CACHED_RULES = 32
 
 
 class Catalog:
@@ -32,7 +32,8 @@ class Catalog:
 
     @cached_property
     def fingerprint(self) -> str:
-        meaning = [
+        """A hash of the formulas and limits. It is stored, and a change resets windows' metrics."""
+        definitions = [
             (
                 p.architectures,
                 p.variables,
@@ -48,7 +49,7 @@ class Catalog:
             for row in table.rows
             for cell in row.cells
         ]
-        return hashlib.sha256(repr((meaning, formulas)).encode()).hexdigest()
+        return hashlib.sha256(repr((definitions, formulas)).encode()).hexdigest()
 
     @cached_property
     def used_variables(self) -> set[str]:
@@ -84,8 +85,8 @@ class Catalog:
         if rules is None:
             expanded = [each.expand(facts, self._norm) for each in panels]
             rules = merge([*(self.packs[index] for index in chosen), *expanded])
-            # Replaced whole, because exporters read it from other threads.
-            self._rules = dict([*self._rules.items(), (key, rules)][-_REMEMBERED_RULES:])
+            # Replace the dict instead of changing it, because other threads read it.
+            self._rules = dict([*self._rules.items(), (key, rules)][-_MAX_CACHED_RULES:])
         return rules
 
     def _for_each_architecture(self) -> Iterator[Rules]:
@@ -99,7 +100,7 @@ class Catalog:
                 yield self.rules_for({**counts, ASSUMED: name})
 
     def listing(self) -> list[tuple[Metric, str | None]]:
-        """Every metric, with one copy of each template, and why a stream cannot compute it."""
+        """Every metric, with one copy of each template, and the reason if it is not streamable."""
         found = {
             (metric.place, name): (metric, rules.not_streamable.get(name))
             for rules in self._for_each_architecture()
@@ -109,11 +110,11 @@ class Catalog:
         return list(found.values())
 
     def check(self) -> None:
-        """Finds now what would otherwise be found when some GPU's records first arrive."""
+        """Raises now the errors that would otherwise appear with some GPU's first records."""
         check_types(metric for metric, _ in self.listing() if metric.cell)
 
     def relevant(self, variables: Mapping[str, Variable]) -> str:
-        """A key that is equal for senders whose records are evaluated alike."""
+        """A key that is equal for senders whose records are evaluated in the same way."""
         return repr(sorted(item for item in variables.items() if item[0] in self.used_variables))
 
     def roof(
@@ -132,7 +133,7 @@ def read_packs(paths: Iterable[Path]) -> tuple[list[Pack], list[Panels]]:
     """A folder stands for the YAML files in it, in the order of their names."""
     packs, panels = list(_built_in()), []
     for path in (each for given in paths for each in _by_architecture(given)):
-        documents = [read_yaml(file, foreign=_is_panel) for file in _pack_files(path)]
+        documents = [read_yaml(file, is_lenient=_is_panel) for file in _pack_files(path)]
         if panel_files := [each for each in documents if TOP_KEY in each.content]:
             folder = panel_files[0].path.resolve().parent.name
             is_named = _ARCHITECTURE_FOLDER.fullmatch(folder)
@@ -148,12 +149,12 @@ def _is_panel(text: str) -> bool:
 
 @lru_cache(maxsize=1)
 def _built_in() -> list[Pack]:
-    documents = (read_yaml(path, foreign=lambda _: True) for path in _pack_files(_BUILT_IN))
+    documents = (read_yaml(path, is_lenient=lambda _: True) for path in _pack_files(_BUILT_IN))
     return [read_pack(document, built_in=True) for document in documents]
 
 
 def _by_architecture(path: Path) -> list[Path]:
-    """rocprof-compute's analysis_configs has a folder of panels for each."""
+    """rocprof-compute's analysis_configs has a folder of panels for each architecture."""
     below = sorted(path.glob("gfx*/"))
     return [each for each in below if _ARCHITECTURE_FOLDER.fullmatch(each.name)] or [path]
 
