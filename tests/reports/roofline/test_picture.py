@@ -1,8 +1,11 @@
 import math
+import signal
+from contextlib import closing
 from xml.etree import ElementTree
 
 import pytest
 
+from finitewatch.reports.roofline import drawing_process
 from finitewatch.reports.roofline.drawing_process import DrawingError, DrawingProcess
 from finitewatch.reports.roofline.measure_cpu import measure_cpu
 from finitewatch.reports.roofline.picture import draw
@@ -57,14 +60,33 @@ def test_empty_and_extreme_rooflines_are_drawn(flops, ceilings):
     assert draw(report_of(records, ceilings=ceilings), "png").startswith(b"\x89PNG")
 
 
-def test_the_painter_recovers_from_a_drawing_that_ends_its_process():
-    painter = DrawingProcess()
-    try:
-        with pytest.raises(DrawingError):
-            painter.paint({}, "svg")
-        assert b"<svg" in painter.paint(report_of({"kernel": "k"}), "svg")
-    finally:
-        painter.close()
+@pytest.fixture
+def drawing():
+    with closing(DrawingProcess()) as drawing:
+        yield drawing
+
+
+def test_a_child_that_a_bad_report_ends_is_replaced(drawing):
+    with pytest.raises(DrawingError, match="the drawing process ended"):
+        drawing.paint({}, "svg")
+    assert b"<svg" in drawing.paint(report_of({"kernel": "k"}), "svg")
+
+
+def test_a_hung_child_is_replaced_even_if_the_request_cannot_be_sent(drawing, monkeypatch):
+    report = report_of({"kernel": "k"})
+    drawing.paint(report, "svg")
+    drawing._child[0].send_signal(signal.SIGSTOP)
+    with monkeypatch.context() as patch, pytest.raises(DrawingError):
+        patch.setattr(drawing_process, "_TIMEOUT_SECONDS", 0.2)
+        drawing.paint(report | {"padding": "x" * (8 << 20)}, "svg")
+    assert drawing.paint(report, "png").startswith(b"\x89PNG")
+
+
+def test_the_child_ends_when_the_parents_end_of_the_connection_closes(drawing):
+    drawing.paint(report_of({"kernel": "k"}), "svg")
+    process, connection = drawing._child
+    connection.close()  # as the kernel does when the daemon is killed
+    assert process.wait(30) == 0
 
 
 def test_the_cpus_roof_is_measured_in_base_units():
