@@ -3,7 +3,7 @@
     rooflines/<job>~<hash>/<end of window>.json   the last few snapshots
     rooflines/<job>~<hash>/latest.json, latest.svg
 
-When the folder passes its size, the jobs that were written longest ago go first.
+When the folder exceeds its limits, the least recently written jobs are removed first.
 """
 
 import contextlib
@@ -14,9 +14,9 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from pydantic_core import to_json
+from pydantic import TypeAdapter
 
 from finitewatch.exporters.prometheus.labels import digest
 from finitewatch.exporters.snapshot_holder import SnapshotHolder
@@ -28,8 +28,9 @@ from finitewatch.storage import PARTIAL_SUFFIX, write_atomically
 _log = logging.getLogger(__name__)
 
 _JOB_FOLDER = re.compile(r"[\w-]*~[0-9a-f]{12}", re.ASCII)
-_WRITING_SECONDS = _PAINTING_SECONDS = 4.0
-_REPAINTING_SHARE = 0.02  # of the time, for running jobs that have a picture already
+_JSON = TypeAdapter[Any](Any)  # faster than `json`, and writes NaN and Inf as null
+_WRITING_SECONDS = _DRAWING_SECONDS = 4.0
+_REDRAWING_SHARE = 0.02  # of the time, at most, goes to redrawing running jobs' pictures
 
 
 def job_folder(root: Path, job_id: str) -> Path:
@@ -58,61 +59,61 @@ class RooflineFiles:
     def __init__(
         self,
         root: Path,
-        board: SnapshotHolder,
-        painter: DrawingProcess,
+        snapshots: SnapshotHolder,
+        drawing: DrawingProcess,
         clock: Callable[[], float],
         limits: Callable[[], Limits],
     ) -> None:
         root.mkdir(parents=True, exist_ok=True)
         self._root = root
-        self._board = board
-        self._painter = painter
+        self._snapshots = snapshots
+        self._drawing = drawing
         self._clock = clock
         self._limits = limits
         self._written: dict[str, _Written] = {}
-        self._unpainted: dict[str, None] = {}  # in order of waiting
-        self._painted: set[str] = set()
-        self._repaint_at = -math.inf
+        self._to_draw: dict[str, None] = {}  # an ordered set, longest waiting first
+        self._has_picture: set[str] = set()
+        self._redraw_at = -math.inf
         self._is_failing = False
         folders = [p for p in root.iterdir() if _JOB_FOLDER.fullmatch(p.name) and p.is_dir()]
         folders.sort(key=lambda folder: folder.stat().st_mtime_ns)
-        self._sizes = {folder: self._tidy(folder) for folder in folders}
+        self._sizes = {folder: self._prune(folder) for folder in folders}
 
     def write_due(self, *, final: bool = False) -> None:
-        """Numbers first: a picture takes a second, and with many jobs they take turns."""
-        snapshot = self._board.snapshot
+        """Writes all JSON before any picture, because each picture takes about a second."""
+        snapshot = self._snapshots.snapshot
         self._written = {key: old for key, old in self._written.items() if key in snapshot.jobs}
-        self._unpainted = {key: None for key in self._unpainted if key in snapshot.jobs}
-        self._painted &= snapshot.jobs.keys()
+        self._to_draw = {key: None for key in self._to_draw if key in snapshot.jobs}
+        self._has_picture &= snapshot.jobs.keys()
         deadline = self._clock() + _WRITING_SECONDS
-        # Those that have waited longest first, in case time runs out. History has them all.
-        waited = {job_id: written.at for job_id, written in self._written.items()}
-        for job_id in sorted(snapshot.jobs, key=lambda job_id: waited.get(job_id, -math.inf)):
+        # Oldest first, in case time runs out. A skipped job's numbers are still in history.
+        written_at = {job_id: written.at for job_id, written in self._written.items()}
+        for job_id in sorted(snapshot.jobs, key=lambda job_id: written_at.get(job_id, -math.inf)):
             job = snapshot.jobs[job_id]
             if job.records and self._is_due(job_id, job, final) and self._clock() < deadline:
                 running = job.state is Liveness.RUNNING
                 report = roofline_report(snapshot, job_id)
-                content = to_json(report, inf_nan_mode="null")
+                content = _JSON.dump_json(report)
                 stamp = re.sub("[-:]", "", report["window"]["end"])
                 if self._write(job_id, {f"{stamp}.json": content, "latest.json": content}):
                     self._written[job_id] = _Written(_revision(job), self._clock(), running)
-                    self._unpainted[job_id] = None
-        self._paint_due(snapshot.jobs, final)
+                    self._to_draw[job_id] = None
+        self._draw_due(snapshot.jobs, final)
 
-    def _paint_due(self, jobs: Mapping[str, Job], final: bool) -> None:
-        deadline = self._clock() + _PAINTING_SECONDS
-        for job_id in list(self._unpainted):
+    def _draw_due(self, jobs: Mapping[str, Job], final: bool) -> None:
+        deadline = self._clock() + _DRAWING_SECONDS
+        for job_id in list(self._to_draw):
             if (started := self._clock()) >= deadline:
                 break
-            can_wait = job_id in self._painted and jobs[job_id].running_senders and not final
-            if can_wait and started < self._repaint_at:
+            can_wait = job_id in self._has_picture and jobs[job_id].running_senders and not final
+            if can_wait and started < self._redraw_at:
                 continue
-            del self._unpainted[job_id]
-            self._painted.add(job_id)
+            del self._to_draw[job_id]
+            self._has_picture.add(job_id)
             self._paint(job_id)
             if can_wait:
-                spent = min(self._clock() - started, _PAINTING_SECONDS)  # it may have hung
-                self._repaint_at = started + spent / _REPAINTING_SHARE
+                spent = min(self._clock() - started, _DRAWING_SECONDS)  # caps a hung drawing
+                self._redraw_at = started + spent / _REDRAWING_SHARE
 
     def _is_due(self, job_id: str, job: Job, final: bool) -> bool:
         last = self._written.get(job_id)
@@ -125,11 +126,11 @@ class RooflineFiles:
     def _paint(self, job_id: str) -> None:
         try:
             report = (job_folder(self._root, job_id) / "latest.json").read_bytes()
-            self._write(job_id, {"latest.svg": self._painter.paint(report, "svg")})
+            self._write(job_id, {"latest.svg": self._drawing.paint(report, "svg")})
         except FileNotFoundError:
-            pass  # its folder has made room for others
+            pass  # the job's folder was removed to stay within the limits
         except (OSError, DrawingError) as error:
-            self._failed(job_id, error)
+            self._count_failure(job_id, error)
 
     def _write(self, job_id: str, files: dict[str, bytes]) -> bool:
         folder = job_folder(self._root, job_id)
@@ -138,9 +139,9 @@ class RooflineFiles:
             for name, content in files.items():
                 write_atomically(folder / name, content)
             self._sizes.pop(folder, None)
-            self._sizes[folder] = self._tidy(folder)
+            self._sizes[folder] = self._prune(folder)
         except OSError as error:
-            self._failed(job_id, error)
+            self._count_failure(job_id, error)
             return False
         self._is_failing = False
         excess = sum(self._sizes.values()) - self._limits().max_bytes
@@ -150,16 +151,16 @@ class RooflineFiles:
             shutil.rmtree(oldest, ignore_errors=True)
         return True
 
-    def _tidy(self, folder: Path) -> int:
-        """Removes old snapshots and what a crash left. Returns the size of the rest."""
+    def _prune(self, folder: Path) -> int:
+        """Removes old snapshots and partial files. Returns the size of the rest."""
         dated = sorted(folder.glob("[0-9]*.json"), reverse=True)
         for path in [*dated[self._limits().keep_per_job :], *folder.glob(f".*{PARTIAL_SUFFIX}")]:
             with contextlib.suppress(FileNotFoundError):
                 path.unlink()
         return sum(path.stat().st_size for path in folder.iterdir())
 
-    def _failed(self, job_id: str, error: Exception) -> None:
-        self._board.write_failures["roofline"] += 1
+    def _count_failure(self, job_id: str, error: Exception) -> None:
+        self._snapshots.write_failures["roofline"] += 1
         if not self._is_failing:
             _log.error("cannot write the roofline of job %r: %s", job_id, error)
         self._is_failing = True

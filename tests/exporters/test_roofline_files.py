@@ -13,21 +13,21 @@ ROW = {"kernel": "k", "duration_ns": 10, "flops": 20, "dram_bytes": 5}
 class Rig(Offline):
     def __init__(self, root, max_bytes=1 << 30):
         super().__init__()
-        self.board = board_of(self.snapshot())
-        self.painter = SimpleNamespace(
+        self.snapshots = board_of(self.snapshot())
+        self.drawing = SimpleNamespace(
             paint=lambda report, _: json.loads(report)["job_id"].encode()
         )
         self.files = RooflineFiles(
             root,
-            self.board,
-            self.painter,
+            self.snapshots,
+            self.drawing,
             lambda: self.now_ns / 1e9,
             lambda: RooflineConfig.model_construct(keep_per_job=2, max_bytes=max_bytes),
         )
 
     def after(self, seconds):
         self.idle(seconds)
-        self.board.publish(self.snapshot(), 0)
+        self.snapshots.publish(self.snapshot(), 0)
         self.files.write_due()
 
 
@@ -50,19 +50,19 @@ def test_snapshots_come_at_each_interval_and_at_the_end_and_old_ones_go(tmp_path
 
 
 def test_running_jobs_share_a_little_time_for_pictures_and_an_ended_one_does_not_wait(tmp_path):
-    rig, painted = Rig(tmp_path), []
+    rig, drawn = Rig(tmp_path), []
 
     def slowly(report, _):
-        painted.append(json.loads(report)["job_id"])
+        drawn.append(json.loads(report)["job_id"])
         rig.now_ns += 10**9
         return report
 
-    rig.painter.paint = slowly
+    rig.drawing.paint = slowly
     for _ in range(10):
         for job_id in "abc":
             rig.send(ROW, job_id)
         rig.after(30)
-    assert "".join(painted) == "abc" + "abcab"
+    assert "".join(drawn) == "abc" + "abcab"
     assert launches(job_folder(tmp_path, "c") / "latest.svg") < 10
     rig.say("goodbye", job_id="c")
     rig.after(1)
@@ -76,7 +76,7 @@ def test_a_picture_that_hung_holds_the_next_back_for_minutes_and_not_an_hour(tmp
         rig.now_ns += next(seconds, 0) * 10**9
         return report
 
-    rig.painter.paint = paint
+    rig.drawing.paint = paint
     for _ in range(12):
         rig.send(ROW, "a")
         rig.after(30)
@@ -107,7 +107,7 @@ def test_a_failed_write_is_counted_and_tried_again(tmp_path):
     job_folder(tmp_path, "job").write_text("in the way")
     rig.send(ROW)
     rig.after(1)
-    assert rig.board.write_failures["roofline"] == 1
+    assert rig.snapshots.write_failures["roofline"] == 1
     job_folder(tmp_path, "job").unlink()
     rig.after(1)
     assert launches(job_folder(tmp_path, "job") / "latest.json") == 1
