@@ -1,4 +1,4 @@
-"""Files that are either whole or absent after a crash."""
+"""Writes files so that they are either complete or absent after a crash."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _LARGE_BYTES = 4 << 20  # such files are history, which is seldom read
 
 
 class StoreError(Exception):
-    """The data folder cannot be used. Its message names the file, the cause and the way out."""
+    """The data folder cannot be used. The message names the file, the cause and the remedy."""
 
 
 def sync_folder(folder: Path) -> None:
@@ -24,7 +24,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def uncache(descriptor: int, length: int = 0) -> None:
-    """Lets the page cache reuse a file's first `length` bytes, or all, which are synced."""
+    """Evicts the first `length` bytes of a synced file from the page cache. 0 means all."""
     if hasattr(os, "posix_fadvise"):
         with suppress(OSError):
             os.posix_fadvise(descriptor, 0, length, os.POSIX_FADV_DONTNEED)

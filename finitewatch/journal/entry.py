@@ -1,4 +1,4 @@
-"""What the journal holds. An entry's time of arrival is the only time that stages see."""
+"""The journal's entries and its interface. Stages see no time but an entry's time of arrival."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ class EntryKind(IntEnum):
     TICK = 0  # nothing arrived, but time passed
     MESSAGE = 1
     REFUSAL = 2  # with envelope and source, if they could be read
-    DAMAGED = 3  # never written: stands in for what failed its checksum
+    DAMAGED = 3  # never written; a reader returns it in place of corrupt or missing bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,32 +32,32 @@ class PartlyWrittenError(JournalError):
 
     def __init__(self, failed: Collection[int]) -> None:
         super().__init__(f"{len(failed)} entries were not written")
-        self.failed = failed  # their places in the list
+        self.failed = failed  # indexes into the list of entries
 
 
 class JournalWriter(Protocol):
-    end: int  # the position behind all that is durable
+    end: int  # the position after the last durable entry
 
     def append(self, entries: list[Entry]) -> None:
         """Return once the entries are durable, or raise JournalError."""
 
 
 class JournalReader(Protocol):
-    """A position is a number that rises with each entry. Its unit is the journal's own."""
+    """A position is a number that rises with each entry. Each journal has its own unit."""
 
-    end: int  # the position behind all that is known to be durable
-    fault: str | None
-    torn_bytes: int
+    end: int  # the position after the last entry that is known to be durable
+    fault: str | None  # why the journal is failing, if it is
+    torn_bytes: int  # of an incomplete last entry, which was removed at start-up
 
     @property
     def size_bytes(self) -> int: ...
 
     @property
     def free_bytes(self) -> int:
-        """On the data folder's file system."""
+        """The free space on the data folder's file system."""
 
     def latest(self) -> int | None:
-        """`end`, with all that has been acknowledged by now, if known. Any thread may ask."""
+        """An up-to-date `end`, or None if the journal cannot be reached. Thread-safe."""
 
     def bytes_between(self, start: int, end: int) -> int: ...
 
@@ -66,7 +66,7 @@ class JournalReader(Protocol):
     def read(
         self, position: int, max_bytes: int, until: int | None = None
     ) -> tuple[list[Entry], int]:
-        """Entries that begin from `position` to before `until`, and the position behind them."""
+        """Returns the entries that start in [`position`, `until`), and the next position."""
 
     def release(self, committed: int) -> None:
         """Nothing before `committed` will be read again."""

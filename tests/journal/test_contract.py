@@ -1,4 +1,4 @@
-"""What collectors and workers rely on, of either journal."""
+"""The behaviour that collectors and workers rely on, tested on both journals."""
 
 import random
 import ssl
@@ -60,7 +60,7 @@ def entry(number, size=10, kind=EntryKind.MESSAGE):
 
 
 def read_all(reader, position=0, step=None):
-    """Each entry but the ticks, with a position that lies behind it."""
+    """Each entry except the ticks, with a position that comes after it."""
     found, end = [], reader.latest()
     while position < end:
         reader.wait_past(position, 0.2)

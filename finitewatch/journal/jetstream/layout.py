@@ -1,9 +1,9 @@
-"""What a cluster keeps in JetStream, at format version 1. Whoever starts first creates it.
+"""What a cluster keeps in JetStream, at format version 1. The first process creates it.
 
 stream NAME-journal-<n>    a partition's entries, on the subject NAME.journal.<n>; see parts.py
 bucket NAME-partitions     `layout`, `folder`, and for each partition its holder and manifest
 bucket NAME-workers        a key for each worker, which expires unless it is renewed
-subject NAME.ask.<worker>  requests between workers; see calls.py
+subject NAME.ask.<worker>  requests between workers; see daemon/cluster/calls.py
 """
 
 import asyncio
@@ -66,29 +66,30 @@ class Layout:
 class Buckets:
     partitions: KeyValue
     workers: KeyValue
-    lease_seconds: float  # as the cluster has it
+    lease_seconds: float  # the cluster's value, which may differ from this process's config
 
 
 def set_up(
     link: Link, layout: Layout, *, replicas: int, lease_seconds: float, stream_bytes: int
 ) -> Buckets:
-    async def once() -> Buckets:
+    async def attempt() -> Buckets:
         jetstream = link.jetstream
-        partitions = await _bucket(jetstream, layout.partitions_bucket, replicas, None)
-        own = json.dumps({"format_version": FORMAT_VERSION, "partitions": layout.partitions})
-        _check(layout, json.loads(await first_value(link, layout, partitions, "layout", own)))
-        workers = await _bucket(jetstream, layout.workers_bucket, replicas, lease_seconds)
+        partitions = await _ensure_bucket(jetstream, layout.partitions_bucket, replicas, None)
+        expected = json.dumps({"format_version": FORMAT_VERSION, "partitions": layout.partitions})
+        stored = await first_value(link, layout, partitions, "layout", expected)
+        _check_stored_layout(layout, json.loads(stored))
+        workers = await _ensure_bucket(jetstream, layout.workers_bucket, replicas, lease_seconds)
         for partition in range(layout.partitions):
-            await _stream(jetstream, layout, partition, replicas, stream_bytes)
+            await _ensure_stream(jetstream, layout, partition, replicas, stream_bytes)
         return Buckets(partitions, workers, (await workers.status()).ttl or lease_seconds)
 
-    if replicas > 1 and has_weak_swaps(link):
+    if replicas > 1 and _has_non_atomic_swaps(link):
         _log.warning("NATS before 2.9.21 is only fit for a trial; see docs/reference/cluster.md")
     deadline = time.monotonic() + _ELECTION_SECONDS
     while True:
         try:
-            return link.call(once(), _ELECTION_SECONDS)
-        except LinkError as error:  # another may also have created the same thing just then
+            return link.call(attempt(), _ELECTION_SECONDS)
+        except LinkError as error:  # another process may be creating the same streams
             if time.monotonic() > deadline:
                 raise LinkError(
                     f"cannot set up {layout.name!r} in JetStream: {error}. It needs JetStream on "
@@ -97,17 +98,17 @@ def set_up(
             link.call(asyncio.sleep(0.5))
 
 
-def has_weak_swaps(link: Link) -> bool:
+def _has_non_atomic_swaps(link: Link) -> bool:
     version = link.client.connected_server_version
     return (version.major, version.minor, version.patch) < (2, 9, 21)
 
 
 async def swap_value(link: Link, layout: Layout, key: str, revision: int, value: str) -> int | None:
-    """The key's new revision in the partitions' bucket, or None if it was not at `revision`."""
+    """Compare-and-swap. Returns the key's new revision, or None if it was not at `revision`."""
     headers: dict[str, str] = {Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(revision)}
-    if has_weak_swaps(link):
-        # These compare before they replicate, so all swaps that are under way at once succeed.
-        # Duplicates they drop afterwards, so with one id for a revision only the first does.
+    if _has_non_atomic_swaps(link):
+        # These servers check the revision before they replicate, so concurrent swaps all pass.
+        # They drop duplicate ids afterwards, so one id per revision lets only the first succeed.
         headers[Header.MSG_ID.value] = f"{key}@{revision}"
     subject = f"$KV.{layout.partitions_bucket}.{key}"
     try:
@@ -120,7 +121,7 @@ async def swap_value(link: Link, layout: Layout, key: str, revision: int, value:
 
 
 async def first_value(link: Link, layout: Layout, bucket: KeyValue, key: str, value: str) -> str:
-    """What the key holds, which is `value` if it held nothing."""
+    """Sets the key to `value` unless it is already set. Returns the key's value."""
     while True:
         with suppress(KeyNotFoundError):
             return ((await bucket.get(key)).value or b"").decode()
@@ -129,7 +130,7 @@ async def first_value(link: Link, layout: Layout, bucket: KeyValue, key: str, va
         await asyncio.sleep(0.1)
 
 
-def _check(layout: Layout, found: dict[str, int]) -> None:
+def _check_stored_layout(layout: Layout, found: dict[str, int]) -> None:
     if found["format_version"] != FORMAT_VERSION:
         raise StoreError(
             f"the cluster {layout.name!r} has format version {found['format_version']}, and this "
@@ -143,7 +144,7 @@ def _check(layout: Layout, found: dict[str, int]) -> None:
         )
 
 
-async def _bucket(
+async def _ensure_bucket(
     jetstream: JetStreamContext, name: str, replicas: int, ttl: float | None
 ) -> KeyValue:
     with suppress(BucketNotFoundError):
@@ -154,7 +155,7 @@ async def _bucket(
     )
 
 
-async def _stream(
+async def _ensure_stream(
     jetstream: JetStreamContext, layout: Layout, partition: int, replicas: int, max_bytes: int
 ) -> None:
     try:
@@ -162,12 +163,12 @@ async def _stream(
     except NotFoundError:
         wanted = StreamConfig(
             name=layout.stream(partition),
-            description=uuid.uuid4().hex,  # tells it from an earlier stream of the same name
+            description=uuid.uuid4().hex,  # differs from an earlier stream of the same name
             subjects=[layout.subject(partition)],
             storage=StorageType.FILE,
             num_replicas=replicas,
             max_bytes=max_bytes,
-            discard=DiscardPolicy.NEW,  # when full it refuses, and forgets nothing
+            discard=DiscardPolicy.NEW,  # a full stream refuses new messages and keeps the old
         )
         await jetstream.add_stream(wanted)
         return

@@ -1,4 +1,4 @@
-"""One connection to NATS, on an event loop of its own, for threads that wait for its answers."""
+"""A NATS connection that runs on its own event loop, with a blocking interface for threads."""
 
 import asyncio
 import logging
@@ -21,15 +21,15 @@ _T = TypeVar("_T")
 ANSWER_SECONDS = 2.0
 FAILURES = (nats.errors.Error, TimeoutError, OSError)
 _CONNECT_SECONDS = 10.0
-_PING_SECONDS = 3  # a server that hangs is left after three of these
+_PING_SECONDS = 3  # the client leaves a hung server after three of these intervals
 
 
 class LinkError(JournalError):
-    """NATS did not answer, or said no. What was asked of it may still have been done."""
+    """NATS did not answer, or refused. The request may still have taken effect."""
 
 
 class LeaseLostError(Exception):
-    """The partition may have another holder, and nothing more may be done to its files."""
+    """Another worker may hold the partition, so this one must not touch its files any more."""
 
 
 def cause_of(error: BaseException) -> str:
@@ -70,8 +70,8 @@ class Link:
             max_reconnect_attempts=-1,
             reconnect_time_wait=1,
             ping_interval=_PING_SECONDS,
-            error_cb=self._note_error,
-            reconnected_cb=self._note_return,
+            error_cb=self._on_error,
+            reconnected_cb=self._on_reconnect,
         )
         try:
             self.call(connecting, _CONNECT_SECONDS)
@@ -88,7 +88,7 @@ class Link:
             raise LinkError(cause_of(error) or "no answer") from error
 
     def watch(self, stop: threading.Event) -> None:
-        """The client gives up for good on some errors, such as a login that has been revoked."""
+        """Raises once the client has stopped reconnecting, as it does after a revoked login."""
         while not stop.wait(0.5):
             if self.client.is_closed:
                 raise LinkError(f"NATS has closed the connection: {self.client.last_error}")
@@ -104,13 +104,13 @@ class Link:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
 
-    async def _note_error(self, error: Exception) -> None:
+    async def _on_error(self, error: Exception) -> None:
         if self._last_error and isinstance(error, BrokenPipeError | ConnectionResetError):
-            return  # it follows a refusal, which says more
+            return  # this follows a refusal, whose message is more useful
         before, self._last_error = self._last_error, cause_of(error) or type(error).__name__
         if before != self._last_error:
             _log.warning("NATS: %s", self._last_error)
 
-    async def _note_return(self) -> None:
+    async def _on_reconnect(self) -> None:
         self._last_error = ""
         _log.info("connected to NATS again")

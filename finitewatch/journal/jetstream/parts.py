@@ -1,9 +1,9 @@
-"""A journal entry as NATS messages. One above the servers' payload limit travels in parts.
+"""A journal entry as NATS messages. An entry above the payload limit is split into parts.
 
     magic "FWP1" | the entry's id, 16 bytes | index u32 | count u32 | a piece of the entry
 
-The entry is encoded as in journal/codec.py. Parts of several entries may be interleaved. An entry
-stands at its last part, and has that message's time, so collectors' clocks play no part.
+The entry is encoded as in journal/local/codec.py. Parts of several entries may be interleaved. An
+entry takes the position and the time of its last message, so the collectors' clocks do not matter.
 """
 
 import io
@@ -16,7 +16,7 @@ from finitewatch.journal.local import codec
 
 _MAGIC = b"FWP1"
 _HEADER = struct.Struct("<4s16sII")
-# A collector acknowledges no entry whose parts took longer than the first to store.
+# A collector does not acknowledge an entry whose parts took more than PUBLISH_SECONDS to store.
 PUBLISH_SECONDS, _ABANDON_SECONDS = 10.0, 30.0
 
 
@@ -30,22 +30,22 @@ def split(entry: Entry, max_payload: int) -> list[bytes]:
 
 
 @dataclass(slots=True)
-class _Open:
-    first: int  # sequence
+class _IncompleteEntry:
+    first_sequence: int
     seen_at: float
     pieces: dict[int, bytes] = field(default_factory=dict)
-    last_chance: int | None = None  # the sequence by which it is whole, if it was acknowledged
+    deadline_sequence: int | None = None  # all parts of an acknowledged entry come by then
 
 
 class Assembler:
-    """Takes a stream's messages in order."""
+    """Joins parts into entries. It must be given a stream's messages in order."""
 
     def __init__(self) -> None:
-        self._open: dict[bytes, _Open] = {}
-        self._spans: list[tuple[int, int]] = []  # of whole entries that had several parts
+        self._incomplete: dict[bytes, _IncompleteEntry] = {}
+        self._spans: list[tuple[int, int]] = []  # first and last sequence of each split entry
 
     def take(self, sequence: int, at_ns: int, payload: bytes, now: float) -> Entry:
-        """A part that completes nothing is a tick."""
+        """Returns the entry that this message completes, or else a tick."""
         magic, entry_id, index, count = _HEADER.unpack(payload[: _HEADER.size].ljust(_HEADER.size))
         if magic != _MAGIC:
             if magic[:3] == _MAGIC[:3] and magic[3:].isdigit():
@@ -56,25 +56,29 @@ class Assembler:
             return Entry(EntryKind.DAMAGED, at_ns)
         content = payload[_HEADER.size :]
         if count > 1:
-            parts = self._open.setdefault(entry_id, _Open(sequence, now))
+            parts = self._incomplete.setdefault(entry_id, _IncompleteEntry(sequence, now))
             parts.pieces[index] = content
             if len(parts.pieces) < count:
                 return Entry(EntryKind.TICK, at_ns)
-            self._spans.append((self._open.pop(entry_id).first, sequence))
+            self._spans.append((self._incomplete.pop(entry_id).first_sequence, sequence))
             content = b"".join(piece for _, piece in sorted(parts.pieces.items()))
         found = codec.read_entry(io.BytesIO(content), 0, len(content))
         return replace(found[0][-1], at_ns=at_ns) if found else Entry(EntryKind.DAMAGED, at_ns)
 
     def abandon(self, taken: int, last: int, asked_at: float) -> None:
-        """Forgets the parts of dead collectors. The stream had `last` no sooner than `asked_at`."""
-        for entry_id, parts in list(self._open.items()):
-            if parts.last_chance is None and asked_at - parts.seen_at > _ABANDON_SECONDS:
-                parts.last_chance = last
-            if parts.last_chance is not None and taken >= parts.last_chance:
-                del self._open[entry_id]
+        """Drops incomplete entries whose collector has died.
+
+        `taken` is the last sequence read. `last` is the stream's last sequence, as reported at
+        `asked_at` or later. An old entry is dropped only when the reader has caught up to there.
+        """
+        for entry_id, parts in list(self._incomplete.items()):
+            if parts.deadline_sequence is None and asked_at - parts.seen_at > _ABANDON_SECONDS:
+                parts.deadline_sequence = last
+            if parts.deadline_sequence is not None and taken >= parts.deadline_sequence:
+                del self._incomplete[entry_id]
 
     def first_needed(self, committed: int) -> int:
-        """The first sequence that a reader needs, to go on from `committed`."""
+        """The first sequence that a reader needs in order to resume after `committed`."""
         self._spans = [span for span in self._spans if span[1] > committed]
-        firsts = [*(first for first, _ in self._spans), *(p.first for p in self._open.values())]
-        return min([committed + 1, *firsts])
+        incomplete = (entry.first_sequence for entry in self._incomplete.values())
+        return min([committed + 1, *(first for first, _ in self._spans), *incomplete])

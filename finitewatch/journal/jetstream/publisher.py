@@ -15,7 +15,7 @@ from finitewatch.protocol.source import decode_source
 _log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1.0
-_FAULT_SECONDS = 10.0  # for which a full stream, which still takes ticks, is reported
+_FAULT_SECONDS = 10.0  # how long a failure is reported, since a full stream may still take ticks
 
 
 class Publisher:
@@ -28,11 +28,11 @@ class Publisher:
 
     @property
     def position(self) -> int:
-        """The workers' progress is not known here. A stream that is full holds its jobs back."""
+        """A collector cannot see the workers' progress. Full streams provide the back-pressure."""
         return self.end
 
     def has_room_for(self, job_id: str) -> bool:
-        return True  # its worker decides
+        return True  # the job's worker applies the limit on jobs
 
     @property
     def fault(self) -> str | None:
@@ -40,7 +40,7 @@ class Publisher:
         return next((text for at, text in list(self._faults.values()) if at > since), None)
 
     def append(self, entries: list[Entry]) -> None:
-        """A partition that fails is left out until a tick gets through, and holds up no other."""
+        """A failing partition is skipped until it takes a tick, so that it delays no other."""
 
         async def publish(entry: Entry) -> bool:
             if entry.kind is EntryKind.TICK:
@@ -58,7 +58,7 @@ class Publisher:
             raise PartlyWrittenError(failed)
 
     def keep_time(self, stop: threading.Event) -> None:
-        """Time passes in a partition only while some collector is there to hear its jobs."""
+        """Sends ticks to idle partitions. With no collector, time stops and no job expires."""
 
         async def tick() -> None:
             since, entry = time.monotonic() - _TICK_SECONDS / 2, Entry(EntryKind.TICK, 0)

@@ -1,7 +1,7 @@
 """A worker's end of one partition's journal. A position is the sequence of the last message read.
 
-The commit is the only record of how far a partition has got, so the JetStream consumer keeps
-nothing, and is replaced whenever it seems to have failed or to have skipped a message.
+Only the commit records a partition's progress. The JetStream consumer is therefore disposable, and
+is replaced whenever it seems to have failed or to have skipped a message.
 """
 
 import logging
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 _FETCH_BYTES, _FETCH_MESSAGES = 32 << 20, 256
 _FETCH_SECONDS = 0.2
-_LOOK_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 _STALL_SECONDS = 5.0
 _ROUNDING_SECONDS = 0.001
 _IDLE_CONSUMER_SECONDS = 60
@@ -37,15 +37,15 @@ class StreamReader:
         info = link.call(link.jetstream.stream_info(stream))
         self.stream_id = info.config.description or ""
         self.fault: str | None = None
-        self.first = max(1, info.state.first_seq)  # when it was opened
-        # From the first that is kept: an entry behind the commit may have parts before it.
-        self._taken, self._committed = self.first - 1, 0
-        self._note(info.state)
+        self.first = max(1, info.state.first_seq)  # the oldest sequence at start-up
+        # Start at the oldest message: an entry after the commit may have parts before it.
+        self._last_read, self._committed = self.first - 1, 0
+        self._update_from(info.state)
         self._assembler = Assembler()
         self._ready: deque[tuple[int, Entry]] = deque()
         self._consumer: tuple[str, JetStreamContext.PullSubscription] | None = None
         self._delivered = 0
-        self._looked_at = self._moved_at = time.monotonic()
+        self._polled_at = self._progress_at = time.monotonic()
 
     @property
     def free_bytes(self) -> int:
@@ -61,7 +61,10 @@ class StreamReader:
             return None
 
     def has_lost(self, position: int, at_ns: int) -> bool:
-        """Whether it is shorter than it was, or has grown again and has a later message there."""
+        """Whether the stream has lost the message that was committed at `position` and `at_ns`.
+
+        The stream is then either shorter, or has grown again and has a newer message there.
+        """
         if not (at_ns and self.first <= position <= self.end):
             return position > self.end
         stored = self._link.call(self._link.jetstream.get_msg(self._stream, position)).time
@@ -98,7 +101,7 @@ class StreamReader:
         return entries, position
 
     def release(self, committed: int) -> None:
-        """Each look at the stream tries again: a full one takes no tick, so no commit follows."""
+        """Each poll retries the purge, since a full stream gets no ticks and so no commits."""
         self._committed = committed
         self._purge(self.first)
 
@@ -107,23 +110,23 @@ class StreamReader:
             self._link.call(self._drop_consumer())
 
     def _purge(self, first: int) -> None:
-        if self._taken < self._committed:  # it is not yet known which parts are still needed
+        if self._last_read < self._committed:  # the parts that are needed are not known yet
             return
-        # The last is kept, so that the stream's sequence never rests on its metadata alone.
+        # Keep the last message, so that the stream's sequence never depends on metadata alone.
         keep = min(self._assembler.first_needed(self._committed), self._committed)
-        if keep > max(1, first):  # a purge without a sequence would take everything
+        if keep > max(1, first):  # a purge without a sequence would remove everything
             with suppress(LinkError):
                 self._link.call(self._link.jetstream.purge_stream(self._stream, keep))
 
-    def _note(self, state: StreamState) -> None:
+    def _update_from(self, state: StreamState) -> None:
         self.size_bytes: int = state.bytes
         self._mean_bytes = max(1, state.bytes // max(1, state.messages))
-        self.end: int = max(self._taken, state.last_seq)
+        self.end: int = max(self._last_read, state.last_seq)
 
     def _fetch(self, position: int, seconds: float) -> bool:
-        """Whether any message came. Those up to `position` are only looked at for their parts."""
+        """Returns whether any message came. Those up to `position` only feed the assembler."""
         try:
-            self._look()
+            self._poll_stream_info()
             messages = self._link.call(self._pull(seconds))
         except LinkError as error:
             fault, self.fault = self.fault, f"cannot read the stream {self._stream}: {error}"
@@ -133,42 +136,42 @@ class StreamReader:
             return False
         self.fault = None
         for message in messages:
-            facts, self._moved_at = message.metadata, time.monotonic()
-            if facts.sequence.consumer != self._delivered + 1:  # one was lost on its way here
+            metadata, self._progress_at = message.metadata, time.monotonic()
+            if metadata.sequence.consumer != self._delivered + 1:  # a message was lost in transit
                 self.close()
                 break
-            self._delivered, sequence = facts.sequence.consumer, facts.sequence.stream
-            if sequence <= self._taken:  # before 2.11, a replica that lags starts at its own end
+            self._delivered, sequence = metadata.sequence.consumer, metadata.sequence.stream
+            if sequence <= self._last_read:  # a lagging replica before NATS 2.11 resends these
                 continue
-            at_ns = round(facts.timestamp.timestamp() * 1e6) * 1000
-            entry = self._assembler.take(sequence, at_ns, message.data, self._moved_at)
-            self._taken, self.end = sequence, max(self.end, sequence + facts.num_pending)
+            at_ns = round(metadata.timestamp.timestamp() * 1e6) * 1000
+            entry = self._assembler.take(sequence, at_ns, message.data, self._progress_at)
+            self._last_read, self.end = sequence, max(self.end, sequence + metadata.num_pending)
             if sequence > position:
                 self._ready.append((sequence, entry))
         return bool(messages)
 
-    def _look(self) -> None:
+    def _poll_stream_info(self) -> None:
         now = time.monotonic()
-        if now - self._looked_at < _LOOK_SECONDS:
+        if now - self._polled_at < _POLL_SECONDS:
             return
         info = self._link.call(self._link.jetstream.stream_info(self._stream))
         if (info.config.description or "") != self.stream_id:
             raise LeaseLostError(f"the stream {self._stream} has been replaced")
-        self._note(info.state)
-        self._assembler.abandon(self._taken, info.state.last_seq, now)
+        self._update_from(info.state)
+        self._assembler.abandon(self._last_read, info.state.last_seq, now)
         self._purge(info.state.first_seq)
-        if self._taken >= self.end or now - self._looked_at > _STALL_SECONDS:
-            self._moved_at = now
-        elif now - self._moved_at > _STALL_SECONDS:
+        if self._last_read >= self.end or now - self._polled_at > _STALL_SECONDS:
+            self._progress_at = now
+        elif now - self._progress_at > _STALL_SECONDS:
             self.close()
-        self._looked_at = now
+        self._polled_at = now
 
     async def _pull(self, seconds: float) -> list[Msg]:
         jetstream = self._link.jetstream
         if self._consumer is None:
             config = ConsumerConfig(
                 deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
-                opt_start_seq=self._taken + 1,
+                opt_start_seq=self._last_read + 1,
                 ack_policy=AckPolicy.NONE,
                 inactive_threshold=_IDLE_CONSUMER_SECONDS,
                 num_replicas=1,
@@ -176,7 +179,7 @@ class StreamReader:
             )
             name = (await jetstream.add_consumer(self._stream, config)).name
             self._consumer = name, await jetstream.pull_subscribe_bind(name, self._stream)
-            self._delivered, self._moved_at = 0, time.monotonic()
+            self._delivered, self._progress_at = 0, time.monotonic()
         fit = _FETCH_BYTES // self._link.client.max_payload
         count = max(1, min(_FETCH_MESSAGES, max(fit, _FETCH_BYTES // 8 // self._mean_bytes)))
         try:

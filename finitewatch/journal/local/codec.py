@@ -4,8 +4,8 @@
     | lengths of envelope, source and body, u32 each | CRC-32 of those three, u32
     | CRC-32 of the header so far, u32 | envelope | source | body
 
-The header has a checksum of its own, so a damaged body costs one entry of known size. That checksum
-also finds one wrong byte of the header, which then costs nothing. The magic ends in the version.
+The header has its own checksum, so a damaged body loses only one entry, of known size. One wrong
+byte in a header is repaired by searching for the checksum's match. The magic ends in the version.
 """
 
 import struct
@@ -32,39 +32,40 @@ def encode(entry: Entry) -> list[bytes]:
 
 
 def read_entry(file: BinaryIO, offset: int, end: int) -> tuple[list[Entry], int] | None:
-    """The entry at `offset`, after a DAMAGED one if it was mended, and the offset behind it.
+    """Returns the entry at `offset` and the next offset.
 
-    None if it is cut short by `end`, or nothing whole follows what is there.
+    If the header had to be repaired, a DAMAGED entry comes first. Returns None if `end` cuts the
+    entry short, or if the header is beyond repair and no valid header follows.
     """
     file.seek(offset)
     header, damage = file.read(_HEADER_BYTES), []
     if offset + _HEADER_BYTES > end or len(header) < _HEADER_BYTES:
         return None
     if not _is_header(header):
-        damage, mended = [Entry(EntryKind.DAMAGED, 0)], _mended(header)
-        if mended is None:
-            behind = _next_header(file, offset + 1, end)
-            return (damage, behind) if behind < end else None
-        header = mended
+        damage, repaired = [Entry(EntryKind.DAMAGED, 0)], _repaired(header)
+        if repaired is None:
+            next_offset = _next_header(file, offset + 1, end)
+            return (damage, next_offset) if next_offset < end else None
+        header = repaired
     _, kind, at_ns, rows, *lengths, checksum = _FIELDS.unpack_from(header)
-    behind = offset + _HEADER_BYTES + sum(lengths)
-    if behind > end:
+    next_offset = offset + _HEADER_BYTES + sum(lengths)
+    if next_offset > end:
         return None
     parts = [file.read(length) for length in lengths]
     if _checksum(parts) != checksum:
-        return [Entry(EntryKind.DAMAGED, at_ns, rows)], behind
-    return [*damage, Entry(EntryKind(kind), at_ns, rows, *parts)], behind
+        return [Entry(EntryKind.DAMAGED, at_ns, rows)], next_offset
+    return [*damage, Entry(EntryKind(kind), at_ns, rows, *parts)], next_offset
 
 
 def version_of(file: BinaryIO) -> int:
-    """Of a segment. A later version may change all but the magic, so its digit is what counts."""
+    """A segment's format version. A later version may change everything except the magic."""
     file.seek(0)
     header = file.read(_HEADER_BYTES)
     is_other = header[:3] == _MAGIC[:3] and header[3:4].isdigit() and header[:4] != _MAGIC
     return int(header[3:4]) if is_other and not _is_header(_MAGIC + header[4:]) else VERSION
 
 
-def _mended(header: bytes) -> bytes | None:
+def _repaired(header: bytes) -> bytes | None:
     changed = (
         header[:index] + bytes([value]) + header[index + 1 :]
         for index in range(len(header))

@@ -18,8 +18,8 @@ from finitewatch.storage import sync_folder, uncache
 
 _SUFFIX = ".journal"
 _SEGMENT_BYTES = 64 << 20
-_UNCACHED_BYTES = 2 << 20  # at a time, so that the page being appended to stays
-_JOINED_BYTES = 16 << 10
+_UNCACHED_BYTES = 2 << 20  # evicted in multiples of this, so the last page stays cached
+_SMALL_PART_BYTES = 16 << 10
 _RESERVE_BYTES = 512 << 20
 
 
@@ -29,7 +29,7 @@ class FileJournal:
     ) -> None:
         """`committed` is the position up to which a commit already holds the results.
 
-        With `keeps_room` it leaves the end of the disk to commits, which are what frees its own.
+        `keeps_room` reserves some disk space for commits, since only a commit shrinks the journal.
         """
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
@@ -40,7 +40,7 @@ class FileJournal:
         self._committed = committed
         self.torn_bytes = 0
         self._check_versions()
-        self.end = max(committed, self._cut_torn_tail())
+        self.end = max(committed, self._truncate_torn_tail())
         self.fault: str | None = None  # why the last append failed
 
     @property
@@ -50,14 +50,14 @@ class FileJournal:
 
     @property
     def free_bytes(self) -> int:
-        return self._room()[0]
+        return self._free_and_reserved_bytes()[0]
 
     def append(self, entries: list[Entry]) -> None:
         parts = [part for entry in entries for part in codec.encode(entry)]
         try:
             if self.end - self._committed >= self.max_bytes:
                 raise JournalError("the journal has reached journal.max_bytes")
-            free, reserve = self._room()
+            free, reserve = self._free_and_reserved_bytes()
             if free < reserve:
                 raise JournalError(
                     f"the disk is full: {free} bytes are free, and {reserve} must be"
@@ -65,7 +65,7 @@ class FileJournal:
             self._write(parts)
         except (OSError, JournalError) as error:
             self.fault = f"cannot append to {self._folder}: {error}"
-            self._give_back()
+            self._remove_segments_if_committed()
             raise JournalError(self.fault) from error
         with self._changed:
             self.fault = None
@@ -101,7 +101,7 @@ class FileJournal:
                 cut_short = [Entry(EntryKind.DAMAGED, 0)], limit - start
                 found, offset = codec.read_entry(file, offset, limit - start) or cut_short
                 entries += found
-            uncache(file.fileno(), offset - offset % _UNCACHED_BYTES or 1)  # it is read once
+            uncache(file.fileno(), offset - offset % _UNCACHED_BYTES or 1)  # never reread
         return entries, start + offset
 
     def release(self, committed: int) -> None:
@@ -109,8 +109,8 @@ class FileJournal:
         with self._changed:
             self._committed = committed
             count = max(0, bisect.bisect_right(self._starts, committed) - 1)
-            finished, self._starts = self._starts[:count], self._starts[count:]
-        self._remove(finished)
+            finished, self._starts = (self._starts[:count], self._starts[count:])
+        self._remove_segments(finished)
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -120,8 +120,7 @@ class FileJournal:
     def _path(self, start: int) -> Path:
         return self._folder / f"{start:020d}{_SUFFIX}"
 
-    def _room(self) -> tuple[int, int]:
-        """What is free, and how much of it is not for the journal."""
+    def _free_and_reserved_bytes(self) -> tuple[int, int]:
         try:
             disk = os.statvfs(self._folder)
         except OSError:
@@ -129,16 +128,16 @@ class FileJournal:
         reserve = min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 8) * self._keeps_room
         return disk.f_bavail * disk.f_frsize, reserve
 
-    def _give_back(self) -> None:
-        """The last segment too, once all of it is committed."""
+    def _remove_segments_if_committed(self) -> None:
+        """Frees space after a failed append. Unlike `release`, this removes the last segment."""
         with self._changed:
             if self._committed < self.end:
                 return
             finished, self._starts = self._starts, []
         self.close()
-        self._remove(finished)
+        self._remove_segments(finished)
 
-    def _remove(self, starts: list[int]) -> None:
+    def _remove_segments(self, starts: list[int]) -> None:
         for start in starts:
             with contextlib.suppress(OSError):
                 self._path(start).unlink()
@@ -159,14 +158,14 @@ class FileJournal:
             self._descriptor, start = self._new_segment(), self.end
         try:
             offset = self.end - start
-            for part in _joined(parts):
+            for part in _coalesce(parts):
                 rest = memoryview(part)
                 while rest:
                     written = os.pwrite(self._descriptor, rest, offset)
                     rest, offset = rest[written:], offset + written
             os.fdatasync(self._descriptor)
         except OSError:
-            # After a failed sync the file's pages cannot be trusted, so go on in a new one.
+            # After a failed sync the file's pages cannot be trusted, so start a new segment.
             with contextlib.suppress(OSError):
                 os.ftruncate(self._descriptor, self.end - start)
             self.close()
@@ -185,7 +184,7 @@ class FileJournal:
             raise
         return descriptor
 
-    def _cut_torn_tail(self) -> int:
+    def _truncate_torn_tail(self) -> int:
         """An entry that a crash cut short was never acknowledged, and its sender still has it."""
         if not self._starts:
             return 0
@@ -201,8 +200,8 @@ class FileJournal:
         return start + offset
 
 
-def _joined(parts: list[bytes]) -> Iterator[bytes]:
-    """Small parts share a write, and large ones are not copied."""
-    for is_small, run in groupby(parts, lambda part: len(part) < _JOINED_BYTES):
-        alike = list(run)
-        yield from [b"".join(alike)] if is_small else alike
+def _coalesce(parts: list[bytes]) -> Iterator[bytes]:
+    """Joins small parts so that they share a write. Large parts are not copied."""
+    for is_small, run in groupby(parts, lambda part: len(part) < _SMALL_PART_BYTES):
+        group = list(run)
+        yield from [b"".join(group)] if is_small else group
