@@ -1,1 +1,4 @@
-"""Stores and queries the Parquet tables. Imports `reports`, `stages`, `metrics` and `protocol`."""
+"""Stores and queries the Parquet tables.
+
+Imports `reports`, `stages`, `metrics`, `protocol` and `storage`.
+"""

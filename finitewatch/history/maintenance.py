@@ -11,19 +11,19 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from finitewatch.history.manifest import DataFile
-from finitewatch.history.parquet import alike, write_file
+from finitewatch.history.parquet import group_by_schema, write_file
 from finitewatch.history.store import Store
 from finitewatch.history.tables import KEYS, RECENCY, Table
 
 DAY_NS = 86_400 * 10**9
 MAX_FILES = 20_000
-_SMALL_BYTES, _MERGED_BYTES = 16 << 20, 64 << 20  # decoded
+_SMALL_BYTES, _MERGED_BYTES = 16 << 20, 64 << 20  # sizes in memory, not on disk
 _SMALLEST_TIER_BYTES = 64 << 10
 _FILES_PER_TIER = 8
 
 
 class UnreadableError(Exception):
-    """A file has been damaged since it was written. It stays, and is left alone."""
+    """A file has been damaged since it was written. It is kept, and compaction skips it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Retention:
 
 
 def expired(files: Sequence[DataFile], retention: Retention, now_ns: int) -> list[DataFile]:
-    """A file goes when its newest row is too old. Then the oldest go, table by table."""
+    """Files whose newest row is too old, then the oldest of each table until the rest fit."""
     gone = [file for file in files if now_ns - file.last_ns > retention.days[file.table] * DAY_NS]
     order = list(Table)
     kept = sorted(set(files) - set(gone), key=lambda f: (order.index(f.table), f.last_ns, f.path))
@@ -47,7 +47,10 @@ def expired(files: Sequence[DataFile], retention: Retention, now_ns: int) -> lis
 
 
 class Compactor:
-    """Merges eight files of one size into one, so a row is rewritten only a few times."""
+    """Merges eight files of similar size into one, so a row is rewritten only a few times.
+
+    The small files of a past day are merged whatever their number, since no more will come.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -55,7 +58,7 @@ class Compactor:
         self._unreadable: set[DataFile] = set()
 
     def compact_one(self, now_ns: int, max_bytes: int = _MERGED_BYTES) -> bool:
-        """Whether there was anything to merge."""
+        """Merges one group of files. Returns False if there was nothing to merge."""
         files = self._store.manifest.files
         self._schemas = {file: self._schemas[file] for file in files if file in self._schemas}
         self._unreadable &= set(files)
@@ -70,20 +73,21 @@ class Compactor:
         return True
 
     def _groups(
-        self, files: Sequence[DataFile], now_ns: int, most: int
+        self, files: Sequence[DataFile], now_ns: int, max_bytes: int
     ) -> Iterator[list[DataFile]]:
         tiers: dict[tuple[PurePosixPath, int | None], list[DataFile]] = defaultdict(list)
         for file in sorted(files, key=lambda each: each.last_ns):
-            if file.decoded_bytes < min(_SMALL_BYTES, most // 4) and file not in self._unreadable:
+            is_small = file.decoded_bytes < min(_SMALL_BYTES, max_bytes // 4)
+            if is_small and file not in self._unreadable:
                 is_past = file.last_ns // DAY_NS < now_ns // DAY_NS
                 size = max(1, file.decoded_bytes / _SMALLEST_TIER_BYTES)
                 tier = None if is_past else math.ceil(math.log(size, _FILES_PER_TIER))
                 tiers[PurePosixPath(file.path).parent, tier].append(file)
         for (_, tier), members in tiers.items():
-            enough = 2 if tier is None else _FILES_PER_TIER
-            for group in alike(members, self._shape) if len(members) >= enough else ():
-                if len(group) >= enough:
-                    yield _up_to(group, most)
+            min_files = 2 if tier is None else _FILES_PER_TIER
+            for group in group_by_schema(members, self._shape) if len(members) >= min_files else ():
+                if len(group) >= min_files:
+                    yield _first_that_fit(group, max_bytes)
 
     def _shape(self, file: DataFile) -> tuple[pl.Schema, int]:
         if file not in self._schemas:
@@ -103,10 +107,10 @@ class Compactor:
             raise UnreadableError(f"{path} cannot be read: {error!s:.200}") from None
 
 
-def _up_to(files: Sequence[DataFile], most: int) -> list[DataFile]:
+def _first_that_fit(files: Sequence[DataFile], max_bytes: int) -> list[DataFile]:
     chosen, size = [], 0
     for file in files:
-        if (size := size + file.decoded_bytes) > most:
+        if (size := size + file.decoded_bytes) > max_bytes:
             break
         chosen.append(file)
     return chosen

@@ -1,7 +1,7 @@
-"""manifest.json: the one file whose replacement commits anything.
+"""manifest.json: a commit takes effect when this file is replaced.
 
 It names the journal's position, the state at that position, and every file of history up to it.
-`sha256` is that of the other keys, as compact JSON with sorted keys.
+`sha256` is the hash of the other keys, as compact JSON with sorted keys.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ NAME = "manifest.json"
 
 @dataclass(frozen=True, slots=True)
 class DataFile:
-    path: str  # within the data folder
+    path: str  # relative to the data folder
     table: Table
     rows: int
     bytes: int
@@ -33,7 +33,7 @@ class Manifest:
     state: str | None = None
     files: tuple[DataFile, ...] = ()
     expired_rows: dict[str, int] = field(default_factory=dict)  # by table, since the beginning
-    at_ns: int = 0  # of the entry before `position`, if that is known
+    at_ns: int = 0  # the time of the entry before `position`, or 0 if unknown
 
     def encode(self) -> bytes:
         fields = {"format_version": FORMAT_VERSION} | asdict(self)

@@ -21,11 +21,11 @@ _Item = TypeVar("_Item")
 
 _ROWS_PER_GROUP = 1 << 17
 # Columns that only some rows have are padded with nulls, which take memory until they are written.
-_FREE_CELLS, _MOST_PADDING = 1 << 22, 3
+_ALWAYS_ALLOWED_CELLS, _MAX_PADDING_FACTOR = 1 << 22, 3
 
 
 def write_file(store: Store, table: Table, frame: pl.DataFrame) -> DataFile:
-    """All rows are of one day. The file is durable, and not yet committed."""
+    """Writes a durable, uncommitted file. All rows must be from the same day."""
     times = frame[TIME].dt.epoch("ns")
     earliest = frame["first_seen"].dt.epoch("ns") if "first_seen" in frame else times
     first_ns, last_ns = int(earliest.to_numpy().min()), int(times.to_numpy().max())
@@ -33,7 +33,7 @@ def write_file(store: Store, table: Table, frame: pl.DataFrame) -> DataFile:
     name = f"history/{table}/date={day}/{new_name('.parquet')}"
     store.make_folder((store.folder / name).parent)
     with replacing(store.folder / name) as file:
-        # Through Python's file, each page would have to wait for the GIL.
+        # A Python file object would need the GIL for each page.
         with pa.OSFile(os.fsencode(file.name), "wb") as direct:
             _write(frame.to_arrow(compat_level=pl.CompatLevel.oldest()), direct)
         size = file.seek(0, os.SEEK_END)
@@ -41,7 +41,7 @@ def write_file(store: Store, table: Table, frame: pl.DataFrame) -> DataFile:
 
 
 def _write(table: pa.Table, file: pa.NativeFile) -> None:
-    """Half the bytes of Arrow's defaults, in a third of the time.
+    """These settings write half the bytes of Arrow's defaults, in a third of the time.
 
     Below level 0, zstd does no entropy coding. On numbers that saves a fifth of the time, and cost
     1 to 8% in size on real counters.
@@ -68,34 +68,34 @@ def _write(table: pa.Table, file: pa.NativeFile) -> None:
 
 
 @dataclass(slots=True)
-class _Bin(Generic[_Item]):
+class _Group(Generic[_Item]):
     items: list[_Item]
     columns: dict[str, tuple[str, pl.DataType]]  # SQL ignores the case of names
     rows: int
     cells: int
 
-    def takes(self, other: "_Bin[_Item]") -> bool:
+    def can_merge(self, other: "_Group[_Item]") -> bool:
         if any(self.columns.get(key, kind) != kind for key, kind in other.columns.items()):
             return False
         width = len(self.columns.keys() | other.columns.keys())
-        most = max(_FREE_CELLS, _MOST_PADDING * (self.cells + other.cells))
+        max_cells = max(_ALWAYS_ALLOWED_CELLS, _MAX_PADDING_FACTOR * (self.cells + other.cells))
         widest = max(MAX_COLUMNS, len(self.columns), len(other.columns))
-        return width <= widest and width * (self.rows + other.rows) <= most
+        return width <= widest and width * (self.rows + other.rows) <= max_cells
 
 
-def alike(
+def group_by_schema(
     items: Iterable[_Item], shape: Callable[[_Item], tuple[Mapping[str, pl.DataType], int]]
 ) -> list[list[_Item]]:
-    """Groups that can be joined without a cast, which could round an integer."""
-    bins: list[_Bin[_Item]] = []
+    """Groups items that can be concatenated without a cast, which could round an integer."""
+    groups: list[_Group[_Item]] = []
     for item in items:
         schema, rows = shape(item)
         columns = {name.casefold(): (name, kind) for name, kind in schema.items()}
-        new = _Bin([item], columns, rows, rows * len(columns))
-        if (taker := next((each for each in bins if each.takes(new)), None)) is None:
-            bins.append(new)
+        new = _Group([item], columns, rows, rows * len(columns))
+        if (group := next((each for each in groups if each.can_merge(new)), None)) is None:
+            groups.append(new)
             continue
-        taker.items.append(item)
-        taker.columns |= columns
-        taker.rows, taker.cells = taker.rows + rows, taker.cells + new.cells
-    return [each.items for each in bins]
+        group.items.append(item)
+        group.columns |= columns
+        group.rows, group.cells = group.rows + rows, group.cells + new.cells
+    return [each.items for each in groups]

@@ -1,12 +1,12 @@
 """A cluster's data folder, in which each partition has a store of its own.
 
-    partitions/<n>/manifests/<number>.json            a commit; the highest number holds
+    partitions/<n>/manifests/<number>.json            a commit; the highest number is current
     partitions/<n>/manifests/<number>-<id>.proposed   the same, as JetStream's pointer names it
     partitions/<n>/state/, history/, rooflines/       as in a single daemon's folder
 
-The pointer decides. The numbered file is written after it has been swapped, for readers that have
-only the folder, and for when JetStream has forgotten a swap. A worker that wakes from a pause can
-add a lower number, but replace none.
+The pointer in JetStream is authoritative. The .json copy is written after the pointer is swapped,
+for readers that have only the folder, and in case JetStream loses a swap. A worker that wakes from
+a pause can add a file with a lower number, but cannot replace a newer one.
 """
 
 from pathlib import Path
@@ -29,7 +29,7 @@ def folders(root: Path) -> list[Path]:
 
 
 def first_record(partition: int) -> int:
-    """So that `record_id` is unique in all of history, that of an earlier single daemon too."""
+    """Gives each partition its own range of `record_id`. A single daemon's range starts at 0."""
     return (partition + 1) << _RECORD_BITS
 
 

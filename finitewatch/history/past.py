@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from finitewatch.history import rows
 from finitewatch.history.manifest import DataFile
-from finitewatch.history.reading import committed
+from finitewatch.history.reading import open_committed
 from finitewatch.history.revisions import MERGED
 from finitewatch.history.tables import KEYS, RECENCY, Table
 from finitewatch.metrics.packs.catalog import Catalog
@@ -38,7 +38,7 @@ class Span:
 
 
 class PastJob:
-    """Without a span, the latest job that had this id."""
+    """A job as history has it. Without a span, this is the latest run that had the id."""
 
     def __init__(self, folder: Path, job_id: str, span: Span | None) -> None:
         self._folder, self._job_id = folder, job_id
@@ -55,24 +55,24 @@ class PastJob:
         return str(self._run["state"])
 
     def findings(self) -> tuple[Findings, list[Json]]:
-        """With the totals of its tensors."""
+        """Returns the findings, and the job's totals of invalid tensor values."""
         found = self._latest(Table.INCIDENTS, Span(self._span.since_ns))
         found = found.filter(self._span.overlaps(_FIRST_NS, _LAST_NS), pl.col("state") != MERGED)
-        gravity = [pl.col("state") == "recovered", pl.col("severity") != "critical", -_FIRST_NS]
-        incidents = tuple(map(json.loads, found.sort(gravity)["report"]))
+        worst_first = [pl.col("state") == "recovered", pl.col("severity") != "critical", -_FIRST_NS]
+        incidents = tuple(map(json.loads, found.sort(worst_first)["report"]))
         details = json.loads(self._run["details"])
         findings = Findings(details["training"], details["headroom"], incidents)
         return findings, details["tensor_invalid_values"]
 
     def roofline(self, catalog: Catalog) -> Json:
         source = decode_source(self._run["source"].encode())
-        sums = rows.sums_from(_empty(Table.ROOFLINES))
+        sums = rows.sums_from_rooflines(_empty(Table.ROOFLINES))
         times: list[int] = []
         for frame in self._frames(Table.ROOFLINES, self._span):
             frame = frame.filter(self._span.overlaps(_FIRST_NS, _LAST_NS))
             if frame.height:
                 times += frame.select(_FIRST_NS.min(), _LAST_NS.max()).row(0)
-                more = rows.sums_from(frame)
+                more = rows.sums_from_rooflines(frame)
                 sums = merge_rows(pl.concat([sums, more], how="diagonal_relaxed"), [KERNEL])
         rules = catalog.rules_for(source.variables)
         sums = complete_quantities(sums.sort(FIRST), rules, source.variables)
@@ -93,7 +93,7 @@ class PastJob:
         def wanted(file: DataFile) -> bool:
             return bool(file.table is table and span.overlaps(file.first_ns, file.last_ns))
 
-        with committed(self._folder, wanted) as paths:
+        with open_committed(self._folder, wanted) as paths:
             for file in sorted(paths, key=lambda each: each.first_ns):
                 try:
                     found = parquet.read_table(
@@ -109,4 +109,4 @@ class PastJob:
 
 
 def _empty(table: Table) -> pl.DataFrame:
-    return rows.framed(table, [])
+    return rows.to_frame(table, [])

@@ -1,4 +1,4 @@
-"""Opens the files of one commit, so that compaction and retention cannot take them away."""
+"""Opens the files of one commit, so that they stay readable if maintenance removes them."""
 
 import os
 import resource
@@ -16,24 +16,25 @@ _TRIES = 20
 
 
 @contextmanager
-def committed(
+def open_committed(
     folder: Path,
     wanted: Callable[[DataFile], bool],
     allow: Callable[[list[str]], object] | None = None,
 ) -> Iterator[dict[DataFile, str]]:
-    """For each file, a path that stays good until the block ends.
+    """Yields a /proc/self/fd path for each wanted file, valid until the block ends.
 
-    `allow` is for a reader that checks resolved paths against a list. It must resolve them at once.
+    `allow` is for a reader with an allow-list of resolved paths, such as DuckDB. It is called
+    before the files are opened, and must resolve the paths that it is given at once.
     """
     with suppress(ValueError, OSError):  # the usual 1,024 descriptors may be too few
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    files = _files(folder)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    files = _committed_files(folder)
     for _ in range(_TRIES):
         with ExitStack() as stack:
             paths, missing, chosen = {}, None, list(filter(wanted, files))
             if allow:
-                allow(_resolutions(folder, chosen, stack))
+                allow(_paths_to_allow(folder, chosen, stack))
             for file in chosen:
                 try:
                     descriptor = os.open(folder / file.path, os.O_RDONLY)
@@ -45,7 +46,7 @@ def committed(
             if missing is None:
                 yield paths
                 return
-        files = _files(folder)
+        files = _committed_files(folder)
         if missing in files:
             raise StoreError(
                 f"{folder / missing.path} has been removed. A daemon on this folder drops it from "
@@ -54,27 +55,28 @@ def committed(
     raise StoreError(f"{folder} keeps changing; try again")
 
 
-def _resolutions(folder: Path, files: list[DataFile], stack: ExitStack) -> list[str]:
-    """Names that resolve now to all that the paths of `files`, once opened, may resolve to later.
+def _paths_to_allow(folder: Path, files: list[DataFile], stack: ExitStack) -> list[str]:
+    """Paths that resolve now to whatever the descriptors of `files` may resolve to later.
 
-    That is the file's own path; once it is removed, that with ` (deleted)`; and once its folder is
-    too, the descriptor's path, as for one that is not open yet.
+    /proc/self/fd/7 first resolves to the file's path. After the file is removed, it resolves to
+    that path plus ` (deleted)`. After the file's folder is removed too, it stays /proc/self/fd/7,
+    just as it does while descriptor 7 is not open yet.
     """
-    root = os.open(folder, os.O_PATH)  # so that the names are plain text, whatever the folder's is
+    root = os.open(folder, os.O_PATH)  # avoids the folder's name, which may not be UTF-8
     stack.callback(os.close, root)
     own = [f"/proc/self/fd/{root}/{file.path}{end}" for file in files for end in ("", " (deleted)")]
     unused = filterfalse(os.path.lexists, (f"/proc/self/fd/{number}" for number in count()))
     return [*own, *islice(unused, len(files))]
 
 
-def _files(folder: Path) -> list[DataFile]:
-    """A single daemon's, and those of a cluster's partitions."""
-    own, shares = read_manifest(folder / NAME), partitions.folders(folder)
-    if own is None and not shares:
+def _committed_files(folder: Path) -> list[DataFile]:
+    """The files of a single daemon's manifest, and those of a cluster's partitions."""
+    own, partition_folders = read_manifest(folder / NAME), partitions.folders(folder)
+    if own is None and not partition_folders:
         raise StoreError(f"{folder} has no {NAME}, so it is no daemon's data folder")
     files = list(own.files if own else ())
-    for share in shares:
-        if latest := partitions.latest_manifest(share):
-            prefix = share.relative_to(folder)
+    for partition in partition_folders:
+        if latest := partitions.latest_manifest(partition):
+            prefix = partition.relative_to(folder)
             files += [replace(file, path=f"{prefix}/{file.path}") for file in latest[1].files]
     return files

@@ -1,4 +1,4 @@
-"""Follows jobs and their incidents, and gives a row for each that has changed."""
+"""Compares snapshots, and makes a history row for each job or incident that has changed."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from finitewatch.history import tables
-from finitewatch.history.rows import framed
+from finitewatch.history.rows import to_frame
 from finitewatch.history.tables import REVISION, TIME, Table
 from finitewatch.stages.column_names import JOB
 from finitewatch.stages.incidents.report import Findings, Json
@@ -35,9 +35,9 @@ class Revisions:
         self._tensors = pl.DataFrame()
 
     def note(self, snapshot: Snapshot) -> None:
-        """Jobs and findings are replaced when they change, so one look at each is enough."""
+        """Jobs and findings are immutable, so comparing by identity finds every change."""
         ids = snapshot.jobs.keys() | snapshot.findings.keys()
-        self._keep_totals({job_id for job_id, _ in self._jobs} - snapshot.jobs.keys())
+        self._save_tensor_totals({job_id for job_id, _ in self._jobs} - snapshot.jobs.keys())
         self._tensors = snapshot.tables["tensors"]
         before, self._seen = self._seen, {}
         for job_id in ids:
@@ -51,21 +51,21 @@ class Revisions:
                 self._jobs[job_id, job.first_ns] = change
                 self._tensor_totals.pop(job_id, None)
             if findings and findings is not old_findings:
-                is_new = not (job and old_job and job.first_ns == old_job.first_ns)
-                self._note_incidents(job_id, findings, old_findings, snapshot, is_new)
+                is_new_run = not (job and old_job and job.first_ns == old_job.first_ns)
+                self._note_incidents(job_id, findings, old_findings, snapshot, is_new_run)
 
     def take(self) -> dict[Table, pl.DataFrame]:
-        self._keep_totals({job_id for job_id, _ in self._jobs})
+        self._save_tensor_totals({job_id for job_id, _ in self._jobs})
         jobs = [
             _job_row(job_id, change, self._tensor_totals[job_id])
             for (job_id, _), change in self._jobs.items()
         ]
         rows = {Table.JOBS: jobs, Table.INCIDENTS: list(self._incidents.values())}
         self._jobs, self._incidents, self._tensor_totals = {}, {}, {}
-        return {table: framed(table, each) for table, each in rows.items() if each}
+        return {table: to_frame(table, each) for table, each in rows.items() if each}
 
-    def _keep_totals(self, job_ids: set[str]) -> None:
-        """From the last table that had them."""
+    def _save_tensor_totals(self, job_ids: set[str]) -> None:
+        """Reads the totals from the last snapshot, while it still has these jobs."""
         if new := job_ids - self._tensor_totals.keys():
             self._tensor_totals |= tensor_totals(self._tensors, new)
 
@@ -75,15 +75,16 @@ class Revisions:
         findings: Findings,
         before: Findings | None,
         snapshot: Snapshot,
-        is_new: bool,
+        is_new_run: bool,
     ) -> None:
         old = {each["incident_id"]: each for each in (before.incidents if before else ())}
-        if is_new and not any(each["incident_id"] in old for each in findings.incidents):
-            old = {}  # they expired, and then their job's id was used again
+        if is_new_run and not any(each["incident_id"] in old for each in findings.incidents):
+            old = {}  # the old incidents expired, and the job id was then used again
         changed = [
             each for each in findings.incidents if old.pop(each["incident_id"], None) != each
         ]
-        if len(findings.incidents) < snapshot.policy.thresholds.max_per_job:  # or they made room
+        # An incident that has disappeared was merged, unless the limit pushed it out.
+        if len(findings.incidents) < snapshot.policy.thresholds.max_per_job:
             changed += [each | {"state": MERGED} for each in old.values()]
         for incident in changed:
             self._incidents[job_id, incident["incident_id"]] = {

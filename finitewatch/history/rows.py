@@ -1,4 +1,4 @@
-"""What the stages give, as rows of history's tables."""
+"""Converts the pipeline's outputs to rows of history's tables."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
@@ -18,13 +18,13 @@ from finitewatch.stages.kernels.filter import ROW
 from finitewatch.stages.message import Message
 from finitewatch.stages.text import with_copied_text
 
-MOMENT = pl.Datetime("us", "UTC")
+TIMESTAMP = pl.Datetime("us", "UTC")
 _STATISTICS = ("n", "sum", *column_names.KINDS)
 _FIRST, _LAST, _MINUTE = "min:at", "max:at", "_minute"
 SUMS_KEYS = (column_names.JOB, KERNEL, _MINUTE)
 _ORIGIN = (
     pl.col(column_names.JOB).alias("job_id"),
-    pl.col(column_names.RECEIVED).cast(MOMENT).alias(TIME),
+    pl.col(column_names.RECEIVED).cast(TIMESTAMP).alias(TIME),
     pl.col(column_names.NODE).alias("node"),
     pl.col(column_names.RANK).alias("rank"),
 )
@@ -39,17 +39,22 @@ def records(results: KernelResults, *, only_invalid: bool) -> pl.DataFrame:
         clean = with_copied_text(clean[results.filtered.quarantine[ROW].unique().sort()])
     own = [name for name in results.plan.public if name != KERNEL]
     first = clean.select(*_ORIGIN, pl.col("_attempt").alias("attempt"), _RECORD, KERNEL)
-    stored = _apart(own, SCHEMAS[Table.RECORDS], results.plan.outputs)
-    return first.hstack([_widened(clean[name]).alias(stored[name]) for name in own])
+    stored = _sql_safe_names(own, SCHEMAS[Table.RECORDS], results.plan.outputs)
+    return first.hstack([_as_float64(clean[name]).alias(stored[name]) for name in own])
 
 
-def _widened(column: pl.Series) -> pl.Series:
-    """A reader that joined float32 with another job's integers would round those to 24 bits."""
+def _as_float64(column: pl.Series) -> pl.Series:
+    """A reader that combined float32 with another job's integers would round those to 24 bits."""
     return column.cast(pl.Float64) if column.dtype == pl.Float32 else column
 
 
-def _apart(wanted: Iterable[str], taken: Iterable[str], metrics: Container[str]) -> dict[str, str]:
-    """Names that SQL can tell apart, whatever the order of the columns in their batch."""
+def _sql_safe_names(
+    wanted: Iterable[str], taken: Iterable[str], metrics: Container[str]
+) -> dict[str, str]:
+    """Maps column names to names that are unique in SQL, which ignores case.
+
+    `hits` and `Hits` become `hits` and `Hits_`, whatever their order in the batch.
+    """
     folded, chosen = set(taken), {}
     ranked = sorted(wanted, key=lambda name: (name not in metrics, name != name.lower(), name))
     for name in ranked:
@@ -71,7 +76,7 @@ def quarantine(results: KernelResults) -> pl.DataFrame:
 
 
 def kernel_sums(results: KernelResults) -> pl.DataFrame:
-    """Of the roofline's quantities, and of the counters behind them."""
+    """The sums of the roofline's quantities, and of the counters that they are computed from."""
     needed, sums = results.plan.rules.behind(QUANTITIES), results.sums.kernels
     parts = (name.partition(":") for name in sums.columns)
     kept = [f"{what}:{name}" for what, _, name in parts if what in _STATISTICS and name in needed]
@@ -91,7 +96,7 @@ def kernel_sums(results: KernelResults) -> pl.DataFrame:
 
 
 def rooflines(sums: pl.DataFrame) -> pl.DataFrame:
-    first, last = ((pl.col(name) // 1000).cast(MOMENT) for name in (_FIRST, _LAST))
+    first, last = ((pl.col(name) // 1000).cast(TIMESTAMP) for name in (_FIRST, _LAST))
     parts = (name.partition(":") for name in sums.columns)
     return sums.sort(column_names.JOB, column_names.FIRST).select(
         pl.col(column_names.JOB).alias("job_id"),
@@ -106,8 +111,8 @@ def rooflines(sums: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def sums_from(stored: pl.DataFrame) -> pl.DataFrame:
-    """The way back from `rooflines`."""
+def sums_from_rooflines(stored: pl.DataFrame) -> pl.DataFrame:
+    """The inverse of `rooflines`."""
     renamed = {
         name: f"{statistic}:{name.removesuffix(f'_{statistic}')}"
         for name in stored.columns
@@ -128,21 +133,22 @@ def origin(source: Source, at_ns: int) -> dict[str, Any]:
 
 
 def tensors(batches: Sequence[tuple[Message, pa.Table]], *, only_invalid: bool) -> pl.DataFrame:
-    origins = framed(
+    origins = to_frame(
         Table.TENSORS,
         [
             origin(message.source, message.at_ns) | {"attempt": message.source.attempt}
             for message, _ in batches
         ],
     ).drop(tensor_records.TYPES)
-    # Like with like first, or each small batch would get its own columns of nulls.
-    alike = defaultdict(list)
+    # Join batches with equal columns first, or each would get its own columns of nulls.
+    by_columns = defaultdict(list)
     for index, (_, table) in enumerate(batches):
-        alike[tuple(table.schema.names)].append(index)
+        by_columns[tuple(table.schema.names)].append(index)
     known = pa.schema(tensor_records.TYPES).empty_table()
-    whole = _joined([known, *(_joined([batches[i][1] for i in each]) for each in alike.values())])
+    groups = (_concat([batches[i][1] for i in each]) for each in by_columns.values())
+    whole = _concat([known, *groups])
     joined = pl.DataFrame(pa.table(whole.columns, whole.column_names))  # without their metadata
-    order = np.concatenate(list(alike.values()))
+    order = np.concatenate(list(by_columns.values()))
     owners = np.repeat(order, [batches[index][1].num_rows for index in order])
     frame = origins[owners].hstack(joined)[np.argsort(owners, kind="stable")]
     if not only_invalid:
@@ -151,10 +157,10 @@ def tensors(batches: Sequence[tuple[Message, pa.Table]], *, only_invalid: bool) 
     return frame.filter(has_invalid | pl.col("fault_turn").is_not_null())
 
 
-def _joined(tables: Sequence[pa.Table]) -> pa.Table:
+def _concat(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables, promote_options="permissive").combine_chunks()
 
 
-def framed(table: Table, rows: Sequence[dict[str, Any]]) -> pl.DataFrame:
+def to_frame(table: Table, rows: Sequence[dict[str, Any]]) -> pl.DataFrame:
     """Times are given in microseconds."""
     return pl.DataFrame(pa.Table.from_pylist(rows, schema_of(table)))

@@ -1,7 +1,7 @@
 """Runs one SELECT over a data folder's history, with DuckDB.
 
-The statement comes from whoever reaches the daemon, so it may read those files and nothing else.
-Text from jobs is only ever data here: no name of theirs is part of any statement.
+The statement is untrusted, so it may read history's files and nothing else. Text from jobs is only
+ever data here: no name that a job chose becomes part of a statement.
 """
 
 import base64
@@ -19,7 +19,7 @@ import duckdb
 import pyarrow as pa
 
 from finitewatch.history.manifest import DataFile
-from finitewatch.history.reading import committed
+from finitewatch.history.reading import open_committed
 from finitewatch.history.tables import KEYS, RECENCY, Table, schema_of
 
 _ROWS_AT_ONCE = 2048
@@ -39,16 +39,16 @@ class QueryError(Exception):
 def select(
     folder: Path, sql: str, **settings: Any
 ) -> Iterator[tuple[list[str], Iterator[list[Any]]]]:
-    """The columns' names, and rows that JSON can hold once `finite` has seen to their floats."""
+    """Yields the column names and the rows. Pass a row through `finite` to get strict JSON."""
     tables = _tables_of(sql)
     with (
         duckdb.connect(config=_SETTINGS | settings) as database,
-        committed(folder, lambda file: file.table in tables, partial(_allow, database)) as paths,
+        open_committed(folder, lambda f: f.table in tables, partial(_allow, database)) as paths,
     ):
         try:
             _prepare(database, tables, paths)
             reader = database.sql(sql).to_arrow_reader(_ROWS_AT_ONCE)
-            yield _distinct(reader.schema.names), _rows(reader)
+            yield _unique_names(reader.schema.names), _rows(reader)
         except BrokenPipeError:
             raise
         except (
@@ -66,7 +66,7 @@ def select(
 
 
 def finite(value: Any) -> Any:
-    """With null for NaN and Inf."""
+    """Replaces NaN and Inf with None, at any depth."""
     match value:
         case float() if not math.isfinite(value):
             return None
@@ -78,7 +78,7 @@ def finite(value: Any) -> Any:
 
 
 def _tables_of(sql: str) -> list[Table]:
-    """Those that it may need, so that no other's files are opened. It must be one SELECT."""
+    """Checks that `sql` is one SELECT. Returns the tables whose files it may need."""
     with duckdb.connect(config=_SETTINGS) as parser:
         _confine(parser)
         try:
@@ -88,14 +88,15 @@ def _tables_of(sql: str) -> list[Table]:
             raise QueryError(f"{error!s:.2000}") from None
     if kinds != [duckdb.StatementType.SELECT]:
         raise QueryError(f"give one SELECT statement, over {', '.join(Table)}")
-    # `records` is also a column of jobs, but a table function takes a table's name in any form.
+    # `records` is also a column of `jobs`, so look only at table names if possible. A table
+    # function, however, can be given a table's name in any form.
     before = r"\b" if '"TABLE_FUNCTION"' in tree else '"table_name":"'
     named = [table for table in Table if re.search(rf"{before}{table}\b", tree, re.IGNORECASE)]
     return named or list(Table)
 
 
 def _allow(database: duckdb.DuckDBPyConnection, paths: list[str]) -> None:
-    """DuckDB resolves these now, and each path again whenever it is used."""
+    """DuckDB resolves the allowed paths now, and resolves a file's path again at each use."""
     database.execute("SET allowed_paths = ?::VARCHAR[]", [paths])
 
 
@@ -131,7 +132,7 @@ def _prepare(
         )
 
 
-def _distinct(names: list[str]) -> list[str]:
+def _unique_names(names: list[str]) -> list[str]:
     chosen: dict[str, None] = {}
     for name in names:
         while name in chosen:
@@ -143,10 +144,10 @@ def _distinct(names: list[str]) -> list[str]:
 def _rows(reader: Any) -> Iterator[list[Any]]:
     for batch in reader:
         for row in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-            yield list(map(_plain, row))
+            yield list(map(_json_value, row))
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     match value:
         case None | bool() | int() | float() | str():
             return value
@@ -161,7 +162,7 @@ def _plain(value: Any) -> Any:
         case bytes():
             return base64.b64encode(value).decode()
         case dict():
-            return {str(key): _plain(each) for key, each in value.items()}
+            return {str(key): _json_value(each) for key, each in value.items()}
         case list() | tuple():
-            return list(map(_plain, value))
+            return list(map(_json_value, value))
     return str(value)

@@ -1,6 +1,6 @@
 """Runs a query in a process of its own, which can be killed and whose memory is not the daemon's.
 
-The statement goes to its stdin. It prints the answer as JSON, or exits with 2 and the cause.
+The child reads the statement from stdin. It prints the answer as JSON, or an error and exits 2.
 """
 
 import json
@@ -32,16 +32,16 @@ class BusyError(Exception):
 class Queries:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._places = threading.Semaphore(_MAX_RUNNING)
+        self._slots = threading.Semaphore(_MAX_RUNNING)
 
     @contextmanager
     def place(self) -> Iterator[None]:
-        if not self._places.acquire(blocking=False):
+        if not self._slots.acquire(blocking=False):
             raise BusyError(f"{_MAX_RUNNING} queries are running; try again")
         try:
             yield
         finally:
-            self._places.release()
+            self._slots.release()
 
     def answer(self, sql: bytes, seconds: float, non_finite: str) -> bytes:
         """`non_finite` is `null`, or `literal` for NaN and Infinity, which are not strict JSON."""
@@ -53,14 +53,14 @@ class Queries:
                 f"the query took more than {seconds:g} s. `query --data-dir` has no such limit."
             )
         if done.returncode:
-            said = done.stderr.decode(errors="replace").strip()
+            stderr = done.stderr.decode(errors="replace").strip()
             ended = f"the query's process ended with {done.returncode}, perhaps for lack of memory"
-            raise QueryRefusedError(said if done.returncode == _BAD_QUERY else ended)
+            raise QueryRefusedError(stderr if done.returncode == _BAD_QUERY else ended)
         return done.stdout
 
 
 def _serve(folder: str, seconds: str, non_finite: str) -> int:
-    # Its own timer, so that it ends even if the daemon has been killed.
+    # The child times itself, so that it ends even if the daemon has been killed.
     signal.setitimer(signal.ITIMER_REAL, float(seconds))
     os.nice(10)
     with suppress(OSError, ValueError):

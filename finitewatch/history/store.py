@@ -23,7 +23,7 @@ from finitewatch.storage import PARTIAL_SUFFIX, StoreError, sync_folder, write_a
 
 _log = logging.getLogger(__name__)
 
-_OURS = re.compile(rf"\.?[0-9a-f]{{32}}\.(zip|parquet)({re.escape(PARTIAL_SUFFIX)})?")
+_OWN_FILE_NAME = re.compile(rf"\.?[0-9a-f]{{32}}\.(zip|parquet)({re.escape(PARTIAL_SUFFIX)})?")
 
 
 def new_name(suffix: str) -> str:
@@ -31,13 +31,13 @@ def new_name(suffix: str) -> str:
 
 
 class Pointer(Protocol):
-    """Says which manifest holds."""
+    """Records which manifest is the current one."""
 
     def read(self) -> Manifest | None:
-        """Once it has returned, no earlier writer of the folder can swap."""
+        """After this returns, no earlier writer of the folder can swap the manifest."""
 
     def swap(self, manifest: Manifest) -> None:
-        """After an OSError the old one holds. After any other error, either may."""
+        """After an OSError the old manifest is current. After another error, either may be."""
 
 
 class _ManifestFile:
@@ -54,18 +54,18 @@ class _ManifestFile:
         except OSError as error:
             if not (path.exists() and path.read_bytes() == content):
                 raise
-            # It has been replaced, so going on with the old one would commit its files twice.
+            # The file was replaced. Going on with the old manifest would commit files twice.
             _log.warning("cannot sync %s: %s", path.parent, error)
 
 
 class Store:
-    """For the one daemon that holds the folder's lock or lease. Any of its threads may call it."""
+    """Only the daemon that holds the folder's lock or lease may use the store. Thread-safe."""
 
     def __init__(self, folder: Path, pointer: Pointer | None = None, first_record: int = 0) -> None:
         self.folder, self._pointer = folder, pointer or _ManifestFile(folder)
         self._lock = threading.Lock()
-        # Listed first: if this process is paused, a later writer's files must not be among them.
-        stored = self._stored()
+        # List files before reading the pointer, or a paused process could remove a successor's.
+        stored = self._files_on_disk()
         found = self._pointer.read()
         if found is None and stored:
             raise StoreError(
@@ -75,7 +75,7 @@ class Store:
         if found is None:
             self._swap(self.manifest)
         named = {self.manifest.state, *(file.path for file in self.manifest.files)}
-        self._remove([path for path in stored if self._within(path) not in named])
+        self._remove([path for path in stored if self._relative(path) not in named])
 
     def commit(
         self,
@@ -90,14 +90,14 @@ class Store:
         self.make_folder(path.parent)
         write_atomically(path, state)
         with self._lock:
-            old, name = self.manifest, self._within(path)
+            old, name = self.manifest, self._relative(path)
             kept = (*old.files, *files)
             new = Manifest(position, next_record, name, kept, old.expired_rows, at_ns)
             self._swap(new, [path])
         self._remove([self.folder / old.state] if old.state else [])
 
     def exchange(self, old: Collection[DataFile], new: DataFile | None = None) -> None:
-        """Without a `new` one in their place, the old files' rows have expired."""
+        """Replaces the `old` files with `new`. Without `new`, their rows count as expired."""
         with self._lock:
             before, gone = self.manifest, set(old)
             expired = Counter(before.expired_rows)
@@ -122,11 +122,11 @@ class Store:
             raise
         self.manifest = manifest
 
-    def _stored(self) -> list[Path]:
+    def _files_on_disk(self) -> list[Path]:
         found = [*self.folder.glob("state/*"), *self.folder.glob("history/*/*/*")]
-        return [path for path in found if _OURS.fullmatch(path.name)]
+        return [path for path in found if _OWN_FILE_NAME.fullmatch(path.name)]
 
-    def _within(self, path: Path) -> str:
+    def _relative(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
 
     def _remove(self, paths: Sequence[Path]) -> None:

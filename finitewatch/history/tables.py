@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 
 
 class Table(StrEnum):
-    """In the order in which they give way when history is too large."""
+    """In the order in which retention removes their files when history is too large."""
 
     RECORDS = "records"
     TENSORS = "tensors"
@@ -23,17 +23,17 @@ class Table(StrEnum):
 
 TIME = "received_at"
 REVISION = "revision"
-# These tables get a new row whenever one changes. The last in this order holds: time alone can
-# change a job, without a new revision.
+# The tables in KEYS get a new row for each change. The last row in RECENCY order is current.
+# The time is part of that order because a job can fall silent without a new revision.
 RECENCY = (REVISION, TIME)
 KEYS = {Table.JOBS: ("job_id", "first_seen"), Table.INCIDENTS: ("job_id", "incident_id")}
 
-_TEXT, _WHOLE, _REAL, _MOMENT = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us", "UTC")
-_ORIGIN = {"job_id": _TEXT, TIME: _MOMENT, "node": _TEXT, "rank": _WHOLE}
-_SPAN = {"job_id": _TEXT, TIME: _MOMENT, "first_seen": _MOMENT, "last_seen": _MOMENT}
+_TEXT, _INT, _FLOAT, _TIMESTAMP = pa.string(), pa.int64(), pa.float64(), pa.timestamp("us", "UTC")
+_ORIGIN = {"job_id": _TEXT, TIME: _TIMESTAMP, "node": _TEXT, "rank": _INT}
+_SPAN = {"job_id": _TEXT, TIME: _TIMESTAMP, "first_seen": _TIMESTAMP, "last_seen": _TIMESTAMP}
 INCIDENT_FIELDS = dict.fromkeys(("incident_id", "severity", "reason", "state", "summary"), _TEXT)
 INCIDENT_ORIGIN = (
-    dict.fromkeys(("step", "rank", "line"), _WHOLE)
+    dict.fromkeys(("step", "rank", "line"), _INT)
     | dict.fromkeys(
         ("node", "gpu_uuid", "phase", "module", "op", "file", "metric", "kernel"), _TEXT
     )
@@ -43,23 +43,23 @@ JOB_COUNTS = ("attempt", "records", "tensor_records", "dropped_records", "refuse
 
 # Records and rooflines have further columns, which differ from file to file.
 SCHEMAS = {
-    Table.RECORDS: _ORIGIN | {"attempt": _WHOLE, "record_id": _WHOLE, "kernel": _TEXT},
+    Table.RECORDS: _ORIGIN | {"attempt": _INT, "record_id": _INT, "kernel": _TEXT},
     Table.QUARANTINE: _ORIGIN
-    | {"record_id": _WHOLE}
+    | {"record_id": _INT}
     | dict.fromkeys(("kernel", "metric", "kind", "cause"), _TEXT)
-    | {"value": _REAL},
-    Table.TENSORS: _ORIGIN | {"attempt": _WHOLE} | tensor_records.TYPES,
+    | {"value": _FLOAT},
+    Table.TENSORS: _ORIGIN | {"attempt": _INT} | tensor_records.TYPES,
     Table.ROOFLINES: _SPAN
     | {"kernel": _TEXT}
-    | dict.fromkeys(("launches", "first_record_id", "traits"), _WHOLE),
+    | dict.fromkeys(("launches", "first_record_id", "traits"), _INT),
     Table.SET_ASIDE: _ORIGIN
-    | {"records": _WHOLE, "type": _TEXT, "why": _TEXT, "source": _TEXT, "batch": pa.binary()},
+    | {"records": _INT, "type": _TEXT, "why": _TEXT, "source": _TEXT, "batch": pa.binary()},
     Table.JOBS: _SPAN
-    | {REVISION: _WHOLE, "state": _TEXT, "gpu_model": _TEXT}
-    | dict.fromkeys(JOB_COUNTS, _WHOLE)
+    | {REVISION: _INT, "state": _TEXT, "gpu_model": _TEXT}
+    | dict.fromkeys(JOB_COUNTS, _INT)
     | {"source": _TEXT, "details": _TEXT},
     Table.INCIDENTS: _SPAN
-    | {REVISION: _WHOLE, "attempt": _WHOLE}
+    | {REVISION: _INT, "attempt": _INT}
     | INCIDENT_FIELDS
     | INCIDENT_ORIGIN
     | {"report": _TEXT},

@@ -6,7 +6,7 @@ from finitewatch.exporters.job_list import incident_report
 from finitewatch.history.maintenance import Compactor
 from finitewatch.history.parquet import write_file
 from finitewatch.history.past import PastJob
-from finitewatch.history.rows import MOMENT
+from finitewatch.history.rows import TIMESTAMP
 from finitewatch.history.sql import select
 from finitewatch.history.store import Store
 from finitewatch.history.writer import HistoryWriter
@@ -17,8 +17,7 @@ class Folder(Offline):
     def __init__(self, path, pack=None, **policy):
         super().__init__(pack, **policy)
         self.path, self.store = path, Store(path)
-        self.archive, self.compactor = HistoryWriter(self.store, _give_up), Compactor(self.store)
-        self.history = self.archive
+        self.history, self.compactor = HistoryWriter(self.store, _raise), Compactor(self.store)
 
     @property
     def files(self):
@@ -29,12 +28,14 @@ class Folder(Offline):
 
     def commit(self):
         self.snapshot()
-        self.archive.write_all()
-        self.store.commit(0, 0, b"", self.archive.written)
-        self.archive.written.clear()
+        self.history.write_all()
+        self.store.commit(0, 0, b"", self.history.written)
+        self.history.written.clear()
 
     def add_file(self, table, at_ns, **columns):
-        frame = pl.DataFrame(columns).with_columns(received_at=pl.lit(at_ns // 1000).cast(MOMENT))
+        frame = pl.DataFrame(columns).with_columns(
+            received_at=pl.lit(at_ns // 1000).cast(TIMESTAMP)
+        )
         file = write_file(self.store, table, frame)
         self.store.commit(0, 0, b"", [file])
         return file
@@ -55,5 +56,5 @@ class Folder(Offline):
         return incident_report(job_id, past.state, *past.findings())
 
 
-def _give_up(error):
+def _raise(error):
     raise error

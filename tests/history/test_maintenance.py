@@ -11,7 +11,7 @@ from finitewatch.daemon.maintenance import HistoryMaintenance
 from finitewatch.history import maintenance, past, sql
 from finitewatch.history.maintenance import DAY_NS, UnreadableError, expired
 from finitewatch.history.manifest import DataFile
-from finitewatch.history.parquet import alike
+from finitewatch.history.parquet import group_by_schema
 from finitewatch.history.sql import QueryError, select
 from finitewatch.history.tables import Table
 from finitewatch.protocol.limits import MAX_COLUMNS
@@ -83,7 +83,7 @@ def test_compaction_never_casts_a_column(folder):
 def test_batches_of_the_most_columns_share_a_file_though_history_adds_its_own():
     widest = {f"c{index}": pl.Int64() for index in range(MAX_COLUMNS + 6)}
     other = {"another": pl.Int64()}
-    groups = alike([widest, other, widest], lambda schema: (schema, 1))
+    groups = group_by_schema([widest, other, widest], lambda schema: (schema, 1))
     assert list(map(len, groups)) == [2, 1]
 
 
@@ -113,15 +113,15 @@ def test_a_query_outlives_files_that_go_before_it_has_read_any(folder, monkeypat
 def test_a_past_job_is_read_from_files_that_have_gone_meanwhile(folder, monkeypatch):
     folder.send({"kernel": "k"})
     folder.commit()
-    committed = past.committed
+    open_committed = past.open_committed
 
     @contextmanager
     def and_removed(*given):
-        with committed(*given) as paths:
+        with open_committed(*given) as paths:
             folder.store.exchange(list(paths))
             yield paths
 
-    monkeypatch.setattr(past, "committed", and_removed)
+    monkeypatch.setattr(past, "open_committed", and_removed)
     assert past.PastJob(folder.path, "job", None).exists
     assert not folder.files_of(Table.JOBS)
 
@@ -172,7 +172,7 @@ def test_too_many_files_expire_in_the_same_order(monkeypatch):
     assert expired(files, HistoryConfig().retention(10**6), START_NS) == [files[1]]
 
 
-def test_the_janitor_drops_old_and_missing_files_counts_their_rows_and_merges_the_rest(folder):
+def test_maintenance_drops_old_and_missing_files_counts_their_rows_and_merges_the_rest(folder):
     old_ns, recent_ns = (time.time_ns() - days * DAY_NS for days in (20, 2))
     folder.add_file(Table.RECORDS, old_ns, x=[1, 2])
     folder.add_file(Table.QUARANTINE, old_ns, x=[3])
@@ -180,11 +180,9 @@ def test_the_janitor_drops_old_and_missing_files_counts_their_rows_and_merges_th
     (folder.path / missing.path).unlink()
     with pytest.raises(StoreError, match="has been removed"):
         folder.select("FROM records")
-    stop, janitor = (
-        threading.Event(),
-        HistoryMaintenance(folder.store, board_of(folder.snapshot()), HistoryConfig),
-    )
-    thread = threading.Thread(target=janitor.run, args=[stop])
+    stop = threading.Event()
+    task = HistoryMaintenance(folder.store, board_of(folder.snapshot()), HistoryConfig)
+    thread = threading.Thread(target=task.run, args=[stop])
     thread.start()
     try:
         eventually(lambda: len(folder.files) == 2)
