@@ -1,1 +1,1 @@
-"""The formula language and the metric packs. Imports `protocol`."""
+"""The formula language and the metric packs. Imports `protocol` and `yaml_file`."""

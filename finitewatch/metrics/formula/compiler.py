@@ -1,7 +1,7 @@
-"""A tree to Polars expressions.
+"""Compiles a syntax tree to Polars expressions.
 
 A formula is compiled twice. The plain form computes values for every record. The tracing form
-keeps each intermediate value, to say why a result is invalid, and runs on those few records only.
+keeps each intermediate value, to say why a result is invalid, and runs only on the invalid records.
 """
 
 import math
@@ -85,14 +85,14 @@ class Compiler:
             case tree.Conditional():
                 then, condition, otherwise = operands
                 _require_number(node.operands[1], condition, "a condition")
-                _require_alike(node, [then, otherwise], "the two sides of if/else")
+                _require_same_type(node, [then, otherwise], "the two sides of if/else")
                 if condition.type is Type.NOTHING:
                     return NOTHING
                 return self._choose(operators.is_true(condition), then, otherwise)
             case tree.Comparison():
                 return self._comparison(node, operands)
             case tree.Call(function="COALESCE"):
-                _require_alike(node, operands, "the arguments of COALESCE")
+                _require_same_type(node, operands, "the arguments of COALESCE")
                 return self.coalesce(operands)
             case tree.Call(function="CONCAT"):
                 if _any_absent(operands):
@@ -102,7 +102,7 @@ class Compiler:
                 for child, operand in zip(node.operands, operands, strict=True):
                     _require_number(child, operand, name if name.isupper() else repr(name))
                 if name == "/" and node.operands[1] == _ONE and not _any_absent(operands):
-                    return replace(operands[0], exact=None)  # as most of AMD's formulas end
+                    return replace(operands[0], exact=None)  # most AMD formulas end in `/ 1`
                 if isinstance(node, tree.Call):
                     return self._call(node, [self._shared(operand) for operand in operands])
                 return self._operator(name, operands)
@@ -133,7 +133,7 @@ class Compiler:
         sides = zip(node.operands, [self._shared(operand) for operand in operands], strict=True)
         links = []
         for symbol, ((a, left), (b, right)) in zip(node.operators, pairwise(sides), strict=True):
-            _require_alike(node, [left, right], f"the two sides of {symbol}")
+            _require_same_type(node, [left, right], f"the two sides of {symbol}")
             if symbol in ("==", "!=") and tree.Absent() in (a, b):
                 other = (right if a == tree.Absent() else left).expr
                 links.append(other.is_null() if symbol == "==" else other.is_not_null())
@@ -213,7 +213,7 @@ class Compiler:
         return self._shared(replace(result, cause=pick(lambda side: side.cause, _NO_CAUSE)))
 
     def _traced(self, result: Value, inputs: Sequence[Value], own: pl.Expr | None = None) -> Value:
-        """When tracing, blame an invalid input if there is one, and else this operation."""
+        """When tracing, attaches the cause: an invalid input's, or else this operation's `own`."""
         if not self._trace:
             return result
         x = self._program.bind(result.expr)
@@ -230,13 +230,13 @@ def _any_absent(values: Sequence[Value]) -> bool:
     return any(value.type is Type.NOTHING for value in values)
 
 
-def _require_number(node: tree.Node, value: Value, user: str) -> None:
+def _require_number(node: tree.Node, value: Value, needed_by: str) -> None:
     if value.type is Type.TEXT:
-        hint = "; CONCAT joins text" if user == "'+'" else ""
-        raise FormulaError(f"{user} needs a number, and this is text{hint}", node.offset)
+        hint = "; CONCAT joins text" if needed_by == "'+'" else ""
+        raise FormulaError(f"{needed_by} needs a number, and this is text{hint}", node.offset)
 
 
-def _require_alike(node: tree.Node, values: Sequence[Value], what: str) -> None:
+def _require_same_type(node: tree.Node, values: Sequence[Value], what: str) -> None:
     if {Type.TEXT, Type.NUMBER} <= {value.type for value in values}:
         raise FormulaError(f"{what} mix text and numbers", node.offset)
 

@@ -1,4 +1,4 @@
-"""Errors that point at their place in the formula."""
+"""Formula errors, which carry their position in the text, and spelling suggestions."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

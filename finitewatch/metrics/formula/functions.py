@@ -9,16 +9,16 @@ import polars as pl
 
 from finitewatch.metrics.formula.operators import arithmetic
 from finitewatch.metrics.formula.program import Program
-from finitewatch.metrics.formula.values import Exact, Value, number, sound_integers, whole
+from finitewatch.metrics.formula.values import Exact, Value, from_exact, number, unpoisoned_exacts
 
 
 def extreme(function: str, values: Sequence[Value]) -> Value:
-    """MIN or MAX within a record. Polars would skip an absent or NaN operand; we pass it on."""
+    """MIN or MAX within a record. An absent or NaN operand propagates, unlike in Polars."""
     pick = pl.min_horizontal if function == "MIN" else pl.max_horizontal
     present = pl.all_horizontal([value.expr.is_not_null() for value in values])
-    if exacts := sound_integers(values):
+    if exacts := unpoisoned_exacts(values):
         result = pl.when(present).then(pick([exact.expr for exact in exacts]))
-        return whole(Exact(result, max(exact.bits for exact in exacts)))
+        return from_exact(Exact(result, max(exact.bits for exact in exacts)))
     any_nan = pl.any_horizontal([value.expr.is_nan() for value in values])
     picked = pl.when(any_nan).then(float("nan")).otherwise(pick([value.expr for value in values]))
     return number(pl.when(present).then(picked))
@@ -30,7 +30,7 @@ def absolute(value: Value) -> Value:
 
 
 def to_int(program: Program, value: Value) -> Value:
-    """Truncates. The result stays a float, so that NaN and Inf keep their verdicts."""
+    """Truncates. The result stays a float, so that NaN and Inf are still reported."""
     return value if value.exact else number(value.expr.truncate() + program.constant(0.0))
 
 
@@ -54,7 +54,7 @@ def nan_to_num(program: Program, values: Sequence[Value]) -> Value:
 
 
 def noise_clamp(program: Program, difference: Value) -> Value:
-    """-Inf is no noise, so it keeps its verdict."""
+    """Clamps a negative difference to 0. -Inf is not measurement noise, so it is kept."""
     x = difference.expr
     return number(pl.when((x < 0) & x.is_finite()).then(program.constant(0.0)).otherwise(x))
 
@@ -96,8 +96,8 @@ _AGGREGATES: dict[str, Callable[[pl.Expr], pl.Expr]] = {
 
 
 def aggregate(program: Program, function: str, value: Value, quantile: float) -> Value:
-    """Over the finite values of the whole frame; absent if there are too few."""
+    """Aggregates the finite values of the whole frame. Absent if there are too few."""
     x = value.expr.filter(value.expr.is_finite())
     if function == "QUANTILE":
-        return number(program.spread(x.quantile(quantile, interpolation="linear")))
-    return number(program.spread(_AGGREGATES[function](x)))
+        return number(program.broadcast(x.quantile(quantile, interpolation="linear")))
+    return number(program.broadcast(_AGGREGATES[function](x)))

@@ -13,7 +13,7 @@ NON_FINITE = {"inf": "inf", "inff": "inf", "infinity": "inf", "nan": "nan"}  # i
 COMPARISONS = frozenset({"==", "!=", "<", "<=", ">", ">="})
 
 
-class Power(IntEnum):
+class Precedence(IntEnum):
     """How tightly a construct binds."""
 
     CONDITIONAL = 0
@@ -28,16 +28,16 @@ class Power(IntEnum):
     ATOM = 9
 
 
-PREFIX = {"not": Power.NOT, "-": Power.SIGN, "+": Power.SIGN}
+PREFIX = {"not": Precedence.NOT, "-": Precedence.SIGN, "+": Precedence.SIGN}
 INFIX = {
-    "or": Power.OR,
-    "and": Power.AND,
-    "+": Power.SUM,
-    "-": Power.SUM,
-    "*": Power.PRODUCT,
-    "/": Power.PRODUCT,
-    "%": Power.PRODUCT,
-    "**": Power.EXPONENT,
+    "or": Precedence.OR,
+    "and": Precedence.AND,
+    "+": Precedence.SUM,
+    "-": Precedence.SUM,
+    "*": Precedence.PRODUCT,
+    "/": Precedence.PRODUCT,
+    "%": Precedence.PRODUCT,
+    "**": Precedence.EXPONENT,
 }
 
 # The fewest and the most arguments.
@@ -64,10 +64,10 @@ FUNCTIONS: dict[str, tuple[int, int | None]] = {
 }
 
 
-def operand_powers(operator: str) -> tuple[int, int]:
-    """The least power that the left and the right operand of an infix operator must have."""
+def operand_precedences(operator: str) -> tuple[int, int]:
+    """The lowest precedence that each operand of an infix operator may have without brackets."""
     if operator == "**":
-        return Power.ATOM, Power.SIGN
+        return Precedence.ATOM, Precedence.SIGN
     return INFIX[operator], INFIX[operator] + 1
 
 

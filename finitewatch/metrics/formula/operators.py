@@ -12,14 +12,18 @@ from finitewatch.metrics.formula.values import (
     MAX_EXACT_BITS,
     Exact,
     Value,
+    from_exact,
     number,
-    sound_integers,
     truth_value,
-    whole,
+    unpoisoned_exacts,
 )
 
 _Operation = Callable[[pl.Expr, pl.Expr], pl.Expr]
-_RING: dict[str, _Operation] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_ADD_SUBTRACT_MULTIPLY: dict[str, _Operation] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+}
 _COMPARE: dict[str, _Operation] = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -31,7 +35,7 @@ _COMPARE: dict[str, _Operation] = {
 
 
 def shared(program: Program, value: Value) -> Value:
-    """The same value, fit to be mentioned many times."""
+    """Binds the value to columns, so that it is computed once however often it is used."""
     exact = value.exact
     if exact is not None:
         poison = None if exact.poison is None else program.bind(exact.poison)
@@ -43,7 +47,8 @@ def shared(program: Program, value: Value) -> Value:
 def negate(program: Program, value: Value) -> Value:
     if value.exact is None:
         return number(value.expr * program.constant(-1.0))
-    return whole(replace(value.exact, expr=pl.lit(0, pl.Int128) - value.exact.expr, negated=True))
+    negative = pl.lit(0, pl.Int128) - value.exact.expr
+    return from_exact(replace(value.exact, expr=negative, negated=True))
 
 
 def arithmetic(program: Program, symbol: str, left: Value, right: Value) -> Value:
@@ -53,7 +58,7 @@ def arithmetic(program: Program, symbol: str, left: Value, right: Value) -> Valu
         return number(left.expr.pow(right.expr))
     if symbol == "%":
         return _remainder(program, left, right)
-    apply = _RING[symbol]
+    apply = _ADD_SUBTRACT_MULTIPLY[symbol]
     real = apply(left.expr, right.expr)
     a, b = left.exact, right.exact
     if a is None or b is None:
@@ -66,20 +71,20 @@ def arithmetic(program: Program, symbol: str, left: Value, right: Value) -> Valu
     exact = Exact(apply(a.expr, b.expr), bits, poison, symbol == "-" or a.negated or b.negated)
     if exact.negated:
         # Timestamps pass 2**53, so subtract before casting to float.
-        return whole(exact)
-    # Int128 is slow, so it is computed only if a subtraction further up asks for it.
+        return from_exact(exact)
+    # Int128 is slow, so the exact form is computed only if an enclosing subtraction needs it.
     if symbol == "*":
         real = real + program.constant(0.0)  # whole numbers have no -0.0
     return replace(number(real), exact=exact)
 
 
 def _remainder(program: Program, left: Value, right: Value) -> Value:
-    if exacts := sound_integers([left, right]):
+    if exacts := unpoisoned_exacts([left, right]):
         dividend, divisor = (program.bind(exact.expr) for exact in exacts)
         by_zero = (divisor == 0) & dividend.is_not_null()
         poison = pl.when(by_zero).then(float("nan")).otherwise(0.0)
         safe = pl.when(divisor == 0).then(pl.lit(1, pl.Int128)).otherwise(divisor)
-        return whole(Exact(dividend % safe, exacts[1].bits, poison))
+        return from_exact(Exact(dividend % safe, exacts[1].bits, poison))
     operands = [program.bind(left.expr), program.bind(right.expr)]
     return number(pl.map_batches(operands, _exact_remainder, pl.Float64, is_elementwise=True))
 
@@ -97,11 +102,11 @@ def compare_text(symbol: str, left: Value, right: Value) -> pl.Expr:
 
 
 def compare_numbers(symbol: str, left: Value, right: Value) -> pl.Expr:
-    """Both operands must be shared. Polars sorts NaN above all numbers; IEEE leaves it out."""
+    """Both operands must be shared. Polars sorts NaN above all numbers; IEEE has it unordered."""
     a, b = left.exact, right.exact
     pair = (left.expr, right.expr) if a is None or b is None else (a.expr, b.expr)
     result = _COMPARE[symbol](*pair)
-    if sound_integers([left, right]):
+    if unpoisoned_exacts([left, right]):
         return result
     unordered = (left.expr.is_nan() | right.expr.is_nan()) & result.is_not_null()
     return pl.when(unordered).then(pl.lit(symbol == "!=")).otherwise(result)

@@ -1,8 +1,8 @@
-"""Tokens to a tree, by precedence climbing."""
+"""Parses a formula into a syntax tree, by precedence climbing."""
 
 from finitewatch.metrics.formula import grammar
 from finitewatch.metrics.formula.errors import FormulaError, suggestion
-from finitewatch.metrics.formula.grammar import COMPARISONS, FUNCTIONS, INFIX, PREFIX, Power
+from finitewatch.metrics.formula.grammar import COMPARISONS, FUNCTIONS, INFIX, PREFIX, Precedence
 from finitewatch.metrics.formula.tokens import Kind, Token, tokenize
 from finitewatch.metrics.formula.tree import (
     Absent,
@@ -27,7 +27,7 @@ def parse(formula: str) -> Node:
         raise FormulaError(
             f"the formula is longer than {grammar.MAX_CHARS} characters", grammar.MAX_CHARS
         )
-    tree = _Parser(formula).whole()
+    tree = _Parser(formula).parse()
     _check_depth(tree)
     return tree
 
@@ -48,8 +48,8 @@ class _Parser:
         self._index = 0
         self._depth = 0
 
-    def whole(self) -> Node:
-        tree = self._expression(Power.CONDITIONAL)
+    def parse(self) -> Node:
+        tree = self._expression(Precedence.CONDITIONAL)
         if self._next.kind is not Kind.END:
             raise self._unexpected("an operator")
         return tree
@@ -77,24 +77,24 @@ class _Parser:
         hint = suggestion(token.text, grammar.KEYWORDS) if token.kind is Kind.NAME else ""
         return FormulaError(f"expected {wanted}, found {found}{hint}", token.offset)
 
-    def _expression(self, least: int) -> Node:
+    def _expression(self, min_precedence: int) -> Node:
         self._depth += 1
         if self._depth > grammar.MAX_DEPTH:
             raise FormulaError(_TOO_DEEP, self._next.offset)
-        left = self._operand(least)
+        left = self._operand(min_precedence)
         while True:
             symbol, offset = self._symbol, self._next.offset
-            if symbol in INFIX and INFIX[symbol] >= least:
+            if symbol in INFIX and INFIX[symbol] >= min_precedence:
                 self._take()
-                right = self._expression(grammar.operand_powers(symbol)[1])
+                right = self._expression(grammar.operand_precedences(symbol)[1])
                 left = Binary((left, right), symbol, offset=offset)
-            elif symbol in COMPARISONS and least <= Power.COMPARISON:
+            elif symbol in COMPARISONS and min_precedence <= Precedence.COMPARISON:
                 left = self._comparison(left)
-            elif symbol == "if" and least <= Power.CONDITIONAL:
+            elif symbol == "if" and min_precedence <= Precedence.CONDITIONAL:
                 self._take()
-                condition = self._expression(Power.OR)
+                condition = self._expression(Precedence.OR)
                 self._expect("else", "'else' (write `else None` where the metric does not apply)")
-                otherwise = self._expression(Power.CONDITIONAL)
+                otherwise = self._expression(Precedence.CONDITIONAL)
                 left = Conditional((left, condition, otherwise), offset=offset)
             else:
                 self._depth -= 1
@@ -104,17 +104,17 @@ class _Parser:
         offset, operands, operators = self._next.offset, [first], []
         while self._symbol in COMPARISONS:
             operators.append(self._take().text)
-            operands.append(self._expression(Power.SUM))
+            operands.append(self._expression(Precedence.SUM))
         return Comparison(tuple(operands), tuple(operators), offset=offset)
 
-    def _operand(self, least: int) -> Node:
+    def _operand(self, min_precedence: int) -> Node:
         symbol, token = self._symbol, self._next
-        if symbol in PREFIX and PREFIX[symbol] >= least:
+        if symbol in PREFIX and PREFIX[symbol] >= min_precedence:
             self._take()
             return Unary((self._expression(PREFIX[symbol]),), symbol, offset=token.offset)
         if symbol == "(":
             self._take()
-            inner = self._expression(Power.CONDITIONAL)
+            inner = self._expression(Precedence.CONDITIONAL)
             self._expect(")", f"')' to close the '(' at column {token.offset + 1}")
             return inner
         if token.kind is Kind.END or symbol not in (None, "None"):
@@ -129,10 +129,10 @@ class _Parser:
             hint = suggestion(name.text, FUNCTIONS) or f"; there are {', '.join(FUNCTIONS)}"
             raise FormulaError(f"unknown function {name.text}{hint}", name.offset)
         self._take()
-        arguments = [] if self._symbol == ")" else [self._expression(Power.CONDITIONAL)]
+        arguments = [] if self._symbol == ")" else [self._expression(Precedence.CONDITIONAL)]
         while self._symbol == ",":
             self._take()
-            arguments.append(self._expression(Power.CONDITIONAL))
+            arguments.append(self._expression(Precedence.CONDITIONAL))
         self._expect(")", f"',' or the ')' that closes {name.text}")
         fewest, most = FUNCTIONS[name.text]
         if len(arguments) < fewest or (most is not None and len(arguments) > most):

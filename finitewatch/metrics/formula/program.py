@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 _ONES = "_ones"
-ONES = pl.col(_ONES)  # see Program.spread
+ONES = pl.col(_ONES)  # see Program.broadcast
 
 
 class Program:
@@ -33,8 +33,8 @@ class Program:
         self._depth_of[name], self._inputs[name] = depth + 1, inputs
         return pl.col(name)
 
-    def spread(self, scalar: pl.Expr) -> pl.Expr:
-        """A float as a full column.
+    def broadcast(self, scalar: pl.Expr) -> pl.Expr:
+        """Turns a scalar into a full column.
 
         Polars takes shortcuts when one operand is a scalar: it divides by multiplying with the
         reciprocal, so 49 / 49 is below 1, and `5 - x` can give -0.0, which flips an infinity.
@@ -44,26 +44,26 @@ class Program:
     def constant(self, value: float) -> pl.Expr:
         key = repr(value)
         if key not in self._constants:
-            self._constants[key] = self.spread(pl.lit(value, pl.Float64))
+            self._constants[key] = self.broadcast(pl.lit(value, pl.Float64))
         return self._constants[key]
 
     def run(self, frame: pl.DataFrame, outputs: Sequence[pl.Expr]) -> pl.DataFrame:
         """One row per row of `frame`. Only what the outputs need is computed."""
-        rows, needed = frame.height, self._behind(outputs)
+        rows, needed = frame.height, self._columns_needed_by(outputs)
         given = [name for name in frame.columns if name in needed]
         frame = pl.DataFrame([pl.Series(_ONES, np.ones(rows)), *map(frame.get_column, given)])
-        # Polars would take the columns of a single row for scalars. Nulls change no aggregate.
+        # Polars treats one-row columns as scalars, so add a null row, which aggregates ignore.
         query = (frame.vstack(frame.clear(1)) if rows == 1 else frame).lazy()
         for layer in self._layers:
             if exprs := [expr for name, expr in layer.items() if name in needed]:
                 query = query.with_columns(exprs)
-        # The layers already share what is worth sharing, and searching for more is slow.
+        # The layers already share subexpressions, and Polars' own search for them is slow.
         results = query.select(_ONES, *outputs).collect(
             engine="in-memory", optimizations=pl.QueryOptFlags.none()
         )
         return results[:rows, 1:]
 
-    def _behind(self, outputs: Sequence[pl.Expr]) -> set[str]:
+    def _columns_needed_by(self, outputs: Sequence[pl.Expr]) -> set[str]:
         needed = {name for expr in outputs for name in expr.meta.root_names()}
         for name, inputs in reversed(self._inputs.items()):
             if name in needed:

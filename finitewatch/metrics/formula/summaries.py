@@ -14,20 +14,22 @@ from finitewatch.metrics.formula.tree import Branch, Call, Name, Node, Number, r
 
 @dataclass(frozen=True, slots=True)
 class Part:
+    """One aggregate call of a summary, such as `SUM(a)`."""
+
     function: str
-    column: str  # its input, which the aggregates of one metric share
+    column: str  # the column with its input; a metric's aggregates share equal inputs
     argument: Node
-    quantile: float | None = None  # a median is one too
-    owner: str = ""  # the built-in metric, if it pairs this part with others
+    quantile: float | None = None  # 0.5 for MEDIAN
+    owner: str = ""  # the metric's name, if that is built in and has several inputs
 
     @property
     def pooled(self) -> str:
-        """The column with its input over the kernels that have its owner's other inputs too."""
+        """The input's column, limited to the kernels that have all of the owner's inputs."""
         return f"_{self.owner}|{self.column}" if self.owner else self.column
 
     @property
     def name(self) -> str:
-        """What the outer formula calls it."""
+        """The name that stands for this aggregate in the outer formula."""
         return f"_{self.function if self.quantile is None else self.quantile}:{self.pooled}"
 
 
@@ -39,7 +41,7 @@ class Summary:
 
 @dataclass(slots=True)
 class Uses:
-    """What a formula holds outside its aggregates, and inside them."""
+    """The names that a formula uses outside its aggregates, and inside them."""
 
     outer_names: dict[str, None]
     inner_names: dict[str, None]
@@ -69,14 +71,18 @@ def uses_of(tree: Node) -> Uses:
 
 
 def is_summary(uses: Uses, summaries: Container[str]) -> bool:
-    """Whether it has one value for all records. `summaries` are the metrics that do."""
+    """Whether a formula has one value for all records, as the metrics in `summaries` do."""
     if not (uses.has_aggregate or uses.outer_names):
         return False
     return all(name in summaries for name in uses.outer_names)
 
 
 def hoist(tree: Node, prefix: str, *, outermost_too: bool) -> tuple[Node, dict[str, Node]]:
-    """Names the aggregates whose results each record needs, and returns them apart."""
+    """Replaces nested aggregates with names. Returns the new tree and each name's aggregate.
+
+    `AVG(x / MAX(x))` becomes `AVG(x / p0)` with `p0 = MAX(x)`, for the prefix `p`. `outermost_too`
+    is for formulas such as `x - AVG(x)`, which becomes `x - p0`.
+    """
     names: dict[Node, str] = {}
 
     def named(node: Node) -> Node | None:

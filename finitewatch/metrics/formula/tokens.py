@@ -1,4 +1,4 @@
-"""Text to tokens."""
+"""Splits a formula into tokens."""
 
 import re
 from collections.abc import Iterator

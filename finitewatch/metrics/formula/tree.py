@@ -1,4 +1,7 @@
-"""The syntax tree. Trees are equal when they have the same shape, wherever their text stood."""
+"""The syntax tree. Equality ignores a node's position in the text.
+
+The nodes' repr goes into `Catalog.fingerprint`, so do not rename these classes or their fields.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace

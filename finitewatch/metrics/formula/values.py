@@ -1,4 +1,4 @@
-"""What a compiled subformula is: its type, its Polars expression and why it may be invalid."""
+"""A compiled subformula: its type, its Polars expression, and why it may be invalid."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ NO_NUMBER = pl.lit(None, pl.Float64)
 
 
 class Cause(IntEnum):
-    """Why a value is invalid. Where several apply, the lowest wins: it is nearest the root."""
+    """Why a value is invalid. If several apply, the lowest wins as the likeliest root cause."""
 
     SENTINEL = 1
     BOUNDS = 2
@@ -30,7 +30,7 @@ class Cause(IntEnum):
 class Type(Enum):
     NUMBER = "a number"
     TEXT = "text"
-    NOTHING = "absent"  # in every record, and so fits wherever either of the others does
+    NOTHING = "absent"  # absent in every record, so it may stand for a number or text
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +39,9 @@ class Exact:
 
     expr: pl.Expr
     bits: int
-    # An integer cannot be NaN. For one that may be out of range, this is NaN there and 0 elsewhere.
+    # An integer cannot be NaN, so this is NaN where the value is invalid, and 0 elsewhere.
     poison: pl.Expr | None = None
-    negated: bool = False  # adding it may cancel, so the sum must be exact too
+    negated: bool = False  # may be negative, so a sum can cancel and must be computed exactly
 
     @property
     def real(self) -> pl.Expr:
@@ -66,7 +66,7 @@ def number(expr: pl.Expr) -> Value:
     return Value(Type.NUMBER, expr)
 
 
-def whole(exact: Exact) -> Value:
+def from_exact(exact: Exact) -> Value:
     return Value(Type.NUMBER, exact.real, exact)
 
 
@@ -76,8 +76,8 @@ def truth_value(condition: pl.Expr) -> Value:
     )
 
 
-def sound_integers(values: Sequence[Value]) -> list[Exact] | None:
-    """The exact form of every value, if all of them have one that is never out of range."""
+def unpoisoned_exacts(values: Sequence[Value]) -> list[Exact] | None:
+    """The exact forms of the values, if every value has one that is never invalid."""
     exacts = [value.exact for value in values if value.exact and value.exact.poison is None]
     return exacts if len(exacts) == len(values) else None
 

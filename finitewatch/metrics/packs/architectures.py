@@ -1,4 +1,4 @@
-"""Which GPU a sender has: as it says, or else as its counters' names suggest."""
+"""Finds a sender's GPU architecture: the one it states, or else a guess from counter names."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,8 +10,8 @@ from finitewatch.protocol.source import Variable
 STATED = "gpu_arch"
 ASSUMED = "assumed_gpu_arch"
 
-# The first that fits wins. Each AMD generation has most of the counters of the one before.
-_MARKS = {
+# The first match wins, since each AMD generation has most counters of the one before.
+_COUNTER_PATTERNS = {
     "gfx950": re.compile(r"^(TCC_EA0_RDREQ_(64|128)B|SQ_INSTS_VALU_MFMA_MOPS_F6F4)", re.MULTILINE),
     "gfx942": re.compile(r"^(TCC_EA0_|SQ_INSTS_VALU_MFMA_MOPS_F8)", re.MULTILINE),
     "gfx90a": re.compile(r"^((SQ|TCC|TCP|GRBM)_|(FETCH|WRITE)_SIZE$)", re.MULTILINE),
@@ -32,17 +32,17 @@ def fits(architecture: str, patterns: Iterable[str]) -> bool:
 
 
 @lru_cache(maxsize=128)
-def _fitting(names: str) -> list[str]:
-    return [name for name, marks in _MARKS.items() if marks.search(names)]
+def _matching(names: str) -> list[str]:
+    return [name for name, pattern in _COUNTER_PATTERNS.items() if pattern.search(names)]
 
 
 def with_assumed(
     variables: Mapping[str, Variable], columns: Iterable[str], before: Mapping[str, Variable]
 ) -> dict[str, Variable]:
-    """Counter sets rotate, so what the job's earlier records showed, in `before`, still holds."""
+    """Adds the guess. Counter sets rotate, so the job's earlier guess in `before` counts too."""
     if STATED in variables:
         return dict(variables)
-    fitting, earlier = _fitting("\n".join(columns)), before.get(ASSUMED)
-    if earlier in _MARKS and (not fitting or str(earlier)[:2] == fitting[0][:2]):
-        fitting = [name for name in _MARKS if name in (*fitting, earlier)]
-    return {**variables, ASSUMED: fitting[0]} if fitting else dict(variables)
+    matching, earlier = _matching("\n".join(columns)), before.get(ASSUMED)
+    if earlier in _COUNTER_PATTERNS and (not matching or str(earlier)[:2] == matching[0][:2]):
+        matching = [name for name in _COUNTER_PATTERNS if name in (*matching, earlier)]
+    return {**variables, ASSUMED: matching[0]} if matching else dict(variables)

@@ -18,7 +18,7 @@ from finitewatch.yaml_file import Document, SettingsError, Strict
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """What makes a finite value impossible."""
+    """The finite values that count as invalid. The repr goes into `Catalog.fingerprint`."""
 
     min: int | float | None = None
     max: int | float | None = None
@@ -27,7 +27,7 @@ class Limits:
     def __bool__(self) -> bool:
         return self != Limits()
 
-    def over(self, base: "Limits") -> "Limits":
+    def merged_onto(self, base: "Limits") -> "Limits":
         return Limits(
             base.min if self.min is None else self.min,
             base.max if self.max is None else self.max,
@@ -60,16 +60,16 @@ class Metric:
     place: str  # file:line
     built_in: bool
     cell: Cell | None = None
-    owner: str | None = None  # the label of the metric that this is a hidden part of
+    owner: str | None = None  # for a hoisted aggregate, the label of the metric it came from
 
     @property
     def label(self) -> str:
-        """What its invalid values are counted under. The columns of a panel's row share it."""
+        """The name under which invalid values are counted. A panel row's columns share one."""
         return self.owner or (self.cell.label if self.cell else self.name)
 
     @property
     def is_optional(self) -> bool:
-        """Most records lack its counters, so that is neither counted nor warned of."""
+        """Whether missing counters are normal, and so are neither counted nor warned about."""
         return self.built_in or self.cell is not None
 
     def fault(self, error: FormulaError) -> str:

@@ -11,7 +11,7 @@ _DENOMINATORS = {
     Norm.PER_CYCLE: "$GRBM_GUI_ACTIVE_PER_XCD",
     Norm.PER_SECOND: f"{_NANOSECONDS} / 1e9",
 }
-_CHANNELS = ("num_hbm_channels", "num_memory_channels")  # its name until 3.8, and since
+_CHANNELS = ("num_hbm_channels", "num_memory_channels")  # renamed in rocprof-compute 3.8
 _DERIVED = {
     **{
         f"{counter}_PER_XCD": f"{counter} / $num_xcd"
@@ -24,7 +24,7 @@ _DERIVED = {
         "$cu_per_gpu))"
     ),
 }
-# The release that brought SUM to the panels changed this from a mean of ratios too.
+# By whether the panels use SUM: the release that added SUM also changed this formula.
 _BUSY = {
     False: "ROUND(AVG(4 * SQ_BUSY_CU_CYCLES / $GRBM_GUI_ACTIVE_PER_XCD))",
     True: "ROUND(SUM(4 * SQ_BUSY_CU_CYCLES) / SUM($GRBM_GUI_ACTIVE_PER_XCD))",
@@ -33,12 +33,12 @@ _VARIABLE = re.compile(r"\$(\w+)")
 
 
 def substitute(formula: str, norm: Norm, *, has_sums: bool) -> str:
-    """What is left are the machine's facts."""
+    """Expands the derived variables. Those that remain describe the machine."""
     derived = _DERIVED | {"denom": _DENOMINATORS[norm], "_busy": _BUSY[has_sums]}
 
-    def meaning(found: re.Match[str]) -> str:
+    def expand(found: re.Match[str]) -> str:
         if found[1] in _CHANNELS:
             return f"COALESCE(${_CHANNELS[0]}, ${_CHANNELS[1]})"
-        return f"({_VARIABLE.sub(meaning, derived[found[1]])})" if found[1] in derived else found[0]
+        return f"({_VARIABLE.sub(expand, derived[found[1]])})" if found[1] in derived else found[0]
 
-    return _VARIABLE.sub(meaning, formula)
+    return _VARIABLE.sub(expand, formula)

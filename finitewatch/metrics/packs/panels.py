@@ -23,7 +23,7 @@ _USUAL_COPIES, _MAX_COPIES = 128, 256
 _TEXT_TITLES = re.compile(
     r"units?|xfer|coherency|type|transaction|tips|alias|description|comments?|notes?", re.IGNORECASE
 )
-_BOX = {
+_BOX_PLOT_COLUMNS = {
     "Min": "MIN({})",
     "Q1": "QUANTILE({}, 0.25)",
     "Median": "MEDIAN({})",
@@ -47,7 +47,7 @@ class _Table:
     title: str
     rows: tuple[_Row, ...]
     template: tuple[str, str] | None  # the token in the rows, and how many copies to make
-    has_sums: bool  # its file has, which dates it
+    has_sums: bool  # whether its file uses SUM, which only later releases do
 
 
 class Panels:
@@ -69,7 +69,7 @@ class Panels:
 
     @property
     def cells(self) -> int:
-        """How many there are on the GPU that has most channels."""
+        """The number of cells on the GPU with the most memory channels."""
         return sum(
             len(row.cells) * (_USUAL_COPIES if table.template else 1)
             for table in self.tables
@@ -77,7 +77,7 @@ class Panels:
         )
 
     def shape(self, variables: Mapping[str, Variable]) -> tuple[object, ...]:
-        """All that `expand` takes from the variables."""
+        """A cache key: everything that `expand` reads from the variables."""
         return PASS_FILES in variables, *(_copies(table, variables) for table in self.tables)
 
     def expand(self, variables: Mapping[str, Variable], norm: Norm) -> Pack:
@@ -91,7 +91,7 @@ class Panels:
                     cell = Cell(table.id, table.title, number, row.name, column)
                     name = f"{cell.label}:{column}"
                     try:
-                        text = _of_level(formula, row.level, has_files=PASS_FILES in variables)
+                        text = _for_pass(formula, row.level, has_files=PASS_FILES in variables)
                         text = substitute(text, norm, has_sums=table.has_sums)
                         parsed = _parse(text)
                     except FormulaError as error:
@@ -101,7 +101,7 @@ class Panels:
 
 
 def _fault(formula: str, error: FormulaError) -> str:
-    """Points into the formula as the file has it, if the fault is there."""
+    """Points into the formula as written, unless the error came from a substitution."""
     try:
         parse(formula)
     except FormulaError as own:
@@ -126,8 +126,11 @@ def _parse(text: str) -> tree.Node:
     return parse(text)
 
 
-def _of_level(formula: str, level: str | None, *, has_files: bool) -> str:
-    """A capture without a file per pass has one table, where only the accumulators are apart."""
+def _for_pass(formula: str, level: str | None, *, has_files: bool) -> str:
+    """Renames the counters to the columns of the pass `level`.
+
+    A capture without a file per pass has one table, in which only accumulators have such names.
+    """
 
     def renamed(node: tree.Node) -> tree.Node | None:
         if not isinstance(node, tree.Name) or level is None:
@@ -160,18 +163,18 @@ def _rows(table: _Table, copies: int) -> Iterator[_Row]:
 
 
 def _tables(document: Document) -> Iterator[_Table]:
-    _at(document, (TOP_KEY,), dict)
-    sources = _at(document, (TOP_KEY, "data source"), list)
+    _value_at(document, (TOP_KEY,), dict)
+    sources = _value_at(document, (TOP_KEY, "data source"), list)
     has_sums = "SUM(" in repr(sources)
     for index, source in enumerate(sources):
         if not isinstance(source, dict) or "metric_table" not in source:
             continue
         keys = (TOP_KEY, "data source", index, "metric_table")
-        table = _at(document, keys, dict)
+        table = _value_at(document, keys, dict)
         if not re.fullmatch("[0-9]{1,9}", str(table.get("id"))):
             raise SettingsError(f"{document.place(*keys, 'id')}: a table's id is a whole number")
-        metrics = _at(document, (*keys, "metric"), dict)
-        header = _at(document, (*keys, "header"), dict)
+        metrics = _value_at(document, (*keys, "metric"), dict)
+        header = _value_at(document, (*keys, "header"), dict)
         if metrics and len(header) < 2:
             raise SettingsError(f"{document.place(*keys)}: the table has no header")
         is_box = "simple_box" in str([table.get(key) for key in ("cli_style", "style")])
@@ -185,7 +188,7 @@ def _tables(document: Document) -> Iterator[_Table]:
 
 
 def _template(document: Document, keys: KeyPath) -> tuple[str, str] | None:
-    for token, bound in _at(document, keys, dict).items():
+    for token, bound in _value_at(document, keys, dict).items():
         if not re.fullmatch(r"\$\w+|[0-9]{1,9}", str(bound)):
             raise SettingsError(
                 f"{document.place(*keys, token)}: expected a $variable or a whole number"
@@ -195,14 +198,14 @@ def _template(document: Document, keys: KeyPath) -> tuple[str, str] | None:
 
 
 def _row(document: Document, keys: KeyPath, header: dict[str, Any], *, is_box: bool) -> _Row:
-    given = _at(document, keys, dict)
+    given = _value_at(document, keys, dict)
     spelled = [key for key in given if key != "coll_level"]
     unit, cells = "", {}
     for position, (key, title) in enumerate(list(header.items())[1:]):
-        # The profiler goes by position, which hides that some rows spell a key otherwise.
+        # The profiler matches columns by position, and some rows spell a key differently.
         if key not in given and position < len(spelled) and spelled[position] not in header:
             key = spelled[position] if not spelled[position].startswith("_") else key
-        text = _at(document, (*keys, key), str).strip()
+        text = _value_at(document, (*keys, key), str).strip()
         if str(title).lower() in ("unit", "units"):
             unit = "" if text == "None" else text
         elif not _TEXT_TITLES.fullmatch(str(title)):
@@ -212,8 +215,8 @@ def _row(document: Document, keys: KeyPath, header: dict[str, Any], *, is_box: b
             cells[title] = _share_of_peak(cells) if text.lower() == "true" else "None", place
     if is_box and cells:
         text, place = next(iter(cells.values()))
-        cells = {title: (form.format(text), place) for title, form in _BOX.items()}
-    level = _at(document, (*keys, "coll_level"), str) or None
+        cells = {title: (form.format(text), place) for title, form in _BOX_PLOT_COLUMNS.items()}
+    level = _value_at(document, (*keys, "coll_level"), str) or None
     return _Row(str(keys[-1]), unit, level, tuple((title, *cell) for title, cell in cells.items()))
 
 
@@ -225,8 +228,8 @@ def _share_of_peak(cells: Mapping[str, tuple[str, str]]) -> str:
     return f"100 * ({value}) / ({peak}) if ({peak}) != 0 else None"
 
 
-def _at(document: Document, keys: KeyPath, kind: type) -> Any:
-    """Empty if the key is missing or has nothing behind it."""
+def _value_at(document: Document, keys: KeyPath, kind: type) -> Any:
+    """The value at `keys`, or an empty `kind` if the key is missing or has no value."""
     value: Any = document.content
     for key in keys:
         value = value[key] if isinstance(key, int) else value.get(key)

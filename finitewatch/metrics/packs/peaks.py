@@ -1,4 +1,4 @@
-"""The roof of a GPU that nobody has measured, from the `gpus` of the packs."""
+"""Looks up a GPU's peak rates in the `gpus` sections of the packs."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from finitewatch.metrics.packs.pack import Gpu
 from finitewatch.protocol.source import Ceilings, Variable
 
-_MAKERS = re.compile(r"\b(nvidia|tesla|amd|instinct)\b|[^a-z0-9]")
+_VENDORS_AND_PUNCTUATION = re.compile(r"\b(nvidia|tesla|amd|instinct)\b|[^a-z0-9]")
 
 
 def roof_for(
     gpus: Sequence[Gpu], model: str | None, facts: Mapping[str, Variable], given: Ceilings | None
 ) -> Ceilings | None:
-    """A roof that was `given` goes before the built-in table, and a user's figures before both."""
+    """A user's figures override the `given` roof, which overrides the built-in table."""
     listed = next((gpu for gpu in gpus if gpu.built_in and _fits(gpu, model, facts)), None)
-    own = [
+    overrides = [
         gpu
         for gpu in gpus
         if not gpu.built_in and (_fits(gpu, model, facts) or (listed and listed.name == gpu.name))
@@ -22,7 +22,7 @@ def roof_for(
     roof = given
     if roof is None and listed:
         roof = Ceilings(listed.bandwidth, listed.compute, f"published peaks of the {listed.name}")
-    for gpu in own:
+    for gpu in overrides:
         base = roof or Ceilings({}, {})
         origin = gpu.source or f"your figures for {gpu.name}"
         roof = Ceilings(
@@ -34,15 +34,15 @@ def roof_for(
 
 
 def _fits(gpu: Gpu, model: str | None, facts: Mapping[str, Variable]) -> bool:
-    """A whole name must match: a slice of a GPU has its name and more, or fewer CUs."""
+    """The whole name must match, because a GPU partition has a longer name or fewer CUs."""
     if gpu.cu_per_gpu and facts.get("cu_per_gpu", gpu.cu_per_gpu) != gpu.cu_per_gpu:
         return False
     if facts.get("gpu_chip_id") in gpu.chip_ids:
         return True
     if gpu.chip_ids and "gpu_chip_id" in facts:
         return False
-    return model is not None and _plain(model) in map(_plain, (gpu.name, *gpu.names))
+    return model is not None and _normalized(model) in map(_normalized, (gpu.name, *gpu.names))
 
 
-def _plain(name: str) -> str:
-    return _MAKERS.sub("", name.lower())
+def _normalized(name: str) -> str:
+    return _VENDORS_AND_PUNCTUATION.sub("", name.lower())

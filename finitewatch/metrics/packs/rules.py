@@ -30,16 +30,16 @@ from finitewatch.yaml_file import SettingsError
 class Rules:
     variables: dict[str, Variable] = field(default_factory=dict)  # a sender's own values win
     limits: dict[str, Limits] = field(default_factory=dict)
-    metrics: dict[str, Metric] = field(default_factory=dict)  # each after those that it uses
+    metrics: dict[str, Metric] = field(default_factory=dict)  # in dependency order
     listed: list[str] = field(default_factory=list)  # in the order of the packs
     uses: dict[str, list[str]] = field(default_factory=dict)  # the names in each formula
     summaries: dict[str, Summary] = field(default_factory=dict)  # one value for all records
     not_streamable: dict[str, str] = field(default_factory=dict)  # metric -> why
-    # How often the records must have been gone through before a metric's own turn.
+    # The extra passes over the records that each metric needs: 1 for `x - AVG(x)`.
     rounds: dict[str, int] = field(default_factory=dict)
 
     def behind(self, names: Iterable[str], *, through_summaries: bool = True) -> set[str]:
-        """`names`, and the metrics and counters that they rest on."""
+        """`names`, and all the metrics and counters that they depend on."""
         found = set(names)
         stack = [name for name in found if name in self.uses]
         while stack:
@@ -51,7 +51,7 @@ class Rules:
         return found
 
     def only(self, names: Iterable[str]) -> "Rules":
-        """For a caller that has all the records, and so can compute any of them."""
+        """Keeps these metrics, streamable or not. For a caller that has all the records."""
         kept = set(names)
         return replace(
             self,
@@ -69,22 +69,23 @@ def merge(packs: Sequence[Pack]) -> Rules:
         rules.variables |= pack.variables
         metrics |= pack.metrics
         for name, limits in pack.counters.items():
-            rules.limits[name] = limits.over(rules.limits.get(name, Limits()))
+            rules.limits[name] = limits.merged_onto(rules.limits.get(name, Limits()))
     rules.listed = list(metrics)
     uses = {name: uses_of(metric.tree) for name, metric in metrics.items()}
     ordered = [metrics[name] for name in _dependency_order(metrics, uses)]
-    # A panel's faults show when it is compiled for a capture, and there are thousands of them.
+    # Panels have thousands of formulas, so those are checked only when they are compiled.
     if not all(metric.is_optional for metric in ordered):
         check_types(metric for metric in ordered if metric.cell is None)
     columns: dict[str, dict[tree.Node, str]] = {}
-    for whole in ordered:
-        if whole.limits:
-            rules.limits[whole.name] = whole.limits.over(rules.limits.get(whole.name, Limits()))
-        for metric, its_uses in _separated(whole, uses[whole.name], rules):
+    for written in ordered:
+        if written.limits:
+            base = rules.limits.get(written.name, Limits())
+            rules.limits[written.name] = written.limits.merged_onto(base)
+        for metric, its_uses in _hoisted(written, uses[written.name], rules):
             try:
                 _add(rules, metric, its_uses, columns.setdefault(metric.label, {}))
             except FormulaError as error:
-                raise SettingsError(whole.fault(error)) from None
+                raise SettingsError(written.fault(error)) from None
     return rules
 
 
@@ -93,42 +94,42 @@ def _is_summary(metric: Metric, uses: Uses, rules: Rules) -> bool:
     return is_constant_cell or is_summary(uses, rules.summaries)
 
 
-def _separated(metric: Metric, uses: Uses, rules: Rules) -> Iterator[tuple[Metric, Uses]]:
-    """The metric, behind a hidden one for each aggregate whose result its records need."""
+def _hoisted(metric: Metric, uses: Uses, rules: Rules) -> Iterator[tuple[Metric, Uses]]:
+    """Yields a hidden metric for each aggregate that the records need, and then the rest."""
     is_mixed = uses.has_aggregate and not _is_summary(metric, uses, rules)
     if is_mixed or uses.has_nested:
         rest, inner = hoist(metric.tree, f"{metric.name}#", outermost_too=is_mixed)
         for name, node in inner.items():
             hidden = replace(metric, name=name, tree=node, limits=Limits(), owner=metric.label)
-            yield from _separated(hidden, uses_of(node), rules)
+            yield from _hoisted(hidden, uses_of(node), rules)
         metric, uses = replace(metric, tree=rest), uses_of(rest)
     yield metric, uses
 
 
 def _add(rules: Rules, metric: Metric, uses: Uses, columns: dict[tree.Node, str]) -> None:
-    name, is_whole = metric.name, _is_summary(metric, uses, rules)
-    per_record = uses.inner_names if is_whole else uses.outer_names
-    awaited = [used for used in per_record if used in rules.summaries]
-    if name in QUANTITIES and (is_whole or awaited or any(map(rules.rounds.get, per_record))):
+    name, is_scalar = metric.name, _is_summary(metric, uses, rules)
+    per_record = uses.inner_names if is_scalar else uses.outer_names
+    scalars = [used for used in per_record if used in rules.summaries]
+    if name in QUANTITIES and (is_scalar or scalars or any(map(rules.rounds.get, per_record))):
         raise SettingsError(
             f"{metric.place}: {name} is a quantity of one launch, and cannot use aggregates"
         )
     rules.metrics[name], rules.uses[name] = metric, uses.names
     rules.rounds[name] = max(
-        (rules.rounds[used] + (used in awaited) for used in uses.names if used in rules.rounds),
+        (rules.rounds[used] + (used in scalars) for used in uses.names if used in rules.rounds),
         default=0,
     )
     why = next((f"it uses {used}" for used in uses.names if used in rules.not_streamable), None)
-    if is_whole:
+    if is_scalar:
         owner = name if metric.built_in and len(uses.inner_names) > 1 else ""
         summary = split_summary(metric.tree, partial(_column_for, metric, columns), owner)
         rules.summaries[name] = summary
         for part in summary.parts:
-            if awaited and set(tree.names(part.argument)) & set(awaited):
+            if scalars and set(tree.names(part.argument)) & set(scalars):
                 why = f"it has an aggregate inside {part.function}"
             elif part.quantile is not None:
                 why = f"{part.function} cannot be merged across batches"
-    elif awaited:
+    elif scalars:
         own = next(used for used in per_record if used not in rules.summaries)
         why = f"it mixes an aggregate with each record's {own}"
     if why or metric.owner:
