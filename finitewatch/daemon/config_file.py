@@ -1,4 +1,4 @@
-"""Reads the config, lays the flags over it, and refuses one that would leave a port unguarded."""
+"""Reads the config file, applies the flags, and refuses to leave a reachable port unprotected."""
 
 import ipaddress
 import os
@@ -12,11 +12,11 @@ from finitewatch.yaml_file import SettingsError, Strict, read_yaml
 
 _Section = TypeVar("_Section", bound=Strict)
 
-_TRUSTED = "On a network that you trust, pass --insecure or set `insecure: true` instead."
+_INSECURE_HINT = "On a network that you trust, pass --insecure or set `insecure: true` instead."
 
 
 def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
-    """Flags win over the file, but their packs add to its packs. Paths start from its folder."""
+    """Flags override the file, except that packs add up. Paths are relative to the file."""
     changes = {name: value for name, value in flags.items() if value}
     places = {name: f"--{name}" for name in ("listen", "http", "role", "jetstream")}
     config = Config()
@@ -32,7 +32,8 @@ def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
                 raise SettingsError(f"{document.place('packs', index)}: there is no pack {pack}")
         if "data_dir" in config.model_fields_set:
             changes.setdefault("data_dir", path.parent / config.data_dir)
-        access, nats = _from(path.parent, config.access), _from(path.parent, config.jetstream)
+        access = _resolve_paths(path.parent, config.access)
+        nats = _resolve_paths(path.parent, config.jetstream)
         config = config.model_copy(update={**found, "access": access, "jetstream": nats})
     if "packs" in changes:
         changes["packs"] = (*config.packs, *changes["packs"])
@@ -49,11 +50,11 @@ def load_config(path: Path | None, flags: Mapping[str, Any]) -> Config:
             f"{places['role']}: a {config.role} is part of a cluster, so it needs "
             "`journal: {backend: jetstream}` in the config"
         )
-    _check_guards(config, places)
+    _check_access(config, places)
     return config
 
 
-def _from(folder: Path, section: _Section) -> _Section:
+def _resolve_paths(folder: Path, section: _Section) -> _Section:
     paths = {name: folder / value for name, value in section if isinstance(value, Path)}
     return section.model_copy(update=paths)
 
@@ -65,13 +66,13 @@ def _check_cluster(config: Config, places: Mapping[str, str]) -> None:
     if remote and not (config.insecure or (nats.has_tls and has_login)):
         raise SettingsError(
             f"{places['jetstream']}: {remote[0]} is on another machine, so it needs TLS, and a "
-            f"user, a credentials_file or a tls_certificate_file. {_TRUSTED}"
+            f"user, a credentials_file or a tls_certificate_file. {_INSECURE_HINT}"
         )
 
 
-def _check_guards(config: Config, places: Mapping[str, str]) -> None:
+def _check_access(config: Config, places: Mapping[str, str]) -> None:
     access = config.access
-    for name, address, guards in (
+    for name, address, required_files in (
         ("listen", config.listen, {"key_file": access.key_file, "client_keys": access.client_keys}),
         (
             "http",
@@ -79,13 +80,13 @@ def _check_guards(config: Config, places: Mapping[str, str]) -> None:
             {"token_file": access.token_file, "tls_certificate_file": access.tls_certificate_file},
         ),
     ):
-        lacking = [f"access.{key}" for key, file in guards.items() if file is None]
+        missing = [f"access.{key}" for key, file in required_files.items() if file is None]
         is_unused = (name, config.role) == ("listen", "worker")
-        if lacking and not (config.insecure or is_unused or _is_local(address)):
+        if missing and not (config.insecure or is_unused or _is_local(address)):
             raise SettingsError(
                 f"{places[name]}: {address} can be reached from other machines, so it needs "
-                f"{' and '.join(lacking)} in the config; "
-                f"`finitewatch keygen` makes keys and tokens. {_TRUSTED}"
+                f"{' and '.join(missing)} in the config; "
+                f"`finitewatch keygen` makes keys and tokens. {_INSECURE_HINT}"
             )
 
 

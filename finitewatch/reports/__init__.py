@@ -1,1 +1,4 @@
-"""Analyses, rooflines and explanations. Imports `stages`, `metrics`, `files` and `protocol`."""
+"""Analyses, rooflines and explanations.
+
+Imports `stages`, `metrics`, `files`, `protocol` and `yaml_file`.
+"""

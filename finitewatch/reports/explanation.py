@@ -1,4 +1,4 @@
-"""A job's incidents in words, for someone who has just been woken."""
+"""Explains a job's incidents in plain words, for the person on call."""
 
 import shlex
 from collections.abc import Iterator, Mapping
@@ -19,18 +19,18 @@ _DOUBTS = {
 }
 
 
-def _is_tight(job: Json) -> bool:
+def _has_low_headroom(job: Json) -> bool:
     return bool(job["headroom"] and job["headroom"]["is_low"])
 
 
 def gravity(job: Json) -> tuple[int, bool, bool]:
-    """Sorts the jobs of the API's list, the gravest first."""
+    """A sort key for the API's list of jobs, with the most severe first."""
     severity = {"critical": 0, "warning": 1}.get(job["severity"], 2)
-    return severity, job["incident_state"] != "open", not _is_tight(job)
+    return severity, job["incident_state"] != "open", not _has_low_headroom(job)
 
 
 def headline(job: Json) -> str:
-    return job["summary"] or (_headroom_in_words(job["headroom"]) if _is_tight(job) else "")
+    return job["summary"] or (_headroom_in_words(job["headroom"]) if _has_low_headroom(job) else "")
 
 
 def _headroom_in_words(headroom: Json) -> str:
@@ -51,7 +51,7 @@ def _tensor(site: Json) -> str:
 
 def details(incident: Json) -> Iterator[tuple[str, str]]:
     origin = incident["origin"]
-    node = None if origin["rank"] is None else origin["node"]  # or `who` has named it
+    node = None if origin["rank"] is None else origin["node"]  # `who` names it otherwise
     machine = ", ".join(filter(None, (node, origin["gpu_uuid"])))
     counting = " (counted from 0)" if origin["step_source"] == "inferred" else ""
     when = "" if origin["step"] is None else f", step {origin['step']}{counting}"
@@ -156,9 +156,8 @@ def notes(report: Json) -> Iterator[tuple[str, str]]:
         yield "Skipped", f"{counted(training['skipped_steps'], 'step')}, for non-finite gradients"
     totals: dict[str, dict[str, int]] = {}
     for row in report["tensor_invalid_values"] if not report["incidents"] else ():
-        totals.setdefault(row["phase"], {"nan": 0, "posinf": 0, "neginf": 0})[row["kind"]] = row[
-            "count"
-        ]
+        counts = totals.setdefault(row["phase"], {"nan": 0, "posinf": 0, "neginf": 0})
+        counts[row["kind"]] = row["count"]
     for phase, counts in totals.items():
         yield "Counted", f"{counts_of(counts)} in {phase} tensors, with no sign of damage"
     for note in training.get("blind_spots", ()):

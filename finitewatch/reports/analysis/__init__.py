@@ -1,1 +1,1 @@
-"""A whole capture through the stages, with no daemon."""
+"""Computes the metrics of a whole capture, or of a daemon's job, for `analyze`."""

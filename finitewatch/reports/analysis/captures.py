@@ -1,4 +1,4 @@
-"""What `analyze` and `roofline` give for the captures at a path."""
+"""Builds the reports of `analyze` and `roofline` for a capture."""
 
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -15,10 +15,10 @@ from finitewatch.metrics.packs.norm import Norm
 from finitewatch.metrics.packs.rules import Rules
 from finitewatch.protocol.kernel_records import KERNEL, QUANTITIES
 from finitewatch.protocol.source import Source
-from finitewatch.reports.analysis.choice import chosen
+from finitewatch.reports.analysis.choice import choose_metrics
 from finitewatch.reports.analysis.report import Json, capture_report, remarks_on
 from finitewatch.reports.analysis.selection import By, Selection, SelectionError, matches
-from finitewatch.reports.analysis.totals import tally
+from finitewatch.reports.analysis.totals import sum_capture
 from finitewatch.reports.roofline.report import report_of
 
 _OTHER_FACTS = ("gpu_arch", "gpu_model", "num_memory_channels", ROOFLINE_DEVICE)
@@ -27,18 +27,18 @@ _OTHER_FACTS = ("gpu_arch", "gpu_model", "num_memory_channels", ROOFLINE_DEVICE)
 def catalog_for(
     capture: Capture, paths: Sequence[Path], reading: Reading, norm: Norm = Norm.PER_KERNEL
 ) -> Catalog:
-    """One folder of panels was asked for by name, so it applies whatever the GPU is."""
+    """A single folder of panels was asked for by name, so it applies to any GPU."""
     packs, panels = read_packs(paths)
     stated = architectures.stated(capture.machine.variables)
     if len(panels) == 1:
-        meant, panels[0].architectures = panels[0].architectures, ()
-        if stated and meant and not architectures.fits(stated, meant):
-            reading.remark(f"the panels are for {meant[0]}, and the capture is from a {stated}")
+        intended, panels[0].architectures = panels[0].architectures, ()
+        if stated and intended and not architectures.fits(stated, intended):
+            reading.remark(f"the panels are for {intended[0]}, and the capture is from a {stated}")
     elif panels and not any(architectures.fits(stated or "", p.architectures) for p in panels):
         reading.remark(f"no panels are for {stated or 'an unnamed GPU'}; see --set gpu_arch=NAME")
-    for meant in (pack.architectures for pack in packs if not pack.built_in):
-        if stated and meant and not architectures.fits(stated, meant):
-            reading.remark(f"a pack for {', '.join(meant)} does not apply to this {stated}")
+    for intended in (pack.architectures for pack in packs if not pack.built_in):
+        if stated and intended and not architectures.fits(stated, intended):
+            reading.remark(f"a pack for {', '.join(intended)} does not apply to this {stated}")
     if stated and not any(architectures.fits(stated, pack.architectures) for pack in packs):
         reading.remark(f"no built-in pack is for a {stated}")
     catalog = Catalog(packs, panels, norm)
@@ -49,33 +49,33 @@ def catalog_for(
 
 
 def analyze(capture: Capture, catalog: Catalog, selection: Selection, reading: Reading) -> Json:
-    choose = partial(chosen, patterns=selection.metrics)
-    tallied = tally(capture.tables, capture.machine.variables, catalog, selection, choose)
-    if selection.metrics and not tallied.chosen:
-        known = [m.cell.row if m.cell else m.name for m in tallied.rules.metrics.values()]
-        near = suggestion(selection.metrics[0], [*known, *tallied.columns])
+    choose = partial(choose_metrics, patterns=selection.metrics)
+    totals = sum_capture(capture.tables, capture.machine.variables, catalog, selection, choose)
+    if selection.metrics and not totals.chosen:
+        known = [m.cell.row if m.cell else m.name for m in totals.rules.metrics.values()]
+        near = suggestion(selection.metrics[0], [*known, *totals.columns])
         raise SelectionError(f"no metric or counter is named like {selection.metrics[0]!r}{near}")
-    report = capture_report(tallied, capture.machine.gpu_model)
-    given = tallied.variables.keys() | tallied.rules.variables.keys()
+    report = capture_report(totals, capture.machine.gpu_model)
+    given = totals.variables.keys() | totals.rules.variables.keys()
     counts = {name for panels in catalog.panels for name in panels.counts} - given
-    if counts and any(metric.cell for metric in tallied.rules.metrics.values()):
+    if counts and any(metric.cell for metric in totals.rules.metrics.values()):
         report["missing_facts"] = sorted({*report["missing_facts"], *counts})
-    return report | {"remarks": reading.remarks + remarks_on(tallied)}
+    return report | {"remarks": reading.remarks + remarks_on(totals)}
 
 
 def roofline(
     capture: Capture, name: str, catalog: Catalog, kernels: Sequence[str], reading: Reading
 ) -> Json:
     machine, selection = capture.machine, Selection(By.KERNEL, kernels)
-    tallied = tally(capture.tables, machine.variables, catalog, selection, _quantities)
+    totals = sum_capture(capture.tables, machine.variables, catalog, selection, _quantities)
     source = Source(
         name,
         "",
         gpu_model=machine.gpu_model,
-        variables=tallied.variables,
+        variables=totals.variables,
         ceilings=machine.ceilings,
     )
-    rows = tallied.sums.with_columns(pl.Series(KERNEL, tallied.groups.labels))
+    rows = totals.sums.with_columns(pl.Series(KERNEL, totals.groups.labels))
     report = report_of(rows, source, catalog)
     if not report["ceilings"]:
         known = [gpu.name for pack in catalog.packs for gpu in pack.gpus]
@@ -85,7 +85,7 @@ def roofline(
         reading.remark(
             f"no roof is known for {which}; --set gpu_model=NAME or a pack gives one{near}"
         )
-    report["warnings"] = reading.remarks + remarks_on(tallied) + report["warnings"]
+    report["warnings"] = reading.remarks + remarks_on(totals) + report["warnings"]
     return report
 
 

@@ -12,7 +12,7 @@ GROUP = SLICE  # the stages carry this column along
 class Groups:
     def __init__(self, selection: Selection) -> None:
         self.labels: list[str] = []
-        self.kernel_of: list[str] = []  # of each group, if they are dispatches
+        self.kernel_of: list[str] = []  # each group's kernel, when grouping by dispatch
         self.kernels: dict[str, int] = {}
         self.launches = 0
         self._selection = selection
@@ -38,7 +38,7 @@ class Groups:
             self.labels, group = [By.ALL.value], position * 0
         return records.hstack([group.alias(GROUP), position.alias(RECORD)])
 
-    def check_any(self) -> None:
+    def check_selection_matched(self) -> None:
         if self._unseen:
             raise SelectionError(f"there is no dispatch {min(self._unseen)}")
         if not self.launches:

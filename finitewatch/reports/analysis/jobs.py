@@ -1,10 +1,10 @@
-"""What `analyze` gives for a job of the daemon."""
+"""Builds the report of `analyze` for one of the daemon's jobs."""
 
 import polars as pl
 
 from finitewatch.protocol.kernel_records import KERNEL
-from finitewatch.reports.analysis.choice import chosen
-from finitewatch.reports.analysis.report import Json, Values, report_of
+from finitewatch.reports.analysis.choice import choose_metrics
+from finitewatch.reports.analysis.report import Json, MetricValues, report_of
 from finitewatch.reports.analysis.selection import By, Selection, SelectionError, matches
 from finitewatch.stages.column_names import FIRST, JOB, SLICE
 from finitewatch.stages.kernels.pooling import pool_kernels
@@ -15,7 +15,7 @@ _MAX_VALUES = 200_000
 
 
 def job_report(snapshot: Snapshot, job_id: str, selection: Selection) -> Json:
-    """Over the job's window, of the metrics that merge across batches."""
+    """Covers the job's window, and only the metrics that can be merged across batches."""
     source = snapshot.jobs[job_id].source
     rules = snapshot.catalog.rules_for(source.variables)
     rows = snapshot.tables["window"].filter(pl.col(JOB) == job_id).drop(JOB, SLICE)
@@ -29,12 +29,13 @@ def job_report(snapshot: Snapshot, job_id: str, selection: Selection) -> Json:
     group = pl.lit(By.ALL.value).alias(KERNEL) if selection.by is By.ALL else pl.col(KERNEL)
     rows = pool_kernels(merge_rows(rows, [KERNEL]), [group], rules, source.variables).sort(FIRST)
     columns = [name[2:] for name in rows.columns if name.startswith("n:") and name[2] != "_"]
-    names = [n for n in chosen(rules, columns, selection.metrics) if n not in rules.not_streamable]
+    chosen = choose_metrics(rules, columns, selection.metrics)
+    names = [name for name in chosen if name not in rules.not_streamable]
     if rows.height * len(names) > _MAX_VALUES:
         raise SelectionError(
             f"that is more than {_MAX_VALUES:,} values; choose fewer kernels or metrics"
         )
-    values = Values(rows, rules, source.variables, names)
+    values = MetricValues(rows, rules, source.variables, names)
     invalid = snapshot.tables["invalid"].filter(pl.col(JOB) == job_id)
     invalid = invalid.group_by("metric", "kind", "cause").agg(pl.col("count").sum())
     report = report_of(values, rules, [{"group": name} for name in rows[KERNEL]], invalid)

@@ -12,7 +12,7 @@ from finitewatch.metrics.packs.architectures import ASSUMED
 from finitewatch.metrics.packs.rules import Rules
 from finitewatch.protocol.kernel_records import DURATION
 from finitewatch.protocol.source import Variable
-from finitewatch.reports.analysis.totals import Tallied
+from finitewatch.reports.analysis.totals import CaptureTotals
 from finitewatch.stages.column_names import KINDS
 from finitewatch.stages.kernels.window import Result, Window, verdict
 
@@ -23,8 +23,8 @@ COUNTS = (*KINDS, "absent")
 _INVALID = ("metric", "kind", "cause", "count")
 
 
-class Values:
-    """Each chosen metric in each group."""
+class MetricValues:
+    """The value of each chosen metric in each group."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Values:
         self.results = {name: results[name] for name in names if self._applies(name, results[name])}
 
     def rows(self, groups: Sequence[Json]) -> Iterator[Json]:
-        """Each group's keys begin its rows."""
+        """A row for each group and metric, which starts with the group's own keys."""
         columns = [self._column(name, result) for name, result in self.results.items()]
         for index, group in enumerate(groups):
             for described, values, causes, counts in columns:
@@ -91,10 +91,10 @@ def _unit_of_quantity(name: str) -> str | None:
     return found and ("FLOP" if found[1] else "bytes")
 
 
-def capture_report(tallied: Tallied, gpu_model: str | None) -> Json:
-    """Its `metrics` are an iterator, since there can be millions."""
-    rules, groups = tallied.rules, tallied.groups
-    values = Values(tallied.sums, rules, tallied.variables, tallied.chosen)
+def capture_report(totals: CaptureTotals, gpu_model: str | None) -> Json:
+    """The report's `metrics` is an iterator, since there can be millions of rows."""
+    rules, groups = totals.rules, totals.groups
+    values = MetricValues(totals.sums, rules, totals.variables, totals.chosen)
     named: list[Json] = [{"group": label} for label in groups.labels]
     for group, kernel in zip(named, groups.kernel_of, strict=False):
         group["kernel"] = kernel
@@ -104,26 +104,26 @@ def capture_report(tallied: Tallied, gpu_model: str | None) -> Json:
         rules.metrics[n].formula for n in rules.behind(absent) if n in rules.metrics
     )
     facts = set(re.findall(r"\$(\w+)", formulas)) - {"num_memory_channels"}
-    return report_of(values, rules, named, tallied.invalid) | {
+    return report_of(values, rules, named, totals.invalid) | {
         "gpu_model": gpu_model,
         "launches": groups.launches,
         "kernels": len(groups.kernels),
-        "missing_counters": sorted(rules.behind(own) - rules.metrics.keys() - set(tallied.columns)),
-        "missing_facts": sorted(facts - tallied.variables.keys() - rules.variables.keys()),
+        "missing_counters": sorted(rules.behind(own) - rules.metrics.keys() - set(totals.columns)),
+        "missing_facts": sorted(facts - totals.variables.keys() - rules.variables.keys()),
     }
 
 
-def remarks_on(tallied: Tallied) -> list[str]:
-    """What would make its figures wrong or empty, and is no invalid value."""
-    remarks = [f"{name}: {hint}" for name, hint in tallied.hints.items()]
-    sums = tallied.sums
+def remarks_on(totals: CaptureTotals) -> list[str]:
+    """Warns of problems, other than invalid values, that make the figures wrong or empty."""
+    remarks = [f"{name}: {hint}" for name, hint in totals.hints.items()]
+    sums = totals.sums
     timed = int(sums[f"n:{DURATION}"].sum()) if f"n:{DURATION}" in sums else 0
     if timed and not sums[f"sum:{DURATION}"].sum():
         remarks.append(
             f"the duration is 0 in all {timed:,} timed launches, so there are no rates. Timestamps "
             "that were saved as 8.1097E+14 have lost their last digits."
         )
-    assumed = str(tallied.variables.get(ASSUMED, ""))
+    assumed = str(totals.variables.get(ASSUMED, ""))
     if assumed.startswith("gfx"):
         remarks.append(
             f"the capture does not name its GPU, and {assumed} is assumed from its counters. "
@@ -132,7 +132,9 @@ def remarks_on(tallied: Tallied) -> list[str]:
     return remarks
 
 
-def report_of(values: Values, rules: Rules, groups: Sequence[Json], invalid: pl.DataFrame) -> Json:
+def report_of(
+    values: MetricValues, rules: Rules, groups: Sequence[Json], invalid: pl.DataFrame
+) -> Json:
     cells = (rules.metrics[name].cell for name in values.results if name in rules.metrics)
     invalid = invalid.sort("count", "metric", "kind", "cause", descending=[True, *[False] * 3])
     return {

@@ -1,4 +1,4 @@
-"""Which launches and metrics an analysis is of, and how it groups them."""
+"""Which launches and metrics an analysis covers, and how it groups them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +25,6 @@ class Selection:
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
-    """A part of the name, or a pattern for all of it, in any letter case."""
+    """Whether any pattern is a substring of the name or a glob for it, ignoring case."""
     name = name.lower()
     return any(each in name or fnmatchcase(name, each) for each in map(str.lower, patterns))

@@ -1,7 +1,7 @@
 """Runs a capture's tables through the daemon's stages, and adds up what they give.
 
-Records are let go table by table. Kept to the end are only the inputs of quantiles, and the
-counters of formulas that need an aggregate's result for each record, which take further rounds.
+Records are freed table by table. Only two things are kept to the end: the inputs of quantiles, and
+the counters of formulas such as `x - AVG(x)`, which need a further round over the records.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -33,39 +33,42 @@ Choose = Callable[[Rules, Collection[str]], list[str]]
 
 _CELLS_PER_FRAME = 1 << 22
 _MAX_VALUES = 20_000_000
+_CARRIED = (GROUP, KERNEL, column_names.RECORD)
+# The stages expect these columns, which a capture does not have.
+_ORIGIN = (column_names.JOB, column_names.RECEIVED, column_names.NODE, column_names.RANK)
 
 
 @dataclass(frozen=True, slots=True)
-class Tallied:
+class CaptureTotals:
     sums: pl.DataFrame  # a row per group, in the order of `groups`
     groups: Groups
     invalid: pl.DataFrame  # metric, kind, cause and count
     rules: Rules
     variables: dict[str, Variable]
-    columns: list[str]  # all that any record had
+    columns: list[str]  # every column that any record had
     chosen: list[str]
     hints: dict[str, str]
 
 
-def tally(
+def sum_capture(
     tables: Iterable[pa.Table],
     variables: dict[str, Variable],
     catalog: Catalog,
     selection: Selection,
     choose: Choose,
-) -> Tallied:
+) -> CaptureTotals:
     groups = Groups(selection)
     # Panels have thousands of sums, and none that needs the kernels kept apart.
     first = _Round(
         by_kernel=selection.by is By.ALL and bool(selection.metrics or not catalog.panels)
     )
     columns: dict[str, None] = {}
-    held: list[pl.DataFrame] = []
+    retained: list[pl.DataFrame] = []
     known = variables
     for records in _frames(tables):
         known = with_assumed(variables, records.columns, known)
         rules = catalog.rules_for(known)
-        records = _in_the_case_of(rules, records)
+        records = _match_letter_case(rules, records)
         columns |= dict.fromkeys(records.columns)
         chosen = choose(rules, list(columns))
         needed = rules.behind([*chosen, DURATION])
@@ -79,17 +82,15 @@ def tally(
             own = [n for n in needed if n in rules.metrics and not rules.rounds[n]]
             first.add(records, rules, known, [*own, *(n for n in chosen if n not in rules.metrics)])
             later = rules.behind(name for name in needed if rules.rounds.get(name))
-            held.append(records[[n for n in records.columns if n in later or n in _CARRIED]])
-    groups.check_any()
+            retained.append(records[[n for n in records.columns if n in later or n in _CARRIED]])
+    groups.check_selection_matched()
     sums, invalid = first.sums(rules.only(needed), known), first.invalid
     for number in range(1, max(rules.rounds.get(name, 0) for name in needed) + 1):
         own = [name for name in needed if rules.rounds.get(name) == number]
-        sums = _go_on(sums, invalid, pl.concat(held, how="diagonal_relaxed"), rules, known, own)
+        records = pl.concat(retained, how="diagonal_relaxed")
+        sums = _run_later_round(sums, invalid, records, rules, known, own)
     counted = pl.concat(invalid).group_by("metric", "kind", "cause").agg(pl.col("count").sum())
-    return Tallied(sums, groups, counted, rules, known, list(columns), chosen, first.hints())
-
-
-_CARRIED = (GROUP, KERNEL, column_names.RECORD)
+    return CaptureTotals(sums, groups, counted, rules, known, list(columns), chosen, first.hints())
 
 
 class _Round:
@@ -100,7 +101,7 @@ class _Round:
         self.invalid: list[pl.DataFrame] = []
         self._sums: list[pl.DataFrame] = []
         self._kept: list[pl.DataFrame] = []
-        self._of_kept: dict[str, pl.Expr] = {}
+        self._final_exprs: dict[str, pl.Expr] = {}
         self._plan: Plan | None = None
         self._shape: object = None
 
@@ -114,7 +115,7 @@ class _Round:
             if self._plan.faults:
                 raise SettingsError(next(iter(self._plan.faults.values())))
         plan = self._plan
-        origin = (pl.lit(None, pl.UInt8).alias(n) for n in _UNUSED)
+        origin = (pl.lit(None, pl.UInt8).alias(n) for n in _ORIGIN)
         evaluated = evaluate(records.with_columns(origin), plan)
         filtered = filter_invalid(evaluated, plan)
         sums = aggregate(filtered, plan, Grouping.of(evaluated, self._keys))
@@ -130,10 +131,10 @@ class _Round:
         else:
             sums = complete_quantities(self._merged(), rules, variables)
         sums = sums.sort(GROUP)
-        if not self._of_kept:
+        if not self._final_exprs:
             return sums
         kept = pl.concat(self._kept, how="diagonal_relaxed").group_by(GROUP)
-        return sums.hstack(kept.agg(**self._of_kept).sort(GROUP).drop(GROUP))
+        return sums.hstack(kept.agg(**self._final_exprs).sort(GROUP).drop(GROUP))
 
     def hints(self) -> dict[str, str]:
         return self._plan.hints if self._plan else {}
@@ -149,33 +150,30 @@ class _Round:
             for part in summary.parts:
                 if part.quantile is not None and part.column in plan.outputs:
                     kept[part.column] = None
-                    if part.name not in self._of_kept:
+                    if part.name not in self._final_exprs:
                         quantile = pl.col(part.column).quantile(part.quantile, "linear")
-                        self._of_kept[part.name] = quantile
+                        self._final_exprs[part.name] = quantile
         for name in plan.texts:
             kept[name], text = None, pl.col(name)
-            self._of_kept[f"n:{name}"] = text.count()
-            self._of_kept[f"text:{name}"] = pl.when(text.min() == text.max()).then(text.min())
+            self._final_exprs[f"n:{name}"] = text.count()
+            self._final_exprs[f"text:{name}"] = pl.when(text.min() == text.max()).then(text.min())
         self._kept.append(clean[list(kept)])
 
 
-_UNUSED = (column_names.JOB, column_names.RECEIVED, column_names.NODE, column_names.RANK)
-
-
-def _go_on(
+def _run_later_round(
     sums: pl.DataFrame,
     invalid: list[pl.DataFrame],
-    held: pl.DataFrame,
+    retained: pl.DataFrame,
     rules: Rules,
     variables: dict[str, Variable],
     own: list[str],
 ) -> pl.DataFrame:
-    """Each record gets its group's results so far, as if they were counters."""
+    """Computes the `own` metrics, giving each record its group's aggregates as columns."""
     behind = rules.behind(own, through_summaries=False)
     known = [name for name in behind if name in rules.summaries and name not in own]
     results = Window(sums, rules, variables).results(known)
-    records = held.with_columns(
-        result.values.gather(held[GROUP]).alias(name) for name, result in results.items()
+    records = retained.with_columns(
+        result.values.gather(retained[GROUP]).alias(name) for name, result in results.items()
     )
     this = _Round()
     this.add(records, rules, variables, [n for n in behind - set(known) if n in rules.metrics])
@@ -191,23 +189,23 @@ def _frames(tables: Iterable[pa.Table]) -> Iterator[pl.DataFrame]:
     waiting: list[pa.Table] = []
     for table in tables:
         if waiting and not waiting[0].schema.equals(table.schema):
-            yield _taken(waiting)
+            yield _drain(waiting)
         waiting.append(table)
         del table
         if sum(each.num_rows for each in waiting) * waiting[0].num_columns >= _CELLS_PER_FRAME:
-            yield _taken(waiting)
+            yield _drain(waiting)
     if waiting:
-        yield _taken(waiting)
+        yield _drain(waiting)
 
 
-def _taken(tables: list[pa.Table]) -> pl.DataFrame:
+def _drain(tables: list[pa.Table]) -> pl.DataFrame:
     frame = to_records(pa.concat_tables(tables))
     tables.clear()
     return frame
 
 
-def _in_the_case_of(rules: Rules, records: pl.DataFrame) -> pl.DataFrame:
-    """A spreadsheet's `HITS` is the formula's `hits`."""
+def _match_letter_case(rules: Rules, records: pl.DataFrame) -> pl.DataFrame:
+    """Renames columns to the formulas' spelling, such as a spreadsheet's `HITS` to `hits`."""
     present = set(records.columns)
     used = {name for each in rules.uses.values() for name in each} | rules.limits.keys()
     lacking = {name.casefold(): name for name in used - present - rules.metrics.keys()}

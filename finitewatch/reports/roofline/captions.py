@@ -17,14 +17,14 @@ _PREFIXES = ("", "k", "M", "G", "T", "P", "E")
 
 
 def printable(text: str) -> str:
-    """A job's text must not move a terminal's cursor or break an SVG."""
+    """Escapes control characters, so that a job's text cannot control a terminal or break SVG."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def shorten(name: str, width: int) -> str:
-    """What every C++ kernel's name has goes first, and then the middle."""
+    """Removes C++ boilerplate first, then the parameter list, and then the middle."""
     if len(name) > width:
         name = _BOILERPLATE.sub("", name[:4096]) or name
     if len(name) > width and name.endswith(")"):

@@ -1,4 +1,4 @@
-"""The roof of this machine's CPUs, as far as NumPy can reach it. Each figure is a best time."""
+"""Measures the CPUs' peak rates with NumPy. Each figure comes from the fastest run."""
 
 import os
 import platform
@@ -19,7 +19,7 @@ _LARGEST_MATRIX = 8192
 
 
 def measure_cpu(seconds: float) -> Ceilings:
-    """Takes about `seconds`, and uses every core that this process may."""
+    """Takes about `seconds`, and uses every core that this process is allowed."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     bandwidth = _bandwidth(cores or 1, seconds / 3)
     compute = {
@@ -52,7 +52,7 @@ def _matmul_rate(dtype: type[np.float32 | np.float64], seconds: float) -> float:
 
 
 def _bandwidth(cores: int, seconds: float) -> float:
-    """The better of reading and of updating in place. A copy also reads what it overwrites."""
+    """The faster of a read and an in-place update. A copy has hidden reads of its target."""
     size = min(max(_MIN_BYTES, 8 * _cache_bytes()), _MAX_BYTES)
     with ThreadPoolExecutor(cores) as pool:
         parts = list(pool.map(lambda _: np.ones(size // 8 // cores), range(cores)))
@@ -65,7 +65,7 @@ def _bandwidth(cores: int, seconds: float) -> float:
 
 
 def _cache_bytes() -> int:
-    """All the last-level caches together, where Linux tells."""
+    """The total size of the last-level caches, or 0 if Linux does not report it."""
     caches = {}
     for cache in Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3"):
         try:

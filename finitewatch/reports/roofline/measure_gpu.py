@@ -1,4 +1,4 @@
-"""The roof of a CUDA or ROCm GPU, as far as PyTorch can reach it. Each figure is a best time."""
+"""Measures a CUDA or ROCm GPU's peak rates with PyTorch. Each comes from the fastest run."""
 
 from collections.abc import Callable
 from importlib import import_module

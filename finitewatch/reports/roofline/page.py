@@ -1,4 +1,4 @@
-"""A roofline as one HTML file that needs no other: the picture, and a table of every kernel."""
+"""A roofline as a self-contained HTML page: the picture, and a table of every kernel."""
 
 import jinja2
 

@@ -18,7 +18,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from finitewatch.reports.roofline import captions
 from finitewatch.reports.roofline.captions import LEVEL_NAMES, Json
 
-# Okabe and Ito's colours, with a shape each for those who see them alike.
+# Okabe and Ito's colours, each with its own shape for colour-blind readers.
 _STYLES = {
     "dram": ("#0072B2", "o"),
     "l2": ("#E69F00", "s"),
@@ -30,7 +30,7 @@ _AREAS = {"dram": 1.0, "l2": 0.36, "l1": 0.2, "lds": 0.1}
 _INK, _FAINT, _ALARM = "#222222", "#666666", "#C00000"
 _WIDTH, _PLOT_HEIGHT, _LINE = 12.0, 6.0, 0.19  # inches
 _NUMBERED, _REASONS, _NAMES_PER_REASON = 12, 8, 3
-_FARTHEST = 1e60  # Matplotlib's log ticks overflow near a float's limits
+_AXIS_LIMIT = 1e60  # Matplotlib's log ticks overflow near a float's limits
 
 _Line = tuple[str, str, bool]  # text, colour, is a heading
 
@@ -38,7 +38,7 @@ _Line = tuple[str, str, bool]  # text, colour, is a heading
 def draw(report: Json, image_format: str) -> bytes:
     drawn = [k for k in report["kernels"] if any(map(_is_drawn, k["levels"].values()))]
     numbered = _choose_numbered(drawn)
-    lines = _key(numbered, len(drawn)) + _excluded(report["kernels"])
+    lines = _kernel_list(numbered, len(drawn)) + _excluded_list(report["kernels"])
     below = 0.75 + _LINE * len(lines)
     height = _PLOT_HEIGHT + below + 0.85
     style = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
@@ -46,18 +46,19 @@ def draw(report: Json, image_format: str) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(_WIDTH, height))
         axes = figure.add_axes((0.095, below / height, 0.72, _PLOT_HEIGHT / height))
-        _frame(axes, drawn, report["ceilings"])
-        _roofs(axes, report["ceilings"])
-        tips = _points(axes, drawn, report["ceilings"].get("bandwidth", {}))
-        _numbers(axes, numbered)
-        _titles(figure, report, height)
+        _set_up_axes(axes, drawn, report["ceilings"])
+        _draw_roofs(axes, report["ceilings"])
+        tooltips = _draw_points(axes, drawn, report["ceilings"].get("bandwidth", {}))
+        _label_points(axes, numbered)
+        _draw_titles(figure, report, height)
         for index, (text, colour, is_heading) in enumerate(lines):
             font = {"weight": "bold", "size": 9.5} if is_heading else {"family": "monospace"}
             y = (below - 0.75 - _LINE * index) / height
             figure.text(0.03, y, text, {"size": 8, "color": colour} | font)
         output = io.BytesIO()
         figure.savefig(output, format=image_format, dpi=120)
-    return _with_tooltips(output.getvalue(), tips) if image_format == "svg" else output.getvalue()
+    image = output.getvalue()
+    return _with_tooltips(image, tooltips) if image_format == "svg" else image
 
 
 def _is_drawn(point: Json) -> bool:
@@ -65,14 +66,14 @@ def _is_drawn(point: Json) -> bool:
 
 
 def _clip(value: float) -> float:
-    return min(max(value, 1 / _FARTHEST), _FARTHEST)
+    return min(max(value, 1 / _AXIS_LIMIT), _AXIS_LIMIT)
 
 
 def _choose_numbered(drawn: Sequence[Json]) -> list[Json]:
     return sorted(drawn, key=captions.total_seconds, reverse=True)[:_NUMBERED]
 
 
-def _titles(figure: Figure, report: Json, height: float) -> None:
+def _draw_titles(figure: Figure, report: Json, height: float) -> None:
     on = f" on {captions.shorten(report['gpu_model'], 40)}" if report["gpu_model"] else ""
     title = f"Roofline of job {captions.shorten(report['job_id'], 50)}{on}"
     ceilings = report["ceilings"]
@@ -85,7 +86,7 @@ def _titles(figure: Figure, report: Json, height: float) -> None:
     figure.text(0.03, 1 - 0.72 / height, roof, size=9, color=_FAINT)
 
 
-def _frame(axes: Axes, drawn: Sequence[Json], ceilings: Json) -> None:
+def _set_up_axes(axes: Axes, drawn: Sequence[Json], ceilings: Json) -> None:
     xs = [_clip(p["intensity"]) for k in drawn for p in k["levels"].values() if _is_drawn(p)]
     ys = [_clip(kernel["flop_rate"]) for kernel in drawn]
     xs += [ridge for ridges in ceilings.get("ridges", {}).values() for ridge in ridges.values()]
@@ -106,7 +107,7 @@ def _frame(axes: Axes, drawn: Sequence[Json], ceilings: Json) -> None:
         axes.text(0.5, 0.1, "No point can be drawn", transform=axes.transAxes, ha="center", size=13)
 
 
-def _roofs(axes: Axes, ceilings: Json) -> None:
+def _draw_roofs(axes: Axes, ceilings: Json) -> None:
     bandwidth = {k: v for k, v in ceilings.get("bandwidth", {}).items() if k in _STYLES}
     compute = ceilings.get("compute", {})
     (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
@@ -130,9 +131,9 @@ def _roofs(axes: Axes, ceilings: Json) -> None:
         )
 
 
-def _points(axes: Axes, drawn: Sequence[Json], bandwidth: Json) -> list[list[str]]:
-    """Returns the tips of each set of markers. A line's markers draw far faster than a scatter."""
-    tips: list[list[str]] = []
+def _draw_points(axes: Axes, drawn: Sequence[Json], bandwidth: Json) -> list[list[str]]:
+    """Returns each marker set's tooltips. A line's markers draw far faster than a scatter."""
+    tooltips: list[list[str]] = []
     handles = []
     any_above = False
     for level, (colour, marker) in _STYLES.items():
@@ -153,25 +154,25 @@ def _points(axes: Axes, drawn: Sequence[Json], bandwidth: Json) -> list[list[str
             xs = np.array([_clip(point["intensity"]) for _, point in some])
             ys = np.array([_clip(kernel["flop_rate"]) for kernel, _ in some])
             look: dict[str, Any] = {"ms": size, "mfc": colour, "mec": edge, "mew": 0.9, "zorder": 3}
-            axes.plot(xs, ys, marker, gid=f"points-{len(tips)}", **look)
-            tips.append([_tip(kernel, level, point) for kernel, point in some])
+            axes.plot(xs, ys, marker, gid=f"points-{len(tooltips)}", **look)
+            tooltips.append([_tooltip(kernel, level, point) for kernel, point in some])
     if any_above:
         ring: dict[str, Any] = {"marker": "o", "mfc": "none", "mec": _ALARM, "ms": 7, "ls": "none"}
         handles.append(Line2D([], [], label="above its roof", **ring))
     if handles:
         axes.legend(handles=handles, loc="lower right", fontsize=9)
-    return tips
+    return tooltips
 
 
-def _tip(kernel: Json, level: str, point: Json) -> str:
+def _tooltip(kernel: Json, level: str, point: Json) -> str:
     return (
         f"{captions.shorten(kernel['kernel'], 300)}\n{LEVEL_NAMES[level]}: "
         f"{point['intensity']:.3g} FLOP/byte, {captions.scaled(kernel['flop_rate'], 'FLOP/s')}"
     )
 
 
-def _numbers(axes: Axes, numbered: Sequence[Json]) -> None:
-    """Each number goes to the nearest free spot around its kernel's first point."""
+def _label_points(axes: Axes, numbered: Sequence[Json]) -> None:
+    """Puts each label in the nearest free spot around its kernel's first point."""
     per_point = axes.figure.dpi / 72
     taken: list[tuple[float, float]] = []
     spots = [
@@ -200,7 +201,7 @@ def _numbers(axes: Axes, numbered: Sequence[Json]) -> None:
         )
 
 
-def _key(numbered: Sequence[Json], drawn: int) -> list[_Line]:
+def _kernel_list(numbered: Sequence[Json], drawn: int) -> list[_Line]:
     if not numbered:
         return []
     heading = "Kernels" if drawn == len(numbered) else f"{len(numbered)} of {drawn:,} drawn kernels"
@@ -217,7 +218,7 @@ def _key(numbered: Sequence[Json], drawn: int) -> list[_Line]:
     return [*lines, ("", _INK, False)]
 
 
-def _excluded(kernels: Sequence[Json]) -> list[_Line]:
+def _excluded_list(kernels: Sequence[Json]) -> list[_Line]:
     groups = captions.exclusions(kernels)
     lines = [("Points that cannot be drawn", _INK, True)] if groups else []
     for reason, levels, names in groups[:_REASONS]:
@@ -232,11 +233,11 @@ def _excluded(kernels: Sequence[Json]) -> list[_Line]:
     return lines
 
 
-def _with_tooltips(svg: bytes, tips: Sequence[Sequence[str]]) -> bytes:
-    """Matplotlib cannot give a marker a title. It writes each set's markers in their order."""
+def _with_tooltips(svg: bytes, tooltips: Sequence[Sequence[str]]) -> bytes:
+    """Matplotlib cannot give a marker a title, but it writes each set's markers in order."""
 
     def titled(markers: re.Match[str]) -> str:
-        titles = (f"<a><title>{escape(tip)}</title>" for tip in tips[int(markers[1])])
+        titles = (f"<a><title>{escape(tip)}</title>" for tip in tooltips[int(markers[1])])
         return re.sub("<use [^>]*/>", lambda use: f"{next(titles)}{use[0]}</a>", markers[0])
 
     return re.sub(r'<g id="points-(\d+)">.*?</g>', titled, svg.decode(), flags=re.S).encode()

@@ -1,7 +1,7 @@
 """One kernel's points, from the sums of its launches.
 
 A point is built from each quantity's own mean, because counter sets rotate between launches. The
-kernel's name and its points stay in one object, so no filter can part them.
+kernel's name and its points stay in one object, so no filter can separate them.
 """
 
 import math
@@ -41,8 +41,8 @@ class _Quantity:
     def collected(self) -> int:
         return self.finite + sum(self.invalid.values())
 
-    def obstacle(self, role: str) -> tuple[str, str] | None:
-        """Why it has no place on a logarithmic axis: a code, and words."""
+    def exclusion(self, role: str) -> tuple[str, str] | None:
+        """A code and a message, if the mean cannot go on a logarithmic axis."""
         if self.mean is not None:
             return None if self.mean > 0 else (f"zero_{role}", _ZERO[role])
         if self.finite:
@@ -74,9 +74,9 @@ def kernel_entry(sums: Mapping[str, Any], levels: Sequence[str], roof: Ceilings 
         "mean_seconds": seconds,
         "mean_flops": flops.mean,
         "flop_rate": rate,
-        "flops_source": _weakest(bits, kernel_records.FLOPS_SOURCE),
-        "bytes_source": _weakest(bits, kernel_records.BYTES_SOURCE),
-        "time_source": _weakest(bits, kernel_records.TIME_SOURCE),
+        "flops_source": _least_reliable_source(bits, kernel_records.FLOPS_SOURCE),
+        "bytes_source": _least_reliable_source(bits, kernel_records.BYTES_SOURCE),
+        "time_source": _least_reliable_source(bits, kernel_records.TIME_SOURCE),
         "precision": _precision(used),
         "flops_by_precision": {name: quantity.mean for name, quantity in by_precision.items()},
         "missing_precisions": [
@@ -100,7 +100,7 @@ def _ratio(numerator: float | None, denominator: float | None) -> float | None:
     return ratio if math.isfinite(ratio) else None
 
 
-def _weakest(bits: int, group: str) -> str | None:
+def _least_reliable_source(bits: int, group: str) -> str | None:
     return next(reversed(traits.unpack(bits, group)), None)
 
 
@@ -132,12 +132,12 @@ def _point(
     bandwidth: float | None,
 ) -> Json:
     intensity = _ratio(flops.mean, moved.mean)
-    found = [duration.obstacle("duration"), flops.obstacle("flops"), moved.obstacle("bytes")]
-    # An invalid value is the news, even where the point would have been left out anyway.
-    obstacles = sorted(filter(None, found), key=lambda pair: not pair[0].startswith("invalid"))
-    if not obstacles and not (intensity and rate):
-        obstacles = [("invalid_ratio", "its intensity or its rate is beyond a 64-bit float")]
-    code, words = obstacles[0] if obstacles else (None, None)
+    found = [duration.exclusion("duration"), flops.exclusion("flops"), moved.exclusion("bytes")]
+    # Report an invalid value first, even if the point has another reason to be left out.
+    reasons = sorted(filter(None, found), key=lambda pair: not pair[0].startswith("invalid"))
+    if not reasons and not (intensity and rate):
+        reasons = [("invalid_ratio", "its intensity or its rate is beyond a 64-bit float")]
+    code, words = reasons[0] if reasons else (None, None)
     slope = _ratio(bandwidth * intensity, 1) if bandwidth and intensity else None
     roofs = [value for value in (peak, slope) if value is not None]
     return {

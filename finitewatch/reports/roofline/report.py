@@ -38,7 +38,7 @@ def roofline_report(snapshot: "Snapshot", job_id: str) -> Json:
 
 
 def kernel_sums(snapshot: "Snapshot", job_ids: list[str]) -> pl.DataFrame:
-    """The completed sums of each kernel in the windows of jobs that are evaluated alike."""
+    """Each kernel's sums over its job's window. All jobs must have the same rules."""
     variables = snapshot.jobs[job_ids[0]].source.variables
     rules, rows = snapshot.catalog.rules_for(variables), snapshot.tables["window"]
     needed = rules.behind(QUANTITIES) | {""}
@@ -50,7 +50,7 @@ def kernel_sums(snapshot: "Snapshot", job_ids: list[str]) -> pl.DataFrame:
 def report_of(
     rows: pl.DataFrame, source: Source, catalog: Catalog, findings: "Findings | None" = None
 ) -> Json:
-    """`rows` are the completed sums of each kernel."""
+    """`rows` has each kernel's sums, as `complete_quantities` returns them."""
     levels = [
         level
         for level, name in BYTES.items()
