@@ -211,7 +211,7 @@ def test_https_to_a_daemon_without_tls_is_told_to_use_http(daemon):
 
 
 def test_prometheus_scrapes_with_the_settings_in_the_manual(secured, tmp_path, program):
-    page = (Path(__file__).parents[2] / "docs" / "access.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "run-a-site.md").read_text()
     settings = re.search(r"```yaml\n(scrape_configs:.*?)```", page, re.DOTALL)[1]
     settings = settings.replace("/etc/prometheus/finitewatch", str(secured.folder))
     settings = settings.replace("monitor.example.org:19411", secured.url.removeprefix("https://"))

@@ -32,16 +32,17 @@ def test_the_python_examples_deliver_their_records(serve, page, records):
 def test_the_example_of_watching_finds_its_bad_input(serve):
     daemon = serve()
     environ = os.environ | {"FINITEWATCH_ENDPOINT": daemon.endpoint}
-    code = example("docs/reference/watching.md", "python")
+    code = example("docs/watch-a-job.md", "python")
     subprocess.run([sys.executable, "-c", code], env=environ, check=True, timeout=120)
     origin = daemon.report("4711")["incidents"][0]["origin"]
     assert (origin["step"], origin["step_source"], origin["phase"]) == (48_206, "job", "input")
 
 
 def test_the_example_of_tensors_prints_what_it_shows():
-    code = example("docs/reference/python.md", "python")
+    page = (ROOT / "docs/reference/python.md").read_text()
+    code, shown = re.search(r"```python\n([^`]*)```\s*```text\n([^`]*)```", page).groups()
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed == example("docs/reference/python.md", "text")
+    assert printed == shown
 
 
 def test_the_example_pack_loads():
@@ -59,7 +60,7 @@ def test_the_manual_lists_exactly_the_series_that_are_exported():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         prose = re.sub(r"(?s)```.*?```", "", page.read_text())
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / file if file else page

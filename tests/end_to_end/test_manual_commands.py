@@ -1,4 +1,4 @@
-"""The manual's shell commands. Those of deployment.md and collecting.md need other machines."""
+"""Runs the shell commands of the manual."""
 
 import os
 import re
@@ -6,28 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-import torch
 import typer.main
-from safetensors.numpy import save_file
 
 from finitewatch.cli.app import make_app
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These never end, install something, or are synopses. Other tests cover what they do.
-NOT_RUN = re.compile(r"^pip |finitewatch serve|--watch|\[--|torchrun --")
-RUN = [
-    "README",
-    "analyze",
-    "history",
-    "incidents",
-    "replay",
-    "roofline",
-    "tensors",
-    "watching",
-    "access",
-]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FOR_OTHER_MACHINES = ("cluster", "deployment")
+# These never end, install something, need a GPU, or take a fixed port. Other tests cover the
+# finitewatch commands among them.
+NOT_RUN = re.compile(
+    r"^pip |finitewatch (serve|demo)|--watch|\bncu --|rocprofv3 -|torchrun --|explain ddp"
+)
 
 
 def commands_of(page):
@@ -44,22 +34,21 @@ def test_the_commands_run_as_they_are_written(daemon, captures, program, tmp_pat
         "tests": ROOT / "tests",
         "workloads/app/MI200": captures / "amd" / "vcopy_mi200",
         "analysis_configs": captures / "amd" / "panels",
-        "PATH": ROOT / "tests" / "fixtures" / "h200" / "ncu_wide.csv",
+        "services": ROOT / "services",
     }.items():
         (tmp_path / name).symlink_to(target)
-    save_file({"w": np.ones(3)}, tmp_path / "model.safetensors")
-    torch.save({"w": torch.ones(3)}, tmp_path / "checkpoint.pt")
-    np.savez(tmp_path / "activations.npz", np.ones(3))
     environ = os.environ | {
         "FINITEWATCH_ENDPOINT": daemon.endpoint,
         "FINITEWATCH_URL": daemon.url,
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
-    commands = [line for page in PAGES if page.stem in RUN for line in commands_of(page)]
+    commands = [
+        line for page in PAGES if page.stem not in FOR_OTHER_MACHINES for line in commands_of(page)
+    ]
     commands = [line for line in dict.fromkeys(commands) if line and not NOT_RUN.search(line)]
     assert len(commands) > 25
     for line in commands:
-        command = line.replace("http://127.0.0.1:19411", daemon.url).replace(" JOB", " 4711")
+        command = line.replace("http://127.0.0.1:19411", daemon.url)
         done = subprocess.run(
             ["bash", "-c", command], cwd=tmp_path, env=environ, capture_output=True, text=True
         )
