@@ -22,7 +22,7 @@ _first_step: int | None = None
 def attach(*, is_from_the_start: bool = True) -> "Session":
     global _session
     if _session is None:
-        from finitewatch.agent.pytorch.patches import install
+        from finitewatch.agent.pytorch.patches.install import install
         from finitewatch.agent.pytorch.session import Session
 
         options = Options.from_environment(os.environ)

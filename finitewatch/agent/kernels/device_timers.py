@@ -13,7 +13,11 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Protocol
 
-from finitewatch.agent.client.launches import MAX_WAITING, Launches
+_MAX_RUNNING = 4096
+
+
+class _LaunchSink(Protocol):
+    def add(self, kernel: str, duration_ns: int, source: str, rest: dict[str, Any], /) -> None: ...
 
 
 class _Events(Protocol):
@@ -108,7 +112,7 @@ def _events_of(stream: Any) -> _Events:
 class DeviceTimers:
     """The launches that the device has not finished yet. Its errors are the job's to raise."""
 
-    def __init__(self, launches: Launches, drop: Callable[[int, str], None]) -> None:
+    def __init__(self, launches: _LaunchSink, drop: Callable[[int, str], None]) -> None:
         self._launches = launches
         self._running: deque[DeviceTimer] = deque()
         self._collecting = threading.Lock()
@@ -118,10 +122,10 @@ class DeviceTimers:
         return len(self._running)
 
     def add(self, timer: "DeviceTimer") -> None:
-        if len(self._running) < MAX_WAITING:
+        if len(self._running) < _MAX_RUNNING:
             self._running.append(timer)
         else:
-            self.drop(1, f"{MAX_WAITING} timed launches are already waiting for the GPU")
+            self.drop(1, f"{_MAX_RUNNING} timed launches are already waiting for the GPU")
         self._collect()
 
     def add_event(self, kernel: str, event: Any, rest: dict[str, Any]) -> None:

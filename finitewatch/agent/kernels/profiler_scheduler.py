@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch._C._profiler import RecordScope
@@ -14,7 +14,6 @@ from torch._C._profiler import RecordScope
 from finitewatch.agent.kernels.costs import rule_for
 from finitewatch.agent.kernels.events import Kernel, Operator
 from finitewatch.agent.kernels.records import records_of_events
-from finitewatch.agent.pytorch.reporter import Reporter
 
 _WARM_TURNS = 2
 _WARM_SECONDS = 2.0
@@ -40,8 +39,14 @@ _COPIES = ("Memcpy ", "Memset ")
 _STOOD_ASIDE = "the job runs a profiler of its own, so finitewatch records no kernels"
 
 
+class _Reporter(Protocol):
+    def send_kernel_records(self, records: Any) -> None: ...
+
+    def blind_spot(self, note: str) -> None: ...
+
+
 class ProfilerScheduler:
-    def __init__(self, reporter: Reporter, *, enabled: bool) -> None:
+    def __init__(self, reporter: _Reporter, *, enabled: bool) -> None:
         self._reporter = reporter
         self._is_enabled = enabled
         self._born_at = time.monotonic()

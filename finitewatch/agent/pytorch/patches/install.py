@@ -14,9 +14,9 @@ import torch
 from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from finitewatch.agent.pytorch.collectives import patch_collectives
-from finitewatch.agent.pytorch.compiled.patches import patch_compiler
-from finitewatch.agent.pytorch.pipelines import patch_pipelines
+from finitewatch.agent.pytorch.patches.collectives import patch_collectives
+from finitewatch.agent.pytorch.patches.compiler import patch_compiler
+from finitewatch.agent.pytorch.patches.pipelines import patch_pipelines
 from finitewatch.agent.pytorch.session import Session
 from finitewatch.agent.pytorch.wrapping import uncompiled, wrap
 
