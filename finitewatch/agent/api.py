@@ -73,7 +73,7 @@ def watch(
     session.options = replace(session.options, **{k: v for k, v in given.items() if v is not None})
     for each in optimizers:
         session.add_optimizer(each)
-    session.tell("configure", session.options, model, start=True)
+    session.dispatch("configure", session.options, model, start=True)
     if _first_step is not None:
         set_step(_first_step)
 
@@ -89,4 +89,4 @@ def set_step(step: int) -> None:
         raise ValueError(f"step must be from 0 to 2**47, not {step}")
     _first_step = step if _session is None else None
     if _session is not None:
-        _session.tell("set_step", step, start=True)
+        _session.dispatch("set_step", step, start=True)

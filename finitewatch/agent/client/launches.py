@@ -30,23 +30,23 @@ class Launches:
         self._waiting: deque[Any] = deque()
         self._on_full = on_full
         self._on_invalid = on_invalid
-        self._hurried_at = -math.inf
+        self._sent_early_at = -math.inf
 
     def __len__(self) -> int:
         return len(self._waiting) // _FIELDS
 
-    def add(self, kernel: str, duration_ns: int, time_source: str, rest: dict[str, Any]) -> None:
-        suspect = False
-        for value in rest.values():
+    def add(self, kernel: str, duration_ns: int, time_source: str, columns: dict[str, Any]) -> None:
+        has_invalid = False
+        for value in columns.values():
             kind = type(value)
             if kind not in _NEVER_INVALID and not (kind is float and math.isfinite(value)):
-                suspect = _settle(rest)
+                has_invalid = _make_plain(columns)
                 break
-        self._waiting.extend((kernel, duration_ns, time_source, rest))
+        self._waiting.extend((kernel, duration_ns, time_source, columns))
         if len(self._waiting) >= MAX_WAITING * _FIELDS:
             self._on_full()
-        elif suspect and time.monotonic() - self._hurried_at >= URGENT_EVERY_SECONDS:
-            self._hurried_at = time.monotonic()
+        elif has_invalid and time.monotonic() - self._sent_early_at >= URGENT_EVERY_SECONDS:
+            self._sent_early_at = time.monotonic()
             self._on_invalid()
 
     def take_tables(self) -> Iterator[pa.Table]:
@@ -56,21 +56,21 @@ class Launches:
             fields.extend(starmap(self._waiting.popleft, repeat((), len(self) * _FIELDS)))
         for group in _by_columns(fields):
             table = _table(group)
-            if _is_sound(table):
+            if _is_acceptable(table):
                 yield table
             else:  # the daemon will refuse some of these, and that must not cost the others
-                yield from map(_table, _split(group, _what_is_judged))
+                yield from map(_table, _split(group, _validity_key))
 
 
 class HostTimer:
     """A block that raises did not run its kernel to the end, and leaves no record."""
 
-    __slots__ = ("_kernel", "_launches", "_rest", "_start_ns")
+    __slots__ = ("_columns", "_kernel", "_launches", "_start_ns")
 
-    def __init__(self, launches: Launches, kernel: str, rest: dict[str, Any]) -> None:
+    def __init__(self, launches: Launches, kernel: str, columns: dict[str, Any]) -> None:
         self._launches = launches
         self._kernel = kernel
-        self._rest = rest
+        self._columns = columns
 
     def __enter__(self) -> None:
         self._start_ns = time.perf_counter_ns()
@@ -80,29 +80,29 @@ class HostTimer:
     ) -> None:
         duration_ns = time.perf_counter_ns() - self._start_ns
         if kind is None:
-            self._launches.add(self._kernel, duration_ns, "host", self._rest)
+            self._launches.add(self._kernel, duration_ns, "host", self._columns)
 
 
-def _settle(rest: dict[str, Any]) -> bool:
+def _make_plain(columns: dict[str, Any]) -> bool:
     """Makes each value a plain one. Returns whether any is NaN or infinite."""
-    suspect = False
-    for name, value in rest.items():
+    has_invalid = False
+    for name, value in columns.items():
         if type(value) not in _NEVER_INVALID:
             if type(value) is not float:  # an array's element may change before it is sent
-                value = rest[name] = _snapshot(value)
-            suspect = suspect or (type(value) is float and not math.isfinite(value))
-    return suspect
+                value = columns[name] = _snapshot(value)
+            has_invalid = has_invalid or (type(value) is float and not math.isfinite(value))
+    return has_invalid
 
 
 def _by_columns(fields: list[Any]) -> Iterable[list[Any]]:
-    rests = fields[3::_FIELDS]
-    if set(map(len, rests)) == {len(set().union(*rests))}:
+    rows = fields[3::_FIELDS]
+    if set(map(len, rows)) == {len(set().union(*rows))}:
         return [fields]
-    return _split(fields, lambda _, rest: tuple(rest))
+    return _split(fields, lambda _, columns: tuple(columns))
 
 
-def _what_is_judged(kernel: str, rest: Mapping[str, Any]) -> Hashable:
-    kinds = {(n, v if n in kernel_records.ALLOWED_TEXT else type(v)) for n, v in rest.items()}
+def _validity_key(kernel: str, columns: Mapping[str, Any]) -> Hashable:
+    kinds = {(n, v if n in kernel_records.ALLOWED_TEXT else type(v)) for n, v in columns.items()}
     return len(str(kernel).encode(errors="replace")) > MAX_KERNEL_BYTES, frozenset(kinds)
 
 
@@ -126,14 +126,14 @@ def _snapshot(value: Any) -> int | float | str:
 
 
 def _table(fields: list[Any]) -> pa.Table:
-    kernels, durations, time_sources, rests = (fields[at::_FIELDS] for at in range(_FIELDS))
+    kernels, durations, time_sources, rows = (fields[at::_FIELDS] for at in range(_FIELDS))
     return to_table(
         {
             kernel_records.KERNEL: _text(list(map(str, kernels))),
             kernel_records.DURATION: durations,
             kernel_records.TIME_SOURCE: _text(time_sources),
         }
-        | {name: list(map(itemgetter(name), rests)) for name in rests[0]}
+        | {name: list(map(itemgetter(name), rows)) for name in rows[0]}
     )
 
 
@@ -145,7 +145,7 @@ def _text(values: list[str]) -> pa.Array | list[str]:
         return values
 
 
-def _is_sound(table: pa.Table) -> bool:
+def _is_acceptable(table: pa.Table) -> bool:
     return has_sound_text(table) and all(
         field.name in kernel_records.TEXT_COLUMNS or not is_text(field.type)
         for field in table.schema

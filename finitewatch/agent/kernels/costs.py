@@ -4,10 +4,10 @@ Bytes are the least that must move: each input read once and each output written
 transcendental function counts as one FLOP. What has no rule here has no cost, rather than 0.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
+from math import prod
 from typing import Any, NamedTuple
 
 from finitewatch.agent.kernels.events import Operator
@@ -47,17 +47,13 @@ def cost_of(operator: Operator) -> Cost | None:
     return cost if cost and cost.flops > 0 else None
 
 
-def _size(shape: Shape) -> int:
-    return math.prod(shape)
-
-
 def _matmul(operator: Operator, first: int = 0) -> Cost:
     """2MNK. Adding the bias is left out, as vendors' peaks leave it out."""
     left, right = operator.shapes[first : first + 2]
     precision, width = _TYPES[operator.dtypes[first]]
     columns = right[-1] if len(right) > 1 else 1
-    result = _size(left[:-1]) * columns
-    moved = _size(left) + _size(right) + result + (_size(operator.shapes[0]) if first else 0)
+    result = prod(left[:-1]) * columns
+    moved = prod(left) + prod(right) + result + (prod(operator.shapes[0]) if first else 0)
     return Cost(2 * result * left[-1], moved * width, precision, (left, right))
 
 
@@ -77,8 +73,8 @@ def _convolution(operator: Operator) -> Cost:
         else:
             positions *= (length - reach) // along(stride, axis) + 1
     result = data[0] * (weight[1] * groups if is_transposed else weight[0]) * positions
-    flops = 2 * data[0] * _size(weight) * (_size(data[2:]) if is_transposed else positions)
-    return Cost(flops, (_size(data) + _size(weight) + result) * width, precision, (data, weight))
+    flops = 2 * data[0] * prod(weight) * (prod(data[2:]) if is_transposed else positions)
+    return Cost(flops, (prod(data) + prod(weight) + result) * width, precision, (data, weight))
 
 
 def _convolution_backward(operator: Operator) -> Cost:
@@ -86,8 +82,8 @@ def _convolution_backward(operator: Operator) -> Cost:
     is_transposed, wanted = operator.values[7], operator.values[10]
     precision, width = _TYPES[operator.dtypes[0]]
     products = bool(wanted[0]) + bool(wanted[1])
-    forward = 2 * data[0] * _size(weight) * _size((data if is_transposed else gradient)[2:])
-    moved = _size(gradient) + products * (_size(data) + _size(weight))
+    forward = 2 * data[0] * prod(weight) * prod((data if is_transposed else gradient)[2:])
+    moved = prod(gradient) + products * (prod(data) + prod(weight))
     return Cost(products * forward, moved * width, precision, (data, weight))
 
 
@@ -101,8 +97,8 @@ def _attention(operator: Operator, causal: int, backward: bool = False) -> Cost:
         side = min(rows, columns)
         scores = side * (side + 1) // 2 + (rows - side) * columns
     depth = 3 * query[-1] + 2 * value[-1] if backward else query[-1] + value[-1]
-    moved = _size(query) + _size(key) + _size(value) + _size(query[:-1]) * value[-1]
-    flops = 2 * _size(query[:-2]) * scores * depth
+    moved = prod(query) + prod(key) + prod(value) + prod(query[:-1]) * value[-1]
+    flops = 2 * prod(query[:-2]) * scores * depth
     return Cost(flops, moved * width * (1 + backward), precision, (query, key))
 
 
@@ -116,16 +112,16 @@ def _per_element(operator: Operator, flops: int, writes: int = 1) -> Cost:
     precision, width = _TYPES[operator.dtypes[0]]
     tensors = _tensors(operator)
     axes = zip_longest(*(shape[::-1] for shape, _ in tensors), fillvalue=1)
-    elements = _size([max(axis) if min(axis) else 0 for axis in axes])
-    read = sum(_size(shape) * size for shape, size in tensors)
+    elements = prod([max(axis) if min(axis) else 0 for axis in axes])
+    read = sum(prod(shape) * size for shape, size in tensors)
     return Cost(flops * elements, read + writes * elements * width, precision)
 
 
 def _over_first(operator: Operator, flops: int, writes: int = 1) -> Cost:
     """For norms and reductions, whose other inputs do not broadcast against the first."""
     precision, width = _TYPES[operator.dtypes[0]]
-    elements = _size(operator.shapes[0])
-    read = sum(_size(shape) * size for shape, size in _tensors(operator))
+    elements = prod(operator.shapes[0])
+    read = sum(prod(shape) * size for shape, size in _tensors(operator))
     return Cost(flops * elements, read + writes * elements * width, precision)
 
 

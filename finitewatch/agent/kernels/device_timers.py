@@ -17,7 +17,7 @@ _MAX_RUNNING = 4096
 
 
 class _LaunchSink(Protocol):
-    def add(self, kernel: str, duration_ns: int, source: str, rest: dict[str, Any], /) -> None: ...
+    def add(self, kernel: str, duration_ns: int, time_source: str, columns: Any, /) -> None: ...
 
 
 class _Events(Protocol):
@@ -128,11 +128,11 @@ class DeviceTimers:
             self.drop(1, f"{_MAX_RUNNING} timed launches are already waiting for the GPU")
         self._collect()
 
-    def add_event(self, kernel: str, event: Any, rest: dict[str, Any]) -> None:
+    def add_event(self, kernel: str, event: Any, columns: dict[str, Any]) -> None:
         cl = sys.modules.get("pyopencl")
         if cl is None or not isinstance(event, cl.Event):
             raise TypeError(f"event must be a pyopencl.Event, not {type(event).__name__}")
-        timer = DeviceTimer(self, event.command_queue, kernel, rest)
+        timer = DeviceTimer(self, event.command_queue, kernel, columns)
         timer.start = timer.end = event
         self.add(timer)
 
@@ -167,18 +167,18 @@ class DeviceTimers:
             self.drop(1, f"the GPU could not time a launch: {error}")
             return True
         if milliseconds is not None:
-            self._launches.add(timer.kernel, round(milliseconds * 1e6), "device", timer.rest)
+            self._launches.add(timer.kernel, round(milliseconds * 1e6), "device", timer.columns)
         return milliseconds is not None
 
 
 class DeviceTimer:
     def __init__(
-        self, timers: DeviceTimers, stream: Any, kernel: str, rest: dict[str, Any]
+        self, timers: DeviceTimers, stream: Any, kernel: str, columns: dict[str, Any]
     ) -> None:
         self._timers = timers
         self.events = _events_of(stream)
         self.kernel = kernel
-        self.rest = rest
+        self.columns = columns
         self.start: Any = None
         self.end: Any = None
 

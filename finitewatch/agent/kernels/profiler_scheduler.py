@@ -25,7 +25,7 @@ _MAX_OPEN_SECONDS = 2.0
 _MIN_PAUSE_SECONDS = 10.0
 _PAUSE_PER_OPEN_SECOND = 20
 _PAUSE_PER_SPENT_SECOND = 200
-_STAND_ASIDE_SECONDS = 10.0
+_CLOSE_WAIT_SECONDS = 10.0
 # Only one tool at a time can have CUPTI or the ROCm tracer.
 _OTHER_PROFILERS = (
     "CUDA_INJECTION64_PATH",
@@ -36,7 +36,7 @@ _OTHER_PROFILERS = (
     "KINETO_USE_DAEMON",
 )
 _COPIES = ("Memcpy ", "Memset ")
-_STOOD_ASIDE = "the job runs a profiler of its own, so finitewatch records no kernels"
+_JOB_PROFILES = "the job runs a profiler of its own, so finitewatch records no kernels"
 
 
 class _Reporter(Protocol):
@@ -60,7 +60,7 @@ class ProfilerScheduler:
         self._is_closed = threading.Event()
         self.is_open = False
         if enabled and any(os.environ.get(name) for name in _OTHER_PROFILERS):
-            self.stand_aside()
+            self.yield_to_job()
 
     def at_pass(self, *, is_training: bool, probes: int, devices: list[Any]) -> None:
         """`probes` counts those since the start, which tells the size of the model."""
@@ -74,10 +74,10 @@ class ProfilerScheduler:
             return
         age, self._devices = now - self._born_at, devices
         cost = _SECONDS_PER_PROBE * probes / (self._turns or self._passes)
-        is_earned = cost < _FREE_SECONDS or age > min(cost / _FIRST_SHARE, _GPU_WARM_SECONDS)
-        is_warm = is_earned and (self._turns >= _WARM_TURNS or age > _WARM_SECONDS)
+        is_affordable = cost < _FREE_SECONDS or age > min(cost / _FIRST_SHARE, _GPU_WARM_SECONDS)
+        is_warm = is_affordable and (self._turns >= _WARM_TURNS or age > _WARM_SECONDS)
         if torch.autograd._profiler_enabled():
-            self.stand_aside()
+            self.yield_to_job()
         elif age > _GPU_WARM_SECONDS if devices else is_warm:
             self._is_for_one_call = not is_training
             self._open()
@@ -100,13 +100,13 @@ class ProfilerScheduler:
         seconds, self._seconds = self._seconds, 0.0
         return seconds
 
-    def stand_aside(self) -> None:
+    def yield_to_job(self) -> None:
         """A profiler that starts inside another leaves that one empty."""
         if self._is_enabled:
-            self._reporter.blind_spot(_STOOD_ASIDE)
+            self._reporter.blind_spot(_JOB_PROFILES)
             self.close(for_good=True)
             if self.is_open:  # on the training loop's thread, which will see to it
-                self._is_closed.wait(_STAND_ASIDE_SECONDS)
+                self._is_closed.wait(_CLOSE_WAIT_SECONDS)
 
     def close(self, *, for_good: bool = False) -> None:
         self._is_enabled &= not for_good
@@ -123,7 +123,7 @@ class ProfilerScheduler:
                 results = torch.autograd._disable_profiler()
         finally:
             self._is_closed.set()
-        with _collector_paused():
+        with _gc_paused():
             self._send(results)
         now, seconds = time.monotonic(), stopped_at - self._opened_at
         self._seconds += seconds
@@ -174,7 +174,7 @@ def read_events(events: Any) -> tuple[list[Operator], list[Kernel]]:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def _gc_paused() -> Iterator[None]:
     """Thousands of short-lived objects would set off a collection of the job's whole heap."""
     was_enabled = gc.isenabled()
     gc.disable()

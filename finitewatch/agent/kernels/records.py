@@ -11,8 +11,8 @@ from finitewatch.agent.kernels.events import Kernel, Operator
 Record = dict[str, Any]
 
 _OUR_KERNELS = "finitewatch_census"
-_SLIGHT_NS = 20_000
-_SLIGHT = "(views and other brief operators)"
+_BRIEF_NS = 20_000
+_BRIEF = "(views and other brief operators)"
 
 
 def records_of_events(
@@ -39,14 +39,14 @@ def records_by_kernel(operators: Sequence[Operator], kernels: Sequence[Kernel]) 
     costs = [cost_of(operator) for operator in operators]
     records = [_timed(kernel.name, kernel.duration_ns, "device") for kernel in kernels]
     for index, positions in _owners(operators, kernels, _parents(operators), costs).items():
-        its = [kernels[position] for position in positions]
-        total_ns = sum(kernel.duration_ns for kernel in its)
+        own = [kernels[position] for position in positions]
+        total_ns = sum(kernel.duration_ns for kernel in own)
         if index is None or (cost := costs[index]) is None or not 0 < total_ns < math.inf:
             continue
-        for position, kernel in zip(positions, its, strict=True):
+        for position, kernel in zip(positions, own, strict=True):
             share = kernel.duration_ns / total_ns
             records[position] |= _estimate(cost.flops * share, cost.bytes * share)
-            records[position]["precision"] = _device_precision(cost, its)
+            records[position]["precision"] = _device_precision(cost, own)
     return records
 
 
@@ -65,7 +65,7 @@ def _parents(operators: Sequence[Operator]) -> list[int | None]:
     return parents
 
 
-def _outward(index: int | None, parents: Sequence[int | None]) -> Iterator[int]:
+def _ancestors(index: int | None, parents: Sequence[int | None]) -> Iterator[int]:
     while index is not None:
         yield index
         index = parents[index]
@@ -83,9 +83,9 @@ def _owners(
     owned: dict[int | None, list[int]] = defaultdict(list)
     for position, kernel in enumerate(kernels):
         launcher = by_id.get(kernel.operator_id or 0)
-        owner = next((index for index in _outward(launcher, parents) if costs[index]), None)
-        is_aside = owner != launcher and _is_copy(operators[launcher or 0])
-        owned[None if is_aside else owner].append(position)
+        owner = next((index for index in _ancestors(launcher, parents) if costs[index]), None)
+        is_helper_copy = owner != launcher and _is_copy(operators[launcher or 0])
+        owned[None if is_helper_copy else owner].append(position)
     return owned
 
 
@@ -98,12 +98,12 @@ def _on_device(
     """A library may split an operator into kernels, whose shares of the FLOPs nobody knows."""
     kernels = [kernel for kernel in kernels if not kernel.name.startswith(_OUR_KERNELS)]
     for index, positions in _owners(operators, kernels, parents, costs).items():
-        its = [kernels[position] for position in positions]
+        own = [kernels[position] for position in positions]
         if index is None or (cost := costs[index]) is None:
-            yield from (_timed(kernel.name, kernel.duration_ns, "device") for kernel in its)
+            yield from (_timed(kernel.name, kernel.duration_ns, "device") for kernel in own)
             continue
-        record = _estimated(operators[index], cost, sum(k.duration_ns for k in its), "device")
-        yield record | {"precision": _device_precision(cost, its), "device_kernels": len(its)}
+        record = _estimated(operators[index], cost, sum(k.duration_ns for k in own), "device")
+        yield record | {"precision": _device_precision(cost, own), "device_kernels": len(own)}
 
 
 def _on_host(
@@ -113,18 +113,18 @@ def _on_host(
     for operator, parent in zip(operators, parents, strict=True):
         if parent is not None:
             own_ns[parent] -= operator.duration_ns
-    slight_ns = 0
+    brief_ns = 0
     for index, (operator, cost) in enumerate(zip(operators, costs, strict=True)):
-        if any(costs[outer] for outer in _outward(parents[index], parents)):
+        if any(costs[outer] for outer in _ancestors(parents[index], parents)):
             continue
         if cost is not None:
             yield _estimated(operator, cost, operator.duration_ns, "host")
-        elif own_ns[index] >= _SLIGHT_NS:
+        elif own_ns[index] >= _BRIEF_NS:
             yield _timed(operator.name, own_ns[index], "host")
         else:
-            slight_ns += max(0, own_ns[index])
-    if slight_ns:
-        yield _timed(_SLIGHT, slight_ns, "host")
+            brief_ns += max(0, own_ns[index])
+    if brief_ns:
+        yield _timed(_BRIEF, brief_ns, "host")
 
 
 def _is_copy(operator: Operator) -> bool:

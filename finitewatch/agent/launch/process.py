@@ -5,17 +5,17 @@ import signal
 from collections.abc import Mapping
 from typing import NoReturn
 
-_PASSED_ON = {
+_FORWARDED = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU),
 }
-_FROM_THE_KERNEL = 0x80  # SI_KERNEL
+_SI_KERNEL = 0x80  # SI_KERNEL
 _POLL_SECONDS = 0.2
 
 
 def hold_signals() -> set[int | signal.Signals]:
     """Call this before any thread starts, so that each inherits it. Returns the old mask."""
-    return signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
+    return signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
 
 
 def start(command: list[str], environ: Mapping[str, str], mask: set[int | signal.Signals]) -> int:
@@ -30,12 +30,12 @@ def wait(pid: int) -> int:
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
             return os.waitstatus_to_exitcode(status)
-        info = signal.sigtimedwait({*_PASSED_ON, signal.SIGCHLD}, _POLL_SECONDS)
+        info = signal.sigtimedwait({*_FORWARDED, signal.SIGCHLD}, _POLL_SECONDS)
         if info is None or info.si_signo == signal.SIGCHLD:
             continue
         # A terminal sends Ctrl-C to the job too, and a second one may cut its clean-up short.
-        is_typed = info.si_code == _FROM_THE_KERNEL and info.si_signo != signal.SIGHUP
-        if not is_typed:
+        is_from_terminal = info.si_code == _SI_KERNEL and info.si_signo != signal.SIGHUP
+        if not is_from_terminal:
             os.kill(pid, info.si_signo)
 
 

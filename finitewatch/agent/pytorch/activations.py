@@ -30,13 +30,13 @@ class _Held(NamedTuple):
     version: int
 
 
-class Activations:
+class ActivationProbes:
     def __init__(self, prober: Prober, final_outputs: FinalOutputs) -> None:
         self._final_outputs = final_outputs
         self._prober = prober
         self._seen: dict[int, tuple[Callable[[], object], int, Probe]] = {}
         self._held: dict[Probe, _Held] = {}
-        self._witnesses: list[Reading] = []  # still unanswered, and taken while any was held
+        self._triggers: list[Reading] = []  # still unanswered, and taken while any was held
 
     def take_input(
         self, call: Call, caller: Call | None, place: str, tensor: torch.Tensor, into: Pass
@@ -54,7 +54,7 @@ class Activations:
             if not self._hold(probe, tensor):
                 return
         probe.subject.append(call)
-        if layer.may_write_input or not self._may_wait(call, tensor, into):
+        if layer.may_write_input or not self._may_defer(call, tensor, into):
             self._read(probe, into)
         if layer.is_bounded and not probe.counts.invalid:
             call.only_input = probe
@@ -70,7 +70,7 @@ class Activations:
                 return
         if call not in probe.subject:
             call.outputs.append(probe)
-        if probe in self._held and not self._may_wait(call, tensor, into):
+        if probe in self._held and not self._may_defer(call, tensor, into):
             if self._final_outputs.hold(probe, tensor, into):
                 del self._held[probe]
                 if self._held:  # its input vouches for the others in its place
@@ -83,20 +83,20 @@ class Activations:
     def end_call(self, call: Call, into: Pass) -> None:
         if not call.depth:
             self._seen.clear()
-            self._let_go(list(self._held), into)
-        elif self._held and not call.layer.is_safe:
-            self._let_go([each for each in self._held if each.order >= call.first_order], into)
+            self._release(list(self._held), into)
+        elif self._held and not call.layer.is_safe_builtin:
+            self._release([each for each in self._held if each.order >= call.first_order], into)
 
     def read_held(self, into: Pass) -> None:
-        held, self._held, self._witnesses = list(self._held.values()), {}, []
+        held, self._held, self._triggers = list(self._held.values()), {}, []
         self._prober.take_many(_unchanged(held), into)
 
-    def _may_wait(self, call: Call, tensor: torch.Tensor, into: Pass) -> bool:
+    def _may_defer(self, call: Call, tensor: torch.Tensor, into: Pass) -> bool:
         layer = call.layer
         return bool(
             tensor.requires_grad  # so that autograd holds most of them anyway
             and call.depth
-            and layer.is_safe
+            and layer.is_safe_builtin
             and not (layer.takes_masks or into.is_near_overflow or self._prober.trace)
             and tensor.dtype is not torch.float16
             and len(self._held) < _MAX_HELD
@@ -117,16 +117,16 @@ class Activations:
             self.read_held(into)
         elif self._held:
             if probe.reading.counts is None:
-                self._witnesses.append(probe.reading)
+                self._triggers.append(probe.reading)
             if len(self._held) >= _MAX_HELD - 1:
-                self._let_go(list(self._held)[:-_STILL_HELD], into)
+                self._release(list(self._held)[:-_STILL_HELD], into)
 
-    def _let_go(self, probes: list[Probe], into: Pass) -> None:
+    def _release(self, probes: list[Probe], into: Pass) -> None:
         held = [self._held.pop(probe) for probe in probes]
-        if self._witnesses:
-            self._prober.take_many(_unchanged(held), into, only_if=self._witnesses)
+        if self._triggers:
+            self._prober.take_many(_unchanged(held), into, only_if=self._triggers)
             if not self._held:
-                self._witnesses = []
+                self._triggers = []
 
     def _known(self, tensor: torch.Tensor) -> Probe | None:
         seen = self._seen.get(id(tensor))

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from finitewatch.agent.pytorch.activations import Activations
+from finitewatch.agent.pytorch.activations import ActivationProbes
 from finitewatch.agent.pytorch.final_outputs import FinalOutputs
 from finitewatch.agent.pytorch.nested import tensors_in
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import unbatched
 from finitewatch.agent.pytorch.wrapping import uncompiled
-from finitewatch.agent.steps.probes import Call, Layer, Pass, Tap
+from finitewatch.agent.steps.probes import Call, GradientTap, Layer, Pass
 
 _MAX_TAPS = 100_000
 
@@ -28,7 +28,9 @@ class _Hook:
     __slots__ = ("__weakref__", "_index", "_report", "_tap")
     __torch_unserializable__ = True
 
-    def __init__(self, report: Callable[[Tap, Any], None], tap: Tap, index: int | None) -> None:
+    def __init__(
+        self, report: Callable[[GradientTap, Any], None], tap: GradientTap, index: int | None
+    ) -> None:
         self._report, self._tap, self._index = report, tap, index
 
     @uncompiled
@@ -37,15 +39,15 @@ class _Hook:
             self._report(self._tap, gradients if self._index is None else gradients[self._index])
 
 
-class Calls:
-    def __init__(self, prober: Prober, on_gradient: Callable[[Tap, Any], None]) -> None:
+class ModuleCalls:
+    def __init__(self, prober: Prober, on_gradient: Callable[[GradientTap, Any], None]) -> None:
         self._prober = prober
         self._on_gradient = on_gradient
         self.stack: list[Call] = []
         self.final_outputs = FinalOutputs(prober)
-        self._activations = Activations(prober, self.final_outputs)
-        self._taps: dict[tuple[int, int, int], Tap] = {}
-        self._leaf_hooks: list[tuple[Tap, Any]] = []
+        self._activations = ActivationProbes(prober, self.final_outputs)
+        self._taps: dict[tuple[int, int, int], GradientTap] = {}
+        self._leaf_hooks: list[tuple[GradientTap, Any]] = []
         self.entered: set[Layer] = set()  # in this turn
         self.untapped: dict[Layer, Layer] = {}  # built-in modules, and whose code used their output
 
@@ -67,7 +69,7 @@ class Calls:
         call = Call(
             layer,
             len(self.stack),
-            outer_scope if layer.is_safe else layer,
+            outer_scope if layer.is_safe_builtin else layer,
             phase,
             self._prober.order + 1,
             graph_call,
@@ -80,7 +82,7 @@ class Calls:
                         call, caller, f"argument {key!r}{path}", tensor, into
                     )
                 call.has_input_gradient |= tensor.requires_grad
-                if tap := self._tap(tensor, outer_scope, into, may_add=not layer.is_safe):
+                if tap := self._tap(tensor, outer_scope, into, may_add=not layer.is_safe_builtin):
                     tap.consumers.append(call)
         self.stack.append(call)
         if layer.model_id:  # not one made on the fly, of which there is no end
@@ -90,7 +92,7 @@ class Calls:
     def leave(self, call: Call, output: Any, into: Pass, *, is_repeat: bool) -> None:
         del self.stack[call.depth :]
         scope = self.stack[-1].scope if self.stack else None
-        is_at_a_border = not (call.layer.is_safe and call.has_input_gradient and scope)
+        is_at_a_border = not (call.layer.is_safe_builtin and call.has_input_gradient and scope)
         for path, tensor in _activations_in(output):
             if not is_repeat:
                 self._activations.take_output(call, f"output{path}", tensor, into)
@@ -134,7 +136,7 @@ class Calls:
 
     def _tap(
         self, tensor: torch.Tensor, scope: Layer | None, into: Pass, *, may_add: bool
-    ) -> Tap | None:
+    ) -> GradientTap | None:
         if not (tensor.requires_grad and torch.is_grad_enabled()):
             return None
         node = tensor.grad_fn
@@ -145,7 +147,7 @@ class Calls:
             return self._taps.get(key)
         if len(self._taps) + len(self._leaf_hooks) >= _MAX_TAPS:
             self.forget_graphs()
-        tap = self._taps[key] = Tap(into, scope)
+        tap = self._taps[key] = GradientTap(into, scope)
         if node is None:
             self._leaf_hooks.append(
                 (tap, tensor.register_hook(_Hook(self._on_gradient, tap, None)))

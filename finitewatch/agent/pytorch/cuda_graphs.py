@@ -14,9 +14,9 @@ from finitewatch.agent.census.slots import GraphBlock
 from finitewatch.agent.kernels.profiler_scheduler import ProfilerScheduler
 from finitewatch.agent.pytorch.final_outputs import FinalOutputs
 from finitewatch.agent.pytorch.guard import Guard
-from finitewatch.agent.pytorch.loop import Loop
-from finitewatch.agent.pytorch.passes import Passes
-from finitewatch.agent.pytorch.position import Position
+from finitewatch.agent.pytorch.loop import TrainingLoop
+from finitewatch.agent.pytorch.passes import PassTracker
+from finitewatch.agent.pytorch.position import JobPosition
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import Pass, Probe, ProbeKind
@@ -30,7 +30,7 @@ class _Stepped(NamedTuple):
     optimizer: Any
 
 
-class Recording(Passes):
+class GraphRecording(PassTracker):
     """Takes the loop's place while a graph is captured."""
 
     def __init__(self, prober: Prober) -> None:
@@ -38,13 +38,13 @@ class Recording(Passes):
         self.events: list[Pass | Probe | _BackwardEnded | _Stepped] = []
         self.block: GraphBlock | None = None
         self._first_order = self._last_order = prober.order
-        prober.forget_witnesses()
+        prober.clear_triggers()
         prober.readings.begin_graph()
         prober.record = self.events.append
 
     def finish(self) -> None:
         self._prober.record, self._last_order = None, self._prober.order
-        self._prober.forget_witnesses()
+        self._prober.clear_triggers()
         block = self._prober.readings.end_graph()
         self.block = block if self.events else None
 
@@ -68,13 +68,13 @@ class Recording(Passes):
     def close_if_all_have_stepped(self) -> None:
         """A capture is no step: nothing has run."""
 
-    def before_replay(self, loop: Loop) -> None:
+    def before_replay(self, loop: TrainingLoop) -> None:
         """The turn before may end here, and its weights must be read before they change."""
         if isinstance(first := self.events[0], Pass):
             loop.begin_pass(in_training_mode=first.in_training_mode)
 
     def after_replay(
-        self, loop: Loop, stepped: Callable[[Any], None], *, is_outermost: bool
+        self, loop: TrainingLoop, stepped: Callable[[Any], None], *, is_outermost: bool
     ) -> None:
         assert self.block is not None
         readings = self._prober.readings.after_replay(self.block)
@@ -100,67 +100,69 @@ class Recording(Passes):
         loop.report(is_between_passes=is_outermost)
 
 
-class CudaGraphs:
+class CudaGraphEvents:
     """The watcher's events for `torch.cuda.CUDAGraph`."""
 
     def __init__(
         self,
         *,
-        at: Position,
+        job: JobPosition,
         prober: Prober,
         guard: Guard,
-        windows: ProfilerScheduler,
+        profiler: ProfilerScheduler,
         outputs: FinalOutputs,
         stepped: Callable[[Any], None],
-        note_gap: Callable[[str], None],
+        note_doubt: Callable[[str], None],
         is_in_compiled_code: Callable[[], bool],
     ) -> None:
-        self._at, self._prober, self._guard, self._windows = at, prober, guard, windows
-        self._outputs, self._stepped, self._note_gap = outputs, stepped, note_gap
+        self._job, self._prober, self._guard, self._profiler = job, prober, guard, profiler
+        self._outputs, self._stepped, self._note_doubt = outputs, stepped, note_doubt
         self._is_in_compiled_code = is_in_compiled_code
-        self._recordings: weakref.WeakKeyDictionary[Any, Recording] = weakref.WeakKeyDictionary()
+        self._recordings: weakref.WeakKeyDictionary[Any, GraphRecording] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def begin_capture(self) -> None:
-        at = self._at
-        if at.is_in_step and not at.is_recording:
-            self._windows.close()
+        job = self._job
+        if job.is_in_step and not job.is_recording:
+            self._profiler.close()
             self._outputs.read()
-            at.loop.report(is_between_passes=False)  # what the warm-up showed decides what is read
-            at.passes, self._guard.is_recording_graph = Recording(self._prober), True
-            at.passes.was_last_updated = at.loop.was_last_updated
+            job.loop.report(is_between_passes=False)  # what the warm-up showed decides what is read
+            job.passes, self._guard.is_recording_graph = GraphRecording(self._prober), True
+            job.passes.was_last_updated = job.loop.was_last_updated
 
     def before_end(self) -> None:
-        if self._at.is_in_step:
+        if self._job.is_in_step:
             self._outputs.read()
 
     def end_capture(self, graph: Any) -> None:
         """`graph` is None if the capture has failed."""
-        at = self._at
-        if at.is_in_step and isinstance(recording := at.passes, Recording):
-            at.passes, self._guard.is_recording_graph = at.loop, False
+        job = self._job
+        if job.is_in_step and isinstance(recording := job.passes, GraphRecording):
+            job.passes, self._guard.is_recording_graph = job.loop, False
             recording.finish()
             if graph is not None:
                 self._recordings[graph] = recording
             if self._prober.readings.is_graph_partial:
-                self._note_gap(blind_spots.GRAPH_PARTIAL)
+                self._note_doubt(blind_spots.GRAPH_PARTIAL)
 
-    def before_replay(self, graph: Any) -> Recording | None:
-        at = self._at
-        if not at.is_in_step or at.is_recording:
+    def before_replay(self, graph: Any) -> GraphRecording | None:
+        job = self._job
+        if not job.is_in_step or job.is_recording:
             return None
         if (recording := self._recordings.get(graph)) is None:
-            if not (self._is_in_compiled_code() or at.is_in_backward):
-                self._note_gap(blind_spots.GRAPH_UNSEEN)
+            if not (self._is_in_compiled_code() or job.is_in_backward):
+                self._note_doubt(blind_spots.GRAPH_UNSEEN)
             return None
         if not recording.events:  # such as the graphs of mode="reduce-overhead"
             return None
         self._outputs.read()
-        if at.is_outermost:
-            recording.before_replay(at.loop)
+        if job.is_outermost:
+            recording.before_replay(job.loop)
         return recording
 
-    def after_replay(self, recording: Recording) -> None:
-        recording.after_replay(self._at.loop, self._stepped, is_outermost=self._at.is_outermost)
+    def after_replay(self, recording: GraphRecording) -> None:
+        recording.after_replay(self._job.loop, self._stepped, is_outermost=self._job.is_outermost)
 
 
 def _of_replay(probe: Probe, reading: Reading, shift: int) -> Probe:
@@ -172,5 +174,5 @@ def _of_replay(probe: Probe, reading: Reading, shift: int) -> Probe:
         order=probe.order + shift,
         is_conditional=probe.is_conditional,
         graph_result=probe.graph_result,
-        gap=probe.gap,
+        doubt=probe.doubt,
     )

@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable
 
 _GRACE_SECONDS = 1.0  # for the main thread to come back to Python and run the handler
-_LAST_SECONDS = 6.0
+_FINISH_SECONDS = 6.0
 _TERMINATED = 128 + signal.SIGTERM
 _get_handler, _set_handler = signal.getsignal, signal.signal
 
 
-class Exits:
+class ExitHandler:
     """`finish` takes the exit code if it is known, and may be called from any thread."""
 
     def __init__(self, finish: Callable[[int | None], None]) -> None:
@@ -61,7 +61,7 @@ class Exits:
             return
         self._pipe = read, write
         threading.Thread(
-            target=self._stand_by, args=[read], name="finitewatch-exit", daemon=True
+            target=self._backup_thread, args=[read], name="finitewatch-exit", daemon=True
         ).start()
         _set_handler(signal.SIGTERM, self._handler)
         # Many jobs set a handler of their own only if they find none, so ours must not show.
@@ -84,14 +84,14 @@ class Exits:
             finally:
                 _die()
 
-    def _stand_by(self, descriptor: int) -> None:
+    def _backup_thread(self, descriptor: int) -> None:
         with contextlib.suppress(OSError):
             while numbers := os.read(descriptor, 64):
                 if signal.SIGTERM in numbers and _get_handler(signal.SIGTERM) is self._handler:
                     time.sleep(_GRACE_SECONDS)
-                    last_word = threading.Thread(target=self._on_sigterm, daemon=True)
-                    last_word.start()
-                    last_word.join(_LAST_SECONDS)
+                    finisher = threading.Thread(target=self._on_sigterm, daemon=True)
+                    finisher.start()
+                    finisher.join(_FINISH_SECONDS)
                     _die()
 
 

@@ -76,7 +76,7 @@ def _is_explainable(layer: Layer) -> bool:
 
     A built-in module only passes such a NaN on, and compiled code is run again.
     """
-    return layer.is_safe or layer.is_compiled
+    return layer.is_safe_builtin or layer.is_compiled
 
 
 def _key(probe: Probe) -> _Key:

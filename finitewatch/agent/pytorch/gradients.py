@@ -10,49 +10,49 @@ from typing import Any
 import torch
 
 from finitewatch.agent.census.counts import Reading
-from finitewatch.agent.pytorch.calls import Calls
+from finitewatch.agent.pytorch.calls import ModuleCalls
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import readable
-from finitewatch.agent.pytorch.weights import Slot, Weights
+from finitewatch.agent.pytorch.weights import WeightProbes, WeightSlot
 from finitewatch.agent.steps import blind_spots
-from finitewatch.agent.steps.probes import GraphResult, Layer, Pass, Probe, ProbeKind, Tap
+from finitewatch.agent.steps.probes import GradientTap, GraphResult, Layer, Pass, Probe, ProbeKind
 
 _LARGE = 1 << 20  # elements
 _LEAVING = "gradient that leaves compiled code"
 
 
-class Gradients:
-    def __init__(self, prober: Prober, weights: Weights, calls: Calls) -> None:
+class GradientProbes:
+    def __init__(self, prober: Prober, weights: WeightProbes, calls: ModuleCalls) -> None:
         self._prober = prober
         self._weights = weights
         self._calls = calls
         self._is_first = False
         self._first: tuple[Probe, torch.Tensor] | None = None
         self._is_first_followed = False
-        self._put_off: dict[Slot, Probe] = {}
+        self._deferred: dict[WeightSlot, Probe] = {}
         self._has_left_graph = False
         self.has_compiled_code = False
-        self._gap: str | None = None
+        self._doubt: str | None = None
 
-    def begin_backward(self, gap: str | None) -> None:
-        self._gap = gap
+    def begin_backward(self, doubt: str | None) -> None:
+        self._doubt = doubt
         self._is_first, self._first, self._is_first_followed = True, None, False
         self._has_left_graph = False
 
-    def take_tapped(self, tap: Tap, gradient: Any, into: Pass) -> None:
+    def take_tapped(self, tap: GradientTap, gradient: Any, into: Pass) -> None:
         tap.of_pass.is_reached = tap.is_reached = True
         if (values := readable(gradient)) is None:
             return
         probe = Probe(ProbeKind.GRADIENT, "backward", None, "gradient of an activation", tap)
         is_first, self._is_first = self._is_first, False
-        may_wait = values.numel() >= _LARGE and not into.is_near_overflow
-        if is_first and may_wait and self._prober.trace is None:
+        may_defer = values.numel() >= _LARGE and not into.is_near_overflow
+        if is_first and may_defer and self._prober.trace is None:
             probe.order, self._first = self._prober.next_order(), (probe, values)
         else:
             tap.reading = self._prober.take(probe, values, into).reading
             # Another output's gradient does not follow from the first one.
             is_output = tap.scope is None and not tap.consumers
-            self._vouch_for_first(None if is_output else [tap.reading], into)
+            self._resolve_first(None if is_output else [tap.reading], into)
 
     def take_leaving(
         self, result: GraphResult, layer: Layer, gradients: Iterable[Any], into: Pass
@@ -65,30 +65,30 @@ class Gradients:
         ]
         self._prober.take_many(pairs, into)
         readings, self._has_left_graph = [probe.reading for probe, _ in pairs], True
-        self._vouch_for_first(readings, into)
+        self._resolve_first(readings, into)
         return readings
 
-    def take_local(self, slot: Slot, gradient: Any, into: Pass) -> None:
+    def take_local(self, slot: WeightSlot, gradient: Any, into: Pass) -> None:
         if (values := readable(gradient)) is not None:
             self._prober.take(self._probe(ProbeKind.WEIGHT_GRADIENT, slot), values, into)
 
     def end_backward(self, into: Pass, *, expects_update: bool) -> None:
         """An update shows a bad gradient in the weights, if no scaler or loop may skip it."""
         prober, kinds = self._prober, (ProbeKind.GRADIENT, ProbeKind.LOSS)
-        is_suspect = into.is_near_overflow or not into.kinds.isdisjoint(kinds)
-        if self._first is not None and (is_suspect or not self._is_first_followed):
+        is_at_risk = into.is_near_overflow or not into.kinds.isdisjoint(kinds)
+        if self._first is not None and (is_at_risk or not self._is_first_followed):
             prober.take(*self._first, into)
-        self._first, self._is_first, self._put_off = None, False, {}
-        may_wait = expects_update and not is_suspect and ProbeKind.GRADIENT not in into.kinds
+        self._first, self._is_first, self._deferred = None, False, {}
+        may_defer = expects_update and not is_at_risk and ProbeKind.GRADIENT not in into.kinds
         pairs, already_read = [], []
         for slot, values in self._weights.gradients():
             kind = ProbeKind.REDUCED_GRADIENT if slot.hooked else ProbeKind.WEIGHT_GRADIENT
             probe = self._probe(kind, slot)
             probe.order = prober.next_order()
-            is_safe = slot.layer is not None and slot.layer.is_safe
-            if may_wait and (is_safe or probe.gap) and prober.answers_at_once(values):
-                self._put_off[slot] = probe
-            elif probe.gap and self._has_left_graph and not slot.hooked:
+            is_builtin = slot.layer is not None and slot.layer.is_safe_builtin
+            if may_defer and (is_builtin or probe.doubt) and prober.answers_at_once(values):
+                self._deferred[slot] = probe
+            elif probe.doubt and self._has_left_graph and not slot.hooked:
                 already_read.append((probe, values))
             else:
                 pairs.append((probe, values))
@@ -96,14 +96,14 @@ class Gradients:
         prober.take_many(pairs, into)
 
     def after_update(self, into: Pass) -> None:
-        if self._put_off and ProbeKind.WEIGHT in into.kinds:
-            put_off, self._put_off = self._put_off, {}
+        if self._deferred and ProbeKind.WEIGHT in into.kinds:
+            deferred, self._deferred = self._deferred, {}
             pairs = [
-                (put_off[s], values) for s, values in self._weights.gradients() if s in put_off
+                (deferred[s], values) for s, values in self._weights.gradients() if s in deferred
             ]
             self._prober.take_many(pairs, into)
 
-    def _vouch_for_first(self, later: list[Reading] | None, into: Pass) -> None:
+    def _resolve_first(self, later: list[Reading] | None, into: Pass) -> None:
         """The CPU can keep it to the end of the pass. A GPU's memory is needed before that."""
         if self._first is None:
             return
@@ -113,10 +113,10 @@ class Gradients:
         first, self._first = self._first, None
         self._prober.take_many([first], into, only_if=later and [*self._prober.losses, *later])
 
-    def _probe(self, kind: ProbeKind, slot: Slot) -> Probe:
+    def _probe(self, kind: ProbeKind, slot: WeightSlot) -> Probe:
         # A built-in module only passes on what the code that used its output has made.
         layer = slot.layer and self._calls.untapped.get(slot.layer, slot.layer)
         is_hidden = self.has_compiled_code and slot.layer not in self._calls.entered
-        gap = blind_spots.NOT_RERUN if is_hidden else None
-        gap = self._gap or gap
-        return Probe(kind, "backward", layer, f"gradient of {slot.name}", slot, gap=gap)
+        doubt = blind_spots.NOT_RERUN if is_hidden else None
+        doubt = self._doubt or doubt
+        return Probe(kind, "backward", layer, f"gradient of {slot.name}", slot, doubt=doubt)

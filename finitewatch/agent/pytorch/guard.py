@@ -26,11 +26,11 @@ _DEVICE_ERRORS = ("device-side assert", "illegal memory access")
 
 class Guard:
     def __init__(
-        self, reporter: Reporter, windows: ProfilerScheduler, let_go: Callable[[], None]
+        self, reporter: Reporter, profiler: ProfilerScheduler, abandon: Callable[[], None]
     ) -> None:
         self._reporter = reporter
-        self._windows = windows
-        self._let_go = let_go
+        self._profiler = profiler
+        self._abandon = abandon
         self._lock = threading.RLock()  # each device has a thread for its backward pass
         self.is_busy = self.is_off = False
         self.is_recording_graph = False
@@ -44,9 +44,9 @@ class Guard:
         compiler = set_eval_frame(None)
         try:
             with self._lock:
-                if self.is_busy or self.is_off or self._is_blind():
+                if self.is_busy or self.is_off or self._is_job_tracing():
                     return None
-                was_recording = self._windows.is_open
+                was_recording = self._profiler.is_open
                 try:
                     self.is_busy = True
                     if was_recording:  # our own operators are not the job's
@@ -55,11 +55,11 @@ class Guard:
                         self.before_each()
                         return method(*args)
                 finally:
-                    if was_recording or self._windows.is_open:
+                    if was_recording or self._profiler.is_open:
                         torch.autograd._enable_record_function(True)
                     self.is_busy = False
         except Exception as error:
-            if _is_the_jobs(error):
+            if _is_from_signal_handler(error):
                 raise
             self._turn_off(error)
             return None
@@ -84,7 +84,7 @@ class Guard:
                 self.is_off = True
                 self._lock.release()
 
-    def _is_blind(self) -> bool:
+    def _is_job_tracing(self) -> bool:
         """A launch or a query of ours would become part of a trace, or would break a capture."""
         if torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing():
             return not self.is_recording_graph
@@ -99,8 +99,8 @@ class Guard:
         if torch.cuda._initialized and any(mark in str(error) for mark in _DEVICE_ERRORS):
             note = blind_spots.DEVICE_FAILED
         steps: tuple[Callable[[], None], ...] = (
-            lambda: self._windows.close(for_good=True),
-            self._let_go,
+            lambda: self._profiler.close(for_good=True),
+            self._abandon,
             lambda: self._reporter.blind_spot(note, on_every_rank=True),
         )
         for step in steps:
@@ -110,7 +110,7 @@ class Guard:
                 _log.debug("finitewatch could not clean up", exc_info=True)
 
 
-def _is_the_jobs(error: Exception) -> bool:
+def _is_from_signal_handler(error: Exception) -> bool:
     """Python runs a signal handler wherever it is, and one that raises expects to be heard."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     functions = [getattr(each, "func", each) for each in handlers if callable(each)]

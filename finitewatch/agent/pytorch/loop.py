@@ -10,41 +10,41 @@ import torch
 
 from finitewatch.agent.kernels.profiler_scheduler import ProfilerScheduler
 from finitewatch.agent.pytorch import frames
-from finitewatch.agent.pytorch.passes import Passes
+from finitewatch.agent.pytorch.passes import PassTracker
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.reporter import Reporter
-from finitewatch.agent.pytorch.weights import Weights
+from finitewatch.agent.pytorch.weights import WeightProbes
 from finitewatch.agent.steps.probes import Pass, ProbeKind
 from finitewatch.agent.steps.step_records import Row, StepRecordBuilder
 from finitewatch.agent.steps.turns import MAX_PASSES, Turn
 
-_INTERLUDE_SECONDS = 1.0
-_INTERLUDE_PASSES = 256
+_EVALUATION_SECONDS = 1.0
+_EVALUATION_PASSES = 256
 _MAX_LOSS_SEARCHES = 64  # in one turn, which may call a recurrent cell thousands of times
 _DRAIN_POLLS = 2000  # a millisecond apart
 
 
-class Loop(Passes):
+class TrainingLoop(PassTracker):
     def __init__(
         self,
         *,
         prober: Prober,
-        weights: Weights,
-        judge: StepRecordBuilder,
-        windows: ProfilerScheduler,
+        weights: WeightProbes,
+        record_builder: StepRecordBuilder,
+        profiler: ProfilerScheduler,
         reporter: Reporter,
         optimizers: Callable[[], list[Any]],
         knows_all_optimizers: bool,
         on_close: Callable[[], None],
-        on_stray_loss: Callable[[], None],
+        on_inferred_loss: Callable[[], None],
         send: Callable[[Turn, list[Row]], None],
     ) -> None:
         super().__init__(prober)
-        self._weights, self._judge = weights, judge
-        self._windows, self._reporter = windows, reporter
+        self._weights, self._record_builder = weights, record_builder
+        self._profiler, self._reporter = profiler, reporter
         self._optimizers, self._knows_all_optimizers = optimizers, knows_all_optimizers
-        self._on_close, self._on_stray_loss, self._send = on_close, on_stray_loss, send
-        self.gap: str | None = None  # why any origin is uncertain
+        self._on_close, self._on_inferred_loss, self._send = on_close, on_inferred_loss, send
+        self.doubt: str | None = None  # why any origin is uncertain
         self._closed: deque[Turn] = deque()
         self._closed_at = self._flushed_at = time.monotonic()
         self._stepped: set[int] = set()  # optimizers, in this turn
@@ -67,14 +67,14 @@ class Loop(Passes):
             else:
                 self._search_for_loss()
                 self._close_skipped_turns()
-                self._close_interlude()
+                self._close_evaluation()
         if self._prober.has_copy:
             self.report()
-        self._prober.forget_witnesses()
+        self._prober.clear_triggers()
         is_training = turns.begins_training(site) or (in_training_mode and bool(self._stepped))
         if torch.is_grad_enabled() if is_training else not turns.step:
             prober = self._prober
-            self._windows.at_pass(
+            self._profiler.at_pass(
                 is_training=is_training, probes=prober.order, devices=prober.readings.devices
             )
         last = turns.passes[-1] if turns.passes else None
@@ -92,7 +92,7 @@ class Loop(Passes):
             self._frames_since = torch.autograd._get_sequence_nr()
 
     def end_forward(self) -> None:
-        self._windows.after_forward()
+        self._profiler.after_forward()
         if self.current.graph and self.current.in_training_mode:
             self._frames = frames.job_frames()
         # Here a GPU has work queued, even in a job that waits for it once a step.
@@ -102,7 +102,7 @@ class Loop(Passes):
         turns, self._frames = self.turns, []
         may_close = turns.has_backward and not self._is_held
         if may_close and self._has_used_gradients(or_weights=False):
-            self._close(turns.before_a_new_lap())
+            self._close(turns.before_new_micro_batch())
         # With no module in view, as in a compiled step, each backward pass begins a lap.
         if not any(each.graph for each in turns.passes):
             self.begin_pass()
@@ -111,7 +111,7 @@ class Loop(Passes):
         self._weights.forget_checks()
         self.turns.note_backward()
         if not self._optimizers():
-            self._windows.close()
+            self._profiler.close()
         if not self._is_held:
             self._close_skipped_turns()
 
@@ -124,7 +124,7 @@ class Loop(Passes):
     def note_step(self, optimizer: Any, *, has_updated: bool) -> None:
         self._was_updated |= has_updated
         self._stepped.add(id(optimizer))
-        self._windows.close()
+        self._profiler.close()
 
     def close_if_all_have_stepped(self) -> None:
         waiting = any(id(optimizer) not in self._stepped for optimizer in self._optimizers())
@@ -144,11 +144,11 @@ class Loop(Passes):
 
     def report(self, *, is_between_passes: bool = True) -> None:
         self._prober.poll(is_between_passes=is_between_passes)
-        while self._closed and not any(each.unfolded for each in self._closed[0].passes):
+        while self._closed and not any(each.pending_probes for each in self._closed[0].passes):
             self._send_next()
 
     def drain(self) -> None:
-        self._windows.close(for_good=True)
+        self._profiler.close(for_good=True)
         self._search_for_loss()
         self._close_skipped_turns(is_final=True)
         self._close(len(self.turns.passes), is_last=True)
@@ -159,7 +159,7 @@ class Loop(Passes):
             time.sleep(0.001)
             self.report()
 
-    def let_go(self) -> None:
+    def abandon(self) -> None:
         """Sends what has been counted, and touches no device: that may be what failed."""
         turns, self._frames = self.turns, []
         if passes := turns.take(len(turns.passes)):
@@ -169,7 +169,7 @@ class Loop(Passes):
 
     def _send_next(self) -> None:
         turn = self._closed.popleft()
-        self._send(turn, self._judge.records(turn))
+        self._send(turn, self._record_builder.records(turn))
 
     def _has_used_gradients(self, *, or_weights: bool) -> bool:
         if self._stepped or (or_weights and not self.may_have_optimizer):
@@ -183,24 +183,22 @@ class Loop(Passes):
             self._loss_searches += 1
             if losses := frames.losses_in(held, self._frames_since):
                 self.current.has_loss = True
-                self.take(ProbeKind.STRAY_LOSS, "loss", "loss", losses)
-                self._on_stray_loss()
+                self.take(ProbeKind.INFERRED_LOSS, "loss", "loss", losses)
+                self._on_inferred_loss()
             self._weights.check_buffers(self._prober, self.current)
 
     def _close_skipped_turns(self, *, is_final: bool = False) -> None:
         while count := self.turns.skipped_turn(is_final=is_final):
             self._close(count)
 
-    def _close_interlude(self) -> None:
+    def _close_evaluation(self) -> None:
         turns, now = self.turns, time.monotonic()
-        if (
-            now - self._flushed_at >= _INTERLUDE_SECONDS
-            or not len(turns.passes) % _INTERLUDE_PASSES
-        ):
+        is_due = now - self._flushed_at >= _EVALUATION_SECONDS
+        if is_due or not len(turns.passes) % _EVALUATION_PASSES:
             self._flushed_at = now
-            if count := turns.interlude():
+            if count := turns.evaluation_passes():
                 passes = turns.take(count)
-                self._closed.append(Turn(passes, turns.step, turns.step_source, is_interlude=True))
+                self._closed.append(Turn(passes, turns.step, turns.step_source, is_evaluation=True))
             self._prober.seal()
 
     def _close(self, count: int, *, is_last: bool = False) -> None:
@@ -212,7 +210,7 @@ class Loop(Passes):
             # Outside `functional_call` a module holds weights that the job does not train.
             if not (is_last and self.current.is_functional):
                 self._weights.check_rest(self._prober, self.current)
-            self._windows.at_turn()
+            self._profiler.at_turn()
             self._on_close()
             self._frames = []
         if is_whole or any(each.has_backward for each in turns.passes[:count]):
@@ -226,8 +224,8 @@ class Loop(Passes):
                 *(turns.take(count), turns.step, turns.step_source, was_updated),
                 is_last=is_last,
                 seconds=seconds,
-                profiled_seconds=self._windows.take_seconds(),
-                gap=self.gap,
+                profiled_seconds=self._profiler.take_seconds(),
+                doubt=self.doubt,
             )
         )
         turns.step += 1

@@ -39,7 +39,7 @@ class _ByIdentity:
         entries[key] = weakref.ref(module, lambda _: entries.pop(key, None)), value
 
 
-class Parents:
+class ModuleParents:
     """A job may call `model.encoder(x)` or `model.forward(x)`, and never `model(x)`."""
 
     def __init__(self) -> None:
@@ -63,8 +63,8 @@ class Parents:
         return parent if holds else None
 
 
-class Names:
-    def __init__(self, parents: Parents, on_new: Callable[[nn.Module, Layer], None]) -> None:
+class ModuleNames:
+    def __init__(self, parents: ModuleParents, on_new: Callable[[nn.Module, Layer], None]) -> None:
         self._parents = parents
         self._on_new = on_new
         self._layers = _ByIdentity()
@@ -92,13 +92,13 @@ class Names:
                     name if is_model else None,
                     kind.__name__,
                     model,
-                    is_safe=type(module) is kind and _is_safe(kind),
+                    is_safe_builtin=type(module) is kind and _is_safe_builtin(kind),
                     takes_masks=is_loss or _takes_masks(module),
                     is_bounded=type(module) in _BOUNDED and not module._forward_hooks,
-                    may_write_input=not _is_safe(kind) or bool(vars(module).get("inplace")),
+                    may_write_input=not _is_safe_builtin(kind) or bool(vars(module).get("inplace")),
                     model_id=id(outermost),
                     is_model=is_model,
-                    gap=_gap(module),
+                    doubt=_doubt(module),
                 )
                 self._layers.set(module, layer)
                 self._on_new(module, layer)
@@ -127,15 +127,12 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def _class_of(module: nn.Module) -> type:
     """`fully_shard` gives a module a new class, such as FSDPBlock for Block."""
     kind = type(unwrapped(module))
-    is_made = kind.__module__.startswith("torch.distributed") and len(kind.__bases__) == 2
-    return (
-        kind.__bases__[1]
-        if is_made and kind.__name__.endswith(kind.__bases__[1].__name__)
-        else kind
-    )
+    bases = kind.__bases__
+    is_generated = kind.__module__.startswith("torch.distributed") and len(bases) == 2
+    return bases[1] if is_generated and kind.__name__.endswith(bases[1].__name__) else kind
 
 
-def _gap(module: nn.Module) -> str | None:
+def _doubt(module: nn.Module) -> str | None:
     if isinstance(module, torch.fx.GraphModule) and module._modules:
         calls = (node for node in module.graph.nodes if node.op in ("call_function", "call_method"))
         stacks = (node.meta.get("nn_module_stack", {}).values() for node in calls)
@@ -148,7 +145,7 @@ def _has_parameters(module: nn.Module) -> bool:
     return any(each._parameters for _, each in walk(module, "", set()))
 
 
-def _is_safe(kind: type) -> bool:
+def _is_safe_builtin(kind: type) -> bool:
     home, _, family = kind.__module__.rpartition(".")
     is_builtin = home == "torch.nn.modules" and family not in _DIVIDING
     return is_builtin and kind is not torch.nn.MultiheadAttention and "LPPool" not in kind.__name__

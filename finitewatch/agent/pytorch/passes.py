@@ -7,13 +7,13 @@ from finitewatch.agent.pytorch.nested import tensors_in
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import readable
 from finitewatch.agent.steps.probes import GraphResult, Layer, Pass, Probe, ProbeKind
-from finitewatch.agent.steps.turns import Turns
+from finitewatch.agent.steps.turns import TurnSplitter
 
 
-class Passes(ABC):
+class PassTracker(ABC):
     def __init__(self, prober: Prober) -> None:
         self._prober = prober
-        self.turns = Turns()
+        self.turns = TurnSplitter()
         self.awaits_scaler = self.was_last_updated = False
 
     @property

@@ -4,21 +4,21 @@ import threading
 
 import torch
 
-from finitewatch.agent.pytorch.calls import Calls
-from finitewatch.agent.pytorch.loop import Loop
-from finitewatch.agent.pytorch.passes import Passes
+from finitewatch.agent.pytorch.calls import ModuleCalls
+from finitewatch.agent.pytorch.loop import TrainingLoop
+from finitewatch.agent.pytorch.passes import PassTracker
 from finitewatch.agent.steps.probes import Layer
 
 
-class Position:
-    def __init__(self, loop: Loop, calls: Calls) -> None:
+class JobPosition:
+    def __init__(self, loop: TrainingLoop, calls: ModuleCalls) -> None:
         self._calls = calls
         self.loop = loop
-        self.passes: Passes = loop  # or a recording, while a CUDA graph is captured
+        self.passes: PassTracker = loop  # or a recording, while a CUDA graph is captured
         self.thread = threading.get_ident()  # of the training loop
         self.is_in_backward = self.has_trained = False
         self.is_paused = False  # while a pipeline runs the model on made-up values
-        self.trainers: set[Layer] = set()  # modules whose `forward` holds the training loop
+        self.loop_modules: set[Layer] = set()  # modules whose `forward` holds the training loop
 
     @property
     def is_on_own_thread(self) -> bool:

@@ -14,8 +14,8 @@ from finitewatch.agent.steps.probes import Cause, MinHeadroom, Pass, Probe, Prob
 
 _KEPT_PER_PASS = 512
 _POLL_EVERY = 4096
-_NOTHING = Counts()
-_LOSSES = (ProbeKind.LOSS, ProbeKind.STRAY_LOSS)
+_NO_COUNTS = Counts()
+_LOSSES = (ProbeKind.LOSS, ProbeKind.INFERRED_LOSS)
 _HAVE_HEADROOM = (ProbeKind.ACTIVATION, ProbeKind.WEIGHT)  # a scaler keeps gradients near the limit
 
 
@@ -58,7 +58,7 @@ class Prober:
             readings = self.readings.take_many([tensor for _, tensor in pairs], only_if)
             for (probe, tensor), reading in zip(pairs, readings, strict=True):
                 probe.is_conditional = only_if is not None
-                if not (probe.is_conditional and reading.counts == _NOTHING):
+                if not (probe.is_conditional and reading.counts == _NO_COUNTS):
                     self._add_taken(probe, tensor, reading, into)
 
     def when_copied(self, copy: Copy, then: Callable[[Pass], None], into: Pass) -> None:
@@ -70,18 +70,18 @@ class Prober:
         if self.record is not None:
             self.record(probe)
         elif probe.reading.counts is None or self._waiting:
-            into.unfolded += 1
+            into.pending_probes += 1
             self._waiting.append((probe, into))
             if not len(self._waiting) % _POLL_EVERY:  # in a call that lasts, such as generation
                 self.poll(is_between_passes=False)
         else:
-            self._fold(probe, into)
+            self._accumulate(probe, into)
 
     def next_order(self) -> int:
         self.order += 1
         return self.order
 
-    def forget_witnesses(self) -> None:
+    def clear_triggers(self) -> None:
         self.losses, self.gradients = [], []
 
     def seal(self) -> None:
@@ -101,8 +101,8 @@ class Prober:
             if not is_between_passes and self.has_copy:
                 return
             probe, into = self._waiting.popleft()
-            into.unfolded -= 1
-            self._fold(probe, into)
+            into.pending_probes -= 1
+            self._accumulate(probe, into)
 
     def _add_taken(self, probe: Probe, tensor: torch.Tensor, reading: Reading, into: Pass) -> None:
         probe.reading, probe.elements = reading, tensor.numel()
@@ -116,7 +116,7 @@ class Prober:
             self.losses.append(reading)
         self.add(probe, into)
 
-    def _fold(self, probe: Probe, into: Pass) -> None:
+    def _accumulate(self, probe: Probe, into: Pass) -> None:
         counts, kind = probe.counts, probe.kind
         if kind is ProbeKind.SCALE:
             into.loss_scale = counts.abs_max
@@ -125,26 +125,27 @@ class Prober:
             if counts.invalid:
                 probe.subject(into)
             return
-        if probe.is_conditional and counts == _NOTHING:
+        if probe.is_conditional and counts == _NO_COUNTS:
             return
         into.elements += probe.elements
-        is_news = kind is not ProbeKind.WEIGHT or self._on_weight(probe, into)
+        is_new = kind is not ProbeKind.WEIGHT or self._on_weight(probe, into)
         if counts.nan or counts.posinf or counts.neginf:
-            if kind is not ProbeKind.STRAY_LOSS:
+            if kind is not ProbeKind.INFERRED_LOSS:
                 into.totals[probe.phase] = counts.plus(into.totals.get(probe.phase, Counts()))
-            if is_news and self._is_declared(probe):
+            if is_new and self._is_declared(probe):
                 if len(into.declared) < _KEPT_PER_PASS or kind not in into.declared_kinds:
                     into.declared.append(probe)
                     into.declared_kinds.add(kind)
                 if probe.cause is not None and probe.phase == "input":
                     probe.cause.is_declared = True
-            elif is_news and (len(into.found) < _KEPT_PER_PASS or kind not in into.kinds):
+            elif is_new and (len(into.found) < _KEPT_PER_PASS or kind not in into.kinds):
                 into.found.append(probe)
                 into.kinds.add(kind)
         elif kind in _HAVE_HEADROOM:
             ratio = headroom(counts.abs_max, probe.reading.dtype)
-            if ratio is not None and (into.tightest is None or ratio < into.tightest[0]):
+            least = into.min_headroom
+            if ratio is not None and (least is None or ratio < least.headroom):
                 name = probe.layer.name if probe.layer else None
-                into.tightest = MinHeadroom(
+                into.min_headroom = MinHeadroom(
                     ratio, counts.abs_max, probe.reading.dtype, name, probe.label
                 )

@@ -22,17 +22,17 @@ class Reporter:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._blind_spots: set[str] = set()
-        self._position = _position()
+        self._group = _rank_and_world_size()
         self.job_id, self.rank = "", 0
         self._client = self._connect()
 
     @property
     def is_distributed(self) -> bool:
-        return self._position is not None and self._position[1] > 1
+        return self._group is not None and self._group[1] > 1
 
     @property
     def world_size(self) -> int:
-        return 1 if self._position is None else self._position[1]
+        return 1 if self._group is None else self._group[1]
 
     def send_tensor_records(self, rows: Sequence[Row]) -> None:
         if self._client is not None:
@@ -55,17 +55,17 @@ class Reporter:
 
     def follow_rank(self) -> None:
         """`mp.spawn` sets no RANK, and a job may run its model before it joins a group."""
-        joined = self._position is None and _position()
+        joined = self._group is None and _rank_and_world_size()
         # The same goes for its GPU, which the client names once, at its start.
         if joined or torch.cuda.is_initialized() != self._knows_gpu:
-            self._position = joined or self._position
+            self._group = joined or self._group
             self._reconnect()
 
     def blind_spot(self, note: str, *, on_every_rank: bool = False) -> None:
         if note not in self._blind_spots:
             self._blind_spots.add(note)
             self.send_tensor_records([{"record": Record.BLIND_SPOT, "note": note}])
-            if on_every_rank or self._position is None or self._position[0] == 0:
+            if on_every_rank or self._group is None or self._group[0] == 0:
                 _log.warning("finitewatch: %s", note)
 
     def _reconnect(self) -> None:
@@ -78,7 +78,7 @@ class Reporter:
         self._knows_gpu = torch.cuda.is_initialized()
         # Every task of a launcher has its rank in the environment, and one process alone is rank 0.
         stated = launcher_fields(os.environ, socket.gethostname(), os.getpid())["rank"]
-        rank, world_size = self._position or (stated or 0, None)
+        rank, world_size = self._group or (stated or 0, None)
         self.rank = rank
         if self._options.replay:
             return None
@@ -93,7 +93,7 @@ class Reporter:
         return client
 
 
-def _position() -> tuple[int, int] | None:
+def _rank_and_world_size() -> tuple[int, int] | None:
     group = torch.distributed
     if group.is_available() and group.is_initialized():
         return group.get_rank(), group.get_world_size()

@@ -11,8 +11,8 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 
 from finitewatch.agent.options import Options
-from finitewatch.agent.pytorch.names import Parents
-from finitewatch.agent.pytorch.quick import QuickCalls
+from finitewatch.agent.pytorch.deferred_calls import DeferredCalls
+from finitewatch.agent.pytorch.names import ModuleParents
 from finitewatch.agent.pytorch.wrapping import uncompiled
 
 if TYPE_CHECKING:
@@ -26,15 +26,15 @@ _START_SECONDS = 10.0
 class Session:
     def __init__(self, options: Options, *, is_from_the_start: bool) -> None:
         self.options = options
-        self.parents = Parents()
+        self.parents = ModuleParents()
         self.watcher: Watcher | None = None
-        self.quick: QuickCalls | None = None
+        self.deferred: DeferredCalls | None = None
         self._is_from_the_start = is_from_the_start
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._starting = threading.RLock()
         self._may_start = True
         self._job_profiles = False
-        self._gap: str | None = None
+        self._doubt: str | None = None
 
     @uncompiled
     def enter(self, module: Any, args: Any, kwargs: Any) -> Any:
@@ -52,7 +52,7 @@ class Session:
             set_eval_frame(compiler)
 
     @uncompiled
-    def tell(self, event: str, *args: Any, start: bool = False) -> Any:
+    def dispatch(self, event: str, *args: Any, start: bool = False) -> Any:
         compiler = set_eval_frame(None)
         try:
             watcher = self.watcher or (self._start() if start else None)
@@ -81,21 +81,21 @@ class Session:
         finally:
             set_eval_frame(compiler)
 
-    def note_gap(self, note: str) -> None:
+    def note_doubt(self, note: str) -> None:
         """For code that cannot be watched, which may come before there is a watcher."""
-        self._gap = note
-        self.tell("note_gap", note)
+        self._doubt = note
+        self.dispatch("note_doubt", note)
 
-    def stand_aside(self) -> None:
+    def yield_to_job(self) -> None:
         self._job_profiles = True
         if self.watcher is not None:
             with contextlib.suppress(Exception):
-                self.watcher.windows.stand_aside()
+                self.watcher.profiler.yield_to_job()
 
     def before_fork(self) -> None:
         """A child would go on recording operators, and never stop."""
-        if self.watcher is not None and self.watcher.windows.is_open:
-            self.watcher.guard.call(self.watcher.windows.close)
+        if self.watcher is not None and self.watcher.profiler.is_open:
+            self.watcher.guard.call(self.watcher.profiler.close)
 
     def after_fork(self) -> None:
         self._starting = threading.RLock()
@@ -103,7 +103,7 @@ class Session:
             self.watcher.guard.is_off = True
             self.watcher.switch_modes()
             self.watcher.exits.after_fork()
-            self.watcher, self.quick, self._may_start = None, None, True
+            self.watcher, self.deferred, self._may_start = None, None, True
 
     def _start(self) -> "Watcher | None":
         # Another thread that trains waits here, or it would run unseen and unreported meanwhile.
@@ -120,11 +120,11 @@ class Session:
                     lambda: list(self._optimizers.values()),
                     knows_all_optimizers=self._is_from_the_start,
                 )
-                self.quick = self.watcher.quick
-                if self._gap is not None:
-                    self.watcher.note_gap(self._gap)
+                self.deferred = self.watcher.deferred
+                if self._doubt is not None:
+                    self.watcher.note_doubt(self._doubt)
                 if self._job_profiles:
-                    self.watcher.windows.stand_aside()
+                    self.watcher.profiler.yield_to_job()
         except Exception as error:
             _log.warning("finitewatch cannot watch this process: %r", error)
         finally:

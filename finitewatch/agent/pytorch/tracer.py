@@ -162,12 +162,9 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
 
     def _place(self) -> _Place:
         layer = self._position()[1]
-        frames = job_frames(1)
-        return (
-            (frames[0].f_code.co_filename, frames[0].f_lineno, layer)
-            if frames
-            else (None, None, layer)
-        )
+        if frames := job_frames(1):
+            return frames[0].f_code.co_filename, frames[0].f_lineno, layer
+        return None, None, layer
 
 
 def _readable_in(values: Any) -> Iterator[torch.Tensor]:

@@ -6,47 +6,47 @@ from typing import Any
 
 import torch
 
-from finitewatch.agent.pytorch.calls import Calls
+from finitewatch.agent.pytorch.calls import ModuleCalls
 from finitewatch.agent.pytorch.capture.hooks import StepHooks
-from finitewatch.agent.pytorch.gradients import Gradients
+from finitewatch.agent.pytorch.gradients import GradientProbes
 from finitewatch.agent.pytorch.nested import tensors_in
-from finitewatch.agent.pytorch.position import Position, is_in_autograd
+from finitewatch.agent.pytorch.position import JobPosition, is_in_autograd
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.reporter import Reporter
-from finitewatch.agent.pytorch.weights import Slot, Weights
+from finitewatch.agent.pytorch.weights import WeightProbes, WeightSlot
 from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import ProbeKind
 
 
-class Training:
+class TrainingEvents:
     def __init__(
         self,
         *,
-        at: Position,
+        job: JobPosition,
         prober: Prober,
-        calls: Calls,
-        gradients: Gradients,
-        weights: Weights,
+        calls: ModuleCalls,
+        gradients: GradientProbes,
+        weights: WeightProbes,
         hooks: StepHooks,
         reporter: Reporter,
     ) -> None:
-        self._at, self._prober, self._calls, self._gradients = at, prober, calls, gradients
+        self._job, self._prober, self._calls, self._gradients = job, prober, calls, gradients
         self._weights, self._hooks, self._reporter = weights, hooks, reporter
-        self._transformed: dict[int, Slot] = {}
+        self._transformed: dict[int, WeightSlot] = {}
         self._is_scaler_stepping = self._is_loss_scaled = self._is_in_stage = False
 
     def note_transform(self) -> None:
         """A model is being called inside a `torch.func` transform."""
         self._transformed = self._weights.transformed()
-        self._at.passes.current.is_functional = bool(self._transformed)
+        self._job.passes.current.is_functional = bool(self._transformed)
 
     def before_update(self) -> None:
-        witnesses = [*self._prober.losses, *self._prober.gradients]
-        self._hooks.before_update(witnesses, self._at.passes.turns.passes)
+        triggers = [*self._prober.losses, *self._prober.gradients]
+        self._hooks.before_update(triggers, self._job.passes.turns.passes)
 
     def in_stage_backward(self, is_inside: bool) -> None:
         self._is_in_stage = is_inside
-        if self._at.is_in_backward and not is_inside:
+        if self._job.is_in_backward and not is_inside:
             self.end_backward()
 
     def begin_grad(self, outputs: Any, gradients: Any, inputs: Any) -> bool:
@@ -54,7 +54,7 @@ class Training:
 
         They do under `torch.func.grad`, and in a job that has no optimizer.
         """
-        if self._at.is_outermost and not (self._transformed or self._at.loop.may_have_optimizer):
+        if self._job.is_outermost and not (self._transformed or self._job.loop.may_have_optimizer):
             self._transformed = self._weights.among(inputs)
         is_of_weights = not self._transformed.keys().isdisjoint(map(id, inputs))
         if not (is_of_weights or self._is_in_stage):
@@ -65,20 +65,25 @@ class Training:
     def end_grad(self, inputs: Any, gradients: Any) -> None:
         for tensor, gradient in reversed(list(zip(inputs, gradients, strict=False))):
             if (slot := self._transformed.get(id(tensor))) is not None:
-                self._gradients.take_local(slot, gradient, self._at.passes.current)
+                self._gradients.take_local(slot, gradient, self._job.passes.current)
         self._transformed = {}
         self.end_backward()
 
     def begin_backward(self, tensors: Any, gradients: Any) -> bool:
-        is_foreign = not (self._at.is_on_own_thread or is_in_autograd())
-        if self._at.has_trained and is_foreign:
+        is_foreign = not (self._job.is_on_own_thread or is_in_autograd())
+        if self._job.has_trained and is_foreign:
             self._weights.is_shared = True
             self._reporter.blind_spot(blind_spots.THREADED)
             return False
-        if self._at.is_in_backward or self._calls.stack:  # checkpointing, or a model's own business
+        # Checkpointing, or a model's own business.
+        if self._job.is_in_backward or self._calls.stack:
             self._weights.is_shared |= is_foreign
             return False
-        self._at.thread, self._at.has_trained, loop = threading.get_ident(), True, self._at.passes
+        self._job.thread, self._job.has_trained, loop = (
+            threading.get_ident(),
+            True,
+            self._job.passes,
+        )
         if not self._is_loss_scaled:
             loop.before_loss()
         if self._reporter.is_distributed and not loop.turns.has_backward:
@@ -91,7 +96,7 @@ class Training:
         else:
             self._take_loss(tensors)
         self._calls.final_outputs.read()
-        self._is_loss_scaled, self._at.is_in_backward = False, True
+        self._is_loss_scaled, self._job.is_in_backward = False, True
         compiler = sys.modules.get("torch._dynamo.compiled_autograd")
         is_compiled = getattr(compiler, "compiled_autograd_enabled", False)
         if is_compiled:
@@ -100,34 +105,34 @@ class Training:
         return True
 
     def end_backward(self) -> None:
-        self._at.is_in_backward = False
+        self._job.is_in_backward = False
         self._calls.stack.clear()
-        expects_update = self._at.passes.was_last_updated and self._prober.trace is None
-        self._gradients.end_backward(self._at.passes.current, expects_update=expects_update)
+        expects_update = self._job.passes.was_last_updated and self._prober.trace is None
+        self._gradients.end_backward(self._job.passes.current, expects_update=expects_update)
         self._calls.forget_reached()
         self.before_update()
-        self._at.passes.end_backward()
+        self._job.passes.end_backward()
 
     def optimizer_stepped(self, optimizer: Any) -> None:
-        if self._at.is_on_own_thread and not self._at.is_in_backward:
+        if self._job.is_on_own_thread and not self._job.is_in_backward:
             self._calls.final_outputs.read()
             if self._calls.stack:
-                self._at.trainers.update(call.layer for call in self._calls.stack)
-                self._calls.unwind(self._calls.stack[0], self._at.passes.current)
-            if not self._at.is_recording:  # or it is done after each replay
-                self._weights.check_updated(optimizer, self._prober, self._at.passes.current)
-                self._gradients.after_update(self._at.passes.current)
-            self._at.passes.note_step(optimizer, has_updated=not self._is_scaler_stepping)
-            self._at.passes.close_if_all_have_stepped()
+                self._job.loop_modules.update(call.layer for call in self._calls.stack)
+                self._calls.unwind(self._calls.stack[0], self._job.passes.current)
+            if not self._job.is_recording:  # or it is done after each replay
+                self._weights.check_updated(optimizer, self._prober, self._job.passes.current)
+                self._gradients.after_update(self._job.passes.current)
+            self._job.passes.note_step(optimizer, has_updated=not self._is_scaler_stepping)
+            self._job.passes.close_if_all_have_stepped()
 
     def scaler_scales(self, loss: Any) -> None:
-        if self._at.has_trained and not self._at.is_on_own_thread:
+        if self._job.has_trained and not self._job.is_on_own_thread:
             return
         if not self._is_loss_scaled:
-            self._at.passes.before_loss()
-        if self._is_loss_scaled and self._at.passes.current.is_reached:
+            self._job.passes.before_loss()
+        if self._is_loss_scaled and self._job.passes.current.is_reached:
             # `autograd.grad` has run, and a penalty may carry the scaler's overflow into this.
-            self._at.passes.take(
+            self._job.passes.take(
                 ProbeKind.GRADIENT, "backward", "loss with a gradient penalty", loss
             )
         else:
@@ -136,15 +141,15 @@ class Training:
 
     def scaler_steps(self, optimizer: Any, is_inside: bool) -> None:
         """Optimizer hooks do not fire on a step that the scaler skips."""
-        self._is_scaler_stepping, self._at.passes.awaits_scaler = is_inside, True
+        self._is_scaler_stepping, self._job.passes.awaits_scaler = is_inside, True
         if not is_inside:
-            self._at.passes.note_step(optimizer, has_updated=False)
+            self._job.passes.note_step(optimizer, has_updated=False)
 
     def scaler_updated(self, scale: Any) -> None:
-        self._at.passes.awaits_scaler = self._is_loss_scaled = False
-        self._at.passes.take(ProbeKind.SCALE, "optimizer", "loss scale", scale)
-        self._at.passes.close_if_all_have_stepped()
+        self._job.passes.awaits_scaler = self._is_loss_scaled = False
+        self._job.passes.take(ProbeKind.SCALE, "optimizer", "loss scale", scale)
+        self._job.passes.close_if_all_have_stepped()
 
     def _take_loss(self, loss: Any) -> None:
-        self._at.passes.take_loss(loss)
+        self._job.passes.take_loss(loss)
         self._calls.final_outputs.read(only_if=self._prober.losses)

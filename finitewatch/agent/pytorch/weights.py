@@ -27,7 +27,7 @@ class _State(Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class WeightSlot:
     """A place for a tensor. `Module.to` swaps tensors, and refuses one with a weak reference."""
 
     layer: Layer | None
@@ -43,20 +43,22 @@ class Slot:
 class _Owner:
     reference: Callable[[], Any]
     layer: Layer | None  # None for an optimizer
-    slots: dict[object, Slot] = field(default_factory=dict)
+    slots: dict[object, WeightSlot] = field(default_factory=dict)
 
 
-class Weights:
+class WeightProbes:
     def __init__(
-        self, on_local_gradient: Callable[[Slot, Any], None], is_declared: Callable[[Probe], bool]
+        self,
+        on_local_gradient: Callable[[WeightSlot, Any], None],
+        is_declared: Callable[[Probe], bool],
     ) -> None:
         self._is_declared = is_declared
         self._on_local_gradient = on_local_gradient
         self._modules: list[_Owner] = []
         self._optimizers: list[_Owner] = []
-        self._damaged: set[Slot] = set()
-        self._checked: set[Slot] = set()  # since their last update
-        self._witness: tuple[_Owner, object, int, int, int] | None = None
+        self._damaged: set[WeightSlot] = set()
+        self._checked: set[WeightSlot] = set()  # since their last update
+        self._sample_gradient: tuple[_Owner, object, int, int, int] | None = None
         # Another thread trains too. Reading `.grad` while it clears them crashes PyTorch.
         self.is_shared = False
         self._called: set[int] = set()  # models, in this turn
@@ -94,11 +96,11 @@ class Weights:
                 self._damaged.remove(slot)
             self._note_damage(into)
         self._has_new_model = False
-        is_suspect = ProbeKind.LOSS in into.kinds  # a write to `.data` leaves no other trace
+        has_bad_loss = ProbeKind.LOSS in into.kinds  # a write to `.data` leaves no other trace
 
-        def is_wanted(slot: Slot, tensor: torch.Tensor) -> bool:
-            is_near = is_suspect and slot.layer is not None and slot.layer.model_id in called
-            return (is_near and not tensor.requires_grad) or (
+        def is_wanted(slot: WeightSlot, tensor: torch.Tensor) -> bool:
+            is_involved = has_bad_loss and slot.layer is not None and slot.layer.model_id in called
+            return (is_involved and not tensor.requires_grad) or (
                 slot not in checked and _may_have_changed(slot, tensor)
             )
 
@@ -119,31 +121,31 @@ class Weights:
                     hook = partial(self._on_local_gradient, slot)
                     tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
 
-    def gradients(self) -> list[tuple[Slot, torch.Tensor]]:
+    def gradients(self) -> list[tuple[WeightSlot, torch.Tensor]]:
         """In the order in which a backward pass reaches them, as far as can be told."""
         pairs = []
-        self._witness = None
+        self._sample_gradient = None
         for owner, key, slot, tensor in () if self.is_shared else self._tensors():
             gradient = tensor.grad if tensor.is_leaf else None
             if gradient is not None and (values := readable(gradient)) is not None:
-                self._witness = owner, key, tensor._version, id(gradient), gradient._version
+                self._sample_gradient = owner, key, tensor._version, id(gradient), gradient._version
                 pairs.append((slot, values))
         return pairs[::-1]
 
-    def transformed(self) -> dict[int, Slot]:
+    def transformed(self) -> dict[int, WeightSlot]:
         """By id, the tensors that stand in for weights inside `torch.func.grad` just now."""
         tensors = ((slot, unbatched(tensor)) for _, _, slot, tensor in self._tensors())
         return {id(tensor): slot for slot, tensor in tensors if is_gradtrackingtensor(tensor)}
 
-    def among(self, tensors: Any) -> dict[int, Slot]:
+    def among(self, tensors: Any) -> dict[int, WeightSlot]:
         ids = set(map(id, tensors))
         return {id(tensor): slot for _, _, slot, tensor in self._tensors() if id(tensor) in ids}
 
     def were_gradients_used(self, *, or_weights_changed: bool) -> bool:
         """Since the last backward pass. Between micro-batches nothing touches them."""
-        if self._witness is None or self.is_shared:
+        if self._sample_gradient is None or self.is_shared:
             return False
-        owner, key, version, gradient_id, gradient_version = self._witness
+        owner, key, version, gradient_id, gradient_version = self._sample_gradient
         tensor = next((each for name, _, each in _tensors_of(owner) if name == key), None)
         if tensor is not None and not tensor.is_leaf:  # `functional_call` has swapped it
             return False
@@ -153,7 +155,7 @@ class Weights:
             return True
         return or_weights_changed and tensor._version != version
 
-    def judge(self, probe: Probe, into: Pass) -> bool:
+    def update_state(self, probe: Probe, into: Pass) -> bool:
         """Whether this probe has found new damage."""
         slot, counts = probe.subject, probe.counts
         before = slot.state
@@ -179,19 +181,19 @@ class Weights:
             into.damaged_buffers = names if len(names) <= MAX_TEXT_CHARS else None
 
     def _check(
-        self, prober: Prober, into: Pass, is_wanted: Callable[[Slot, torch.Tensor], bool]
-    ) -> set[Slot]:
+        self, prober: Prober, into: Pass, is_wanted: Callable[[WeightSlot, torch.Tensor], bool]
+    ) -> set[WeightSlot]:
         self._damaged = {slot for slot in self._damaged if slot.owner() is not None}
         pairs = []
         for _, _, slot, tensor in self._tensors():
             if is_wanted(slot, tensor) and (values := readable(tensor)) is not None:
-                slot.stamp = _stamp(tensor)
+                slot.stamp = _id_and_version(tensor)
                 phase = "forward" if slot.is_buffer else "optimizer"
                 pairs.append((Probe(ProbeKind.WEIGHT, phase, slot.layer, slot.name, slot), values))
         prober.take_many(pairs, into)
         return {probe.subject for probe, _ in pairs}
 
-    def _tensors(self) -> Iterator[tuple[_Owner, object, Slot, torch.Tensor]]:
+    def _tensors(self) -> Iterator[tuple[_Owner, object, WeightSlot, torch.Tensor]]:
         seen: set[int] = set()
         for owners in (self._modules, self._optimizers):
             owners[:] = [owner for owner in owners if owner.reference() is not None]
@@ -201,7 +203,7 @@ class Weights:
                         seen.add(id(tensor))
                         if (slot := owner.slots.get(key)) is None:
                             name = _name(owner, key)
-                            slot = Slot(owner.layer, name, is_buffer, owner.reference)
+                            slot = WeightSlot(owner.layer, name, is_buffer, owner.reference)
                             owner.slots[key] = slot
                         yield owner, key, slot, tensor
 
@@ -223,10 +225,10 @@ def _name(owner: _Owner, key: object) -> str:
     return f"{owner.layer.name or ''}.{key}".removeprefix(".")
 
 
-def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
+def _id_and_version(tensor: torch.Tensor) -> tuple[int, int]:
     return id(tensor), version_of(tensor)
 
 
-def _may_have_changed(slot: Slot, tensor: torch.Tensor) -> bool:
+def _may_have_changed(slot: WeightSlot, tensor: torch.Tensor) -> bool:
     """Frozen weights are most of a fine-tuned model. Batch norm's buffers keep their version."""
-    return slot.is_buffer or tensor.requires_grad or slot.stamp != _stamp(tensor)
+    return slot.is_buffer or tensor.requires_grad or slot.stamp != _id_and_version(tensor)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from finitewatch.agent.census.formats import FORMATS
-from finitewatch.agent.steps.probes import Call, Layer, Probe, ProbeKind, Tap
+from finitewatch.agent.steps.probes import Call, GradientTap, Layer, Probe, ProbeKind
 
 _MAX_REMEMBERED = 10_000
 _FORWARD = (ProbeKind.ACTIVATION, ProbeKind.SENT, ProbeKind.CONTRIBUTED, ProbeKind.RECEIVED)
@@ -12,7 +12,7 @@ _FORWARD = (ProbeKind.ACTIVATION, ProbeKind.SENT, ProbeKind.CONTRIBUTED, ProbeKi
 _Key = tuple[ProbeKind, str | None, str]
 
 
-class Expectations:
+class HealthyBaseline:
     """Where healthy turns hold invalid values."""
 
     def __init__(self) -> None:
@@ -44,10 +44,12 @@ def layer_to_blame(probe: Probe) -> Layer | None:
     """A gradient is made by the code that used its tensor, not by the module that made that."""
     if probe.kind is not ProbeKind.GRADIENT or probe.subject is None:
         return probe.layer
-    tap: Tap = probe.subject
+    tap: GradientTap = probe.subject
     ran = [call for call in tap.consumers if any(each.is_reached for each in call.output_taps)]
-    suspects = [call for call in ran if not call.layer.is_safe or _may_have_overflowed(call)]
-    return max(reversed(suspects), key=lambda call: call.depth).layer if suspects else tap.scope
+    candidates = [
+        call for call in ran if not call.layer.is_safe_builtin or _may_have_overflowed(call)
+    ]
+    return max(reversed(candidates), key=lambda call: call.depth).layer if candidates else tap.scope
 
 
 def _may_have_overflowed(call: Call) -> bool:

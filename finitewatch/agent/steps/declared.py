@@ -14,7 +14,7 @@ _ARGUMENTS = (_INPUT, "argument ")
 _OF_A_SLOT = (ProbeKind.WEIGHT, ProbeKind.WEIGHT_GRADIENT, ProbeKind.REDUCED_GRADIENT)
 
 
-class Declared:
+class DeclaredPatterns:
     def __init__(self, patterns: tuple[str, ...]) -> None:
         self.patterns = patterns
 
@@ -39,17 +39,17 @@ class Declared:
         return layer is not None and layer.name is not None and _has_name(self.patterns, layer.name)
 
 
-def not_passed_on(found: list[Probe], declared: Sequence[Probe]) -> list[Probe]:
+def without_propagated(found: list[Probe], declared: Sequence[Probe]) -> list[Probe]:
     """A built-in module that is given an expected NaN hands it on, and is not to blame for that."""
-    invalid, passed_on = set(found), set()
+    invalid, propagated = set(found), set()
     waiting = [probe for probe in declared if probe.kind is ProbeKind.ACTIVATION]
     while waiting:
         for call in waiting.pop().subject:
-            for output in call.outputs if call.layer.is_safe else ():
-                if output.layer is call.layer and output in invalid and output not in passed_on:
-                    passed_on.add(output)
+            for output in call.outputs if call.layer.is_safe_builtin else ():
+                if output.layer is call.layer and output in invalid and output not in propagated:
+                    propagated.add(output)
                     waiting.append(output)
-    return [probe for probe in found if probe not in passed_on]
+    return [probe for probe in found if probe not in propagated]
 
 
 @lru_cache(maxsize=16_384)

@@ -18,7 +18,7 @@ _UNREAD = Reading("", Counts())
 class ProbeKind(Enum):
     ACTIVATION = auto()
     LOSS = auto()
-    STRAY_LOSS = auto()  # a scalar of the job's, which counts if no backward pass follows
+    INFERRED_LOSS = auto()  # a scalar of the job's, which counts if no backward pass follows
     GRADIENT = auto()  # of an activation
     WEIGHT_GRADIENT = auto()
     REDUCED_GRADIENT = auto()
@@ -35,14 +35,14 @@ class Layer:
     name: str | None  # None for a loss, and for what belongs to no model
     type: str
     model: str
-    is_safe: bool = False  # its backward pass makes no NaN or Inf, short of an overflow
+    is_safe_builtin: bool = False  # its backward pass makes no NaN or Inf, short of an overflow
     takes_masks: bool = False
     is_bounded: bool = False  # its output is finite if its input is, and no larger or small
     may_write_input: bool = True
     model_id: int = 0
     is_compiled: bool = False  # it stands for a graph that this module calls
     is_model: bool = True  # it, or a module that holds it, has parameters
-    gap: str | None = None  # why a fault that it is blamed for may have begun in another module
+    doubt: str | None = None  # why a fault that it is blamed for may have begun in another module
 
 
 @dataclass(slots=True)
@@ -58,7 +58,7 @@ class Cause:
     order: int
     is_mask: bool
     is_declared: bool  # an input is known to be only once a module is given it
-    gap: str | None = None  # why it may be wrong
+    doubt: str | None = None  # why it may be wrong
     explains_only_neginf: bool = False  # of a rerun, whose result had nothing worse
     reads_bad_input: bool = False  # in a rerun, its operator was given an invalid argument
 
@@ -76,12 +76,12 @@ class Call:
     only_input: "Probe | None" = None  # of a bounded module
     has_input_gradient: bool = False
     outputs: list["Probe"] = field(default_factory=list)
-    output_taps: list["Tap"] = field(default_factory=list)
+    output_taps: list["GradientTap"] = field(default_factory=list)
     args: tuple[Any, ...] | None = None  # what a replay gives it in place of the job's
 
 
 @dataclass(slots=True, eq=False)
-class Tap:
+class GradientTap:
     """An activation whose gradient is probed."""
 
     of_pass: "Pass"
@@ -105,7 +105,7 @@ class Probe:
     is_conditional: bool = False  # read only if another tensor was invalid
     graph_result: "GraphResult | None" = None  # if compiled code made the tensor
     argument_of: int | None = None  # the call of a compiled function that was given it
-    gap: str | None = None  # why the tensor's module may not be the one that made the values
+    doubt: str | None = None  # why the tensor's module may not be the one that made the values
 
     @property
     def counts(self) -> Counts:
@@ -146,11 +146,11 @@ class Pass:
     kinds: set[ProbeKind] = field(default_factory=set)  # of all that were found, kept or not
     declared_kinds: set[ProbeKind] = field(default_factory=set)
     elements: int = 0
-    tightest: MinHeadroom | None = None
+    min_headroom: MinHeadroom | None = None
     damaged: int | None = None  # weights and buffers, if they were looked at
     damaged_buffers: str | None = None  # their names, a line each, if that is all the damage
     loss_scale: float | None = None
-    unfolded: int = 0
+    pending_probes: int = 0
     in_training_mode: bool = False
     follows_a_model: bool = False  # so its inputs may be that one's outputs
     graph: list[Callable[[], object]] = field(default_factory=list)  # weak references into it
@@ -168,7 +168,7 @@ class Pass:
     @property
     def is_near_overflow(self) -> bool:
         """In float16, or with values of a hundred million. Only the CPU answers in time to tell."""
-        return self.tightest is not None and self.tightest[0] < _NEAR_OVERFLOW
+        return self.min_headroom is not None and self.min_headroom.headroom < _NEAR_OVERFLOW
 
     @property
     def is_abandoned(self) -> bool:

@@ -11,17 +11,18 @@ from typing import Any
 
 from finitewatch.agent.census.counts import Counts, Reading
 from finitewatch.agent.steps import blind_spots
-from finitewatch.agent.steps.blame import Expectations, layer_to_blame
-from finitewatch.agent.steps.declared import not_passed_on
+from finitewatch.agent.steps.blame import HealthyBaseline, layer_to_blame
+from finitewatch.agent.steps.declared import without_propagated
 from finitewatch.agent.steps.probes import Cause, GraphResult, Layer, Probe, ProbeKind
 from finitewatch.agent.steps.turns import Turn
 from finitewatch.protocol.tensor_records import KINDS, MAX_COUNT, Record, Role
 
 Row = dict[str, Any]
+_Reruns = dict[tuple[int, str], Cause | str]
 
 _TRACED_TURNS = 2  # of a fault. Later ones travel as totals.
 _GRADIENTS = {ProbeKind.WEIGHT_GRADIENT, ProbeKind.REDUCED_GRADIENT}
-_LOSSES = {ProbeKind.LOSS, ProbeKind.STRAY_LOSS}
+_LOSSES = {ProbeKind.LOSS, ProbeKind.INFERRED_LOSS}
 _FROM_OTHERS = (ProbeKind.RECEIVED, ProbeKind.REDUCED_GRADIENT)
 
 
@@ -29,7 +30,7 @@ _FROM_OTHERS = (ProbeKind.RECEIVED, ProbeKind.REDUCED_GRADIENT)
 class _Fault:
     turn: int
     step: int
-    is_slight: bool  # no more than skipped steps so far
+    is_only_skips: bool  # no more than skipped steps so far
     is_only_buffers: bool
     has_damage: bool = False
 
@@ -38,10 +39,10 @@ class StepRecordBuilder:
     def __init__(
         self,
         on_healthy: Callable[[Sequence[Probe]], None],
-        suspects: Callable[[list[Probe]], list[Probe]],
+        origin_candidates: Callable[[list[Probe]], list[Probe]],
     ) -> None:
-        self._on_healthy, self._suspects = on_healthy, suspects
-        self._expectations = Expectations()
+        self._on_healthy, self._origin_candidates = on_healthy, origin_candidates
+        self._baseline = HealthyBaseline()
         self._turn = self._bad_losses = self._skips = self._damaged = 0
         self._buffers: str | None = None
         self._fault: _Fault | None = None
@@ -64,39 +65,39 @@ class StepRecordBuilder:
         is_abandoned = bool(graphs) and not any(each.is_reached for each in graphs)
         is_abandoned = is_abandoned and (has_backward or not (has_loss or turn.is_last))
         is_loss_finite = has_loss and not (is_abandoned or kinds & _LOSSES)
-        news = self._expectations.unexpected(found, is_loss_finite=is_loss_finite)
+        unexpected = self._baseline.unexpected(found, is_loss_finite=is_loss_finite)
         is_training = has_backward or any(each.in_training_mode for each in graphs)
         # Evaluation is no step, unless the job may have died on it.
         is_explained = self._fault is not None and not self._fault.is_only_buffers
-        is_idle = not is_training and (not news or is_explained)
-        if turn.is_interlude or (turn.is_last and is_idle):
+        is_idle = not is_training and (not unexpected or is_explained)
+        if turn.is_evaluation or (turn.is_last and is_idle):
             return _totals(turn, [])
 
         has_bad_weights = self._damaged > 0 and self._buffers is None
         # A step that is skipped for an expected gradient is lost all the same.
         gradients = [probe for probe in (*found, *declared) if probe.kind in _GRADIENTS]
         is_skip = bool(gradients) and not (turn.was_updated or has_bad_weights)
-        has_bad_loss = bool(kinds & _LOSSES) or (is_abandoned and _has_nan_activation(news))
+        has_bad_loss = bool(kinds & _LOSSES) or (is_abandoned and _has_nan_activation(unexpected))
         self._bad_losses = self._bad_losses + 1 if has_bad_loss else 0
         self._skips = self._skips + 1 if is_skip else 0
         has_new_damage = self._damaged > 0 and ProbeKind.WEIGHT in kinds
-        is_grave = has_bad_loss or has_bad_weights or has_new_damage
-        has_sent = any(probe.kind is ProbeKind.SENT for probe in news)
-        is_cut_short = turn.is_last and not has_loss and bool(news)
-        is_sound = not (has_bad_loss or has_bad_weights or is_skip or has_sent or is_cut_short)
-        is_uneventful = is_sound and not has_new_damage
-        if is_uneventful:
-            self._expectations.learn(found)
+        is_severe = has_bad_loss or has_bad_weights or has_new_damage
+        has_sent = any(probe.kind is ProbeKind.SENT for probe in unexpected)
+        is_cut_short = turn.is_last and not has_loss and bool(unexpected)
+        is_step_ok = not (has_bad_loss or has_bad_weights or is_skip or has_sent or is_cut_short)
+        is_healthy = is_step_ok and not has_new_damage
+        if is_healthy:
+            self._baseline.learn(found)
             self._on_healthy(found)
-        if is_sound and not self._damaged:
+        if is_step_ok and not self._damaged:
             self._fault = None
         elif (
             self._fault is None
-            or self._fault.is_only_buffers != is_sound
+            or self._fault.is_only_buffers != is_step_ok
             # A skipped step leaves nothing behind, so it is not the cause of what follows it.
-            or (is_grave and (self._fault.is_slight or is_sound))
+            or (is_severe and (self._fault.is_only_skips or is_step_ok))
         ):
-            self._fault = _Fault(self._turn, turn.step, not is_grave, is_only_buffers=is_sound)
+            self._fault = _Fault(self._turn, turn.step, not is_severe, is_only_buffers=is_step_ok)
 
         shared: Row = {"turn": self._turn, "step": turn.step}
         rows = []
@@ -104,36 +105,38 @@ class StepRecordBuilder:
             shared |= {"fault_turn": self._fault.turn, "fault_step": self._fault.step}
             if self._buffers is not None:
                 shared |= {"damaged": self._damaged, "damaged_buffers": self._buffers}
-                shared["only_buffers"] = int(is_sound)
+                shared["only_buffers"] = int(is_step_ok)
             first_order = turn.passes[0].first_order
-            suspects = [] if is_uneventful else self._suspects(news or found or gradients)
-            for probe, role in self._telling(suspects):
-                note = (_gap(probe) or turn.gap) if role is Role.ORIGIN else None
+            invalid = unexpected or found or gradients
+            candidates = [] if is_healthy else self._origin_candidates(invalid)
+            for probe, role in self._assign_roles(candidates):
+                note = (_doubt(probe) or turn.doubt) if role is Role.ORIGIN else None
                 rows.append(_row(probe, role, first_order) | {"note": note})
         self._turn += 1
         rows = [row | shared for row in rows] + _totals(turn, rows)
         return [*rows, self._summary(turn) | shared]
 
-    def _telling(self, news: list[Probe]) -> list[tuple[Probe, Role]]:
+    def _assign_roles(self, unexpected: list[Probe]) -> list[tuple[Probe, Role]]:
         fault = self._fault
         assert fault is not None
-        told: list[tuple[Probe, Role]] = []
-        if news and fault.turn == self._turn:
-            told.append((news[0], Role.RECEIVED if news[0].kind in _FROM_OTHERS else Role.ORIGIN))
+        reported: list[tuple[Probe, Role]] = []
+        if unexpected and fault.turn == self._turn:
+            first = unexpected[0]
+            reported.append((first, Role.RECEIVED if first.kind in _FROM_OTHERS else Role.ORIGIN))
         if self._turn - fault.turn < _TRACED_TURNS:
-            first_nan = [probe for probe in news if probe.counts.nan][:1]
-            first_of_each = {probe.phase: probe for probe in reversed(news)}.values()
-            spread = dict.fromkeys([*news[: 2 * len(told)], *first_nan, *first_of_each])
-            told += [
+            first_nan = [probe for probe in unexpected if probe.counts.nan][:1]
+            first_of_each = {probe.phase: probe for probe in reversed(unexpected)}.values()
+            spread = dict.fromkeys([*unexpected[: 2 * len(reported)], *first_nan, *first_of_each])
+            reported += [
                 (probe, Role.SPREAD)
-                for probe in sorted(spread, key=lambda probe: probe.order)[len(told) :]
+                for probe in sorted(spread, key=lambda probe: probe.order)[len(reported) :]
                 if probe.kind is not ProbeKind.WEIGHT
             ]
-        damage = next((probe for probe in news if probe.kind is ProbeKind.WEIGHT), None)
+        damage = next((probe for probe in unexpected if probe.kind is ProbeKind.WEIGHT), None)
         if damage is not None and not fault.has_damage:
             fault.has_damage = True
-            told.append((damage, Role.DAMAGE))
-        return told
+            reported.append((damage, Role.DAMAGE))
+        return reported
 
     def _summary(self, turn: Turn) -> Row:
         scales = [each.loss_scale for each in turn.passes if each.loss_scale is not None]
@@ -148,8 +151,8 @@ class StepRecordBuilder:
             "seconds": turn.seconds,
             "profiled_seconds": turn.profiled_seconds,
         }
-        tightest = [each.tightest for each in turn.passes if each.tightest]
-        return row | min(tightest, key=lambda each: each.headroom)._asdict() if tightest else row
+        minima = [each.min_headroom for each in turn.passes if each.min_headroom]
+        return row | min(minima, key=lambda each: each.headroom)._asdict() if minima else row
 
 
 def _take_found(turn: Turn) -> tuple[list[Probe], list[Probe]]:
@@ -157,16 +160,17 @@ def _take_found(turn: Turn) -> tuple[list[Probe], list[Probe]]:
     found, declared = [], []
     for each in turn.passes:
         had_its_loss = each.is_reached or each.has_backward
-        found += [p for p in each.found if not (had_its_loss and p.kind is ProbeKind.STRAY_LOSS)]
+        found += [p for p in each.found if not (had_its_loss and p.kind is ProbeKind.INFERRED_LOSS)]
         declared += each.declared
         each.found, each.declared = [], []  # a gradient's probe leads back to its pass
     if declared:
-        found = not_passed_on(found, declared)
+        found = without_propagated(found, declared)
     _fill_recorded(turn, found)
     _add_causes([probe for probe in found if probe.graph_result], turn)
     if found:
-        found = _without_harmless_arguments(found, turn)
-        found += _found_by_reruns(turn, {probe.graph_result for probe in found})
+        reruns = {key: value for each in turn.passes for key, value in each.reruns.items()}
+        found = _without_harmless_arguments(found, reruns)
+        found += _found_by_reruns(turn, reruns, {probe.graph_result for probe in found})
     return sorted(found, key=lambda probe: probe.order), declared
 
 
@@ -182,15 +186,14 @@ def _fill_recorded(turn: Turn, found: list[Probe]) -> None:
         recorded.counts = reading.counts
 
 
-def _without_harmless_arguments(found: list[Probe], turn: Turn) -> list[Probe]:
+def _without_harmless_arguments(found: list[Probe], reruns: _Reruns) -> list[Probe]:
     """A compiled function is given labels as well as the model's inputs, and may mask either."""
-    reruns = {key: value for each in turn.passes for key, value in each.reruns.items()}
     kept = []
     for probe in found:
         call = probe.argument_of
         results = () if call is None else (reruns.get((call, p)) for p in ("forward", "backward"))
         cause = next((c for c in results if isinstance(c, Cause) and not c.is_declared), None)
-        if cause is None or cause.gap or cause.op == "input":
+        if cause is None or cause.doubt or cause.op == "input":
             kept.append(probe)
         elif cause.reads_bad_input:
             is_label = cause.phase == "loss"
@@ -198,16 +201,15 @@ def _without_harmless_arguments(found: list[Probe], turn: Turn) -> list[Probe]:
     return kept
 
 
-def _found_by_reruns(turn: Turn, known: set[GraphResult | None]) -> list[Probe]:
+def _found_by_reruns(turn: Turn, reruns: _Reruns, known: set[GraphResult | None]) -> list[Probe]:
     """Outputs of compiled code that were never read, since the loss was finite."""
-    reruns = {key: value for each in turn.passes for key, value in each.reruns.items()}
     found = []
     for probe in (probe for each in turn.passes for probe in each.unread):
         if (result := probe.graph_result) is not None and result not in known:
             cause = reruns.get((result.call, result.label))
             if isinstance(cause, Cause):
                 reading = Reading(cause.dtype, cause.counts)
-                found.append(replace(probe, reading=reading, cause=cause, gap=cause.gap))
+                found.append(replace(probe, reading=reading, cause=cause, doubt=cause.doubt))
     return found
 
 
@@ -224,22 +226,22 @@ def _add_causes(results: list[Probe], turn: Turn) -> None:
             causes = [each for each in causes if not each.explains_only_neginf]
         probe.cause = causes[0] if causes else None
         if probe.cause is None or probe.cause.is_declared:
-            probe.gap = next(
+            probe.doubt = next(
                 (each for each in found if isinstance(each, str)), blind_spots.NOT_RERUN
             )
         else:
-            probe.gap = probe.cause.gap
+            probe.doubt = probe.cause.doubt
 
 
-def _gap(probe: Probe) -> str | None:
+def _doubt(probe: Probe) -> str | None:
     layer = layer_to_blame(probe) if probe.phase in ("forward", "backward") else None
     if probe.graph_result and probe.cause:
         layer = probe.cause.layer
-    return probe.gap or (layer.gap if layer else None)
+    return probe.doubt or (layer.doubt if layer else None)
 
 
-def _has_nan_activation(news: list[Probe]) -> bool:
-    return any(probe.kind is ProbeKind.ACTIVATION for probe in news)
+def _has_nan_activation(unexpected: list[Probe]) -> bool:
+    return any(probe.kind is ProbeKind.ACTIVATION for probe in unexpected)
 
 
 def _row(probe: Probe, role: Role, first_order: int) -> Row:
@@ -276,7 +278,7 @@ def _place(layer: Layer | None) -> Row:
     return {"module": layer.name, "module_type": layer.type, "model": layer.model}
 
 
-def _totals(turn: Turn, told: list[Row]) -> list[Row]:
+def _totals(turn: Turn, reported: list[Row]) -> list[Row]:
     """What is left when `told` has been counted. Damage is not, since it may be the origin too."""
     totals: dict[str, Counts] = {}
     for each in turn.passes:
@@ -284,7 +286,7 @@ def _totals(turn: Turn, told: list[Row]) -> list[Row]:
             totals[phase] = counts.plus(totals.get(phase, Counts()))
     rows = []
     for phase, counts in totals.items():
-        counted = [row for row in told if row["phase"] == phase and row["role"] != Role.DAMAGE]
+        counted = [row for row in reported if row["phase"] == phase and row["role"] != Role.DAMAGE]
         rest = {kind: getattr(counts, kind) - sum(row[kind] for row in counted) for kind in KINDS}
         rest = {kind: min(count, MAX_COUNT) for kind, count in rest.items() if count > 0}
         if rest:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from finitewatch.agent.steps.probes import Pass
 
 MAX_PASSES = 4096
-_KEPT_BY_AN_INTERLUDE = 8  # a frozen teacher's passes belong to the turn that follows
+_KEPT_PASSES = 8  # a frozen teacher's passes belong to the turn that follows
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,21 +20,21 @@ class Turn:
     step: int
     step_source: str
     was_updated: bool = False  # by an optimizer, with no scaler that might have skipped it
-    is_interlude: bool = False  # evaluation, which is no step
+    is_evaluation: bool = False  # evaluation, which is no step
     is_last: bool = False
     seconds: float = 0.0
     profiled_seconds: float = 0.0
-    gap: str | None = None  # why any origin in it is uncertain
+    doubt: str | None = None  # why any origin in it is uncertain
 
 
-class Turns:
+class TurnSplitter:
     def __init__(self) -> None:
         self.passes: list[Pass] = []
         self.step = 0
         self.step_source = "inferred"
         self._sites: set[int | None] = set()
-        self._anchor: int | None = None  # the site at which each lap of training begins
-        self._laps_per_turn: deque[int] = deque([1], maxlen=8)
+        self._training_site: int | None = None  # the site at which each lap of training begins
+        self._micro_batch_counts: deque[int] = deque([1], maxlen=8)
         self.has_backward = False
 
     def add(self, new: Pass) -> Pass:
@@ -51,12 +51,12 @@ class Turns:
         return self.has_backward or any(each.graph for each in self.passes)
 
     def begins_training(self, site: int) -> bool:
-        return site == self._anchor
+        return site == self._training_site
 
     def note_backward(self) -> None:
         self.passes[-1].has_backward = self.has_backward = True
 
-    def before_a_new_lap(self) -> int:
+    def before_new_micro_batch(self) -> int:
         """How many passes precede a lap that has begun since the last backward pass, or 0."""
         after = max((i + 1 for i, each in enumerate(self.passes) if each.has_backward), default=0)
         earlier = {each.site for each in self.passes[:after]} - {None}
@@ -71,26 +71,26 @@ class Turns:
         reached = next((each for each in self.passes if each.is_reached and each.graph), None)
         with_loss = any(each.has_loss for each in self.passes)
         trained = (each for each in self.passes if each.graph and each.in_training_mode)
-        site = self._anchor
+        site = self._training_site
         if reached is not None:
             site = reached.site
         elif site is None and with_loss:
             site = next((each.site for each in trained), None)
         starts = [i for i, each in enumerate(self.passes) if each.graph and each.site == site]
-        laps = max(self._laps_per_turn)
-        if site is None or len(starts) <= laps:
+        micro_batches = max(self._micro_batch_counts)
+        if site is None or len(starts) <= micro_batches:
             return 0
-        gone = self.passes[: starts[laps]]
-        if any(each.is_reached or each.has_backward for each in gone):
+        skipped = self.passes[: starts[micro_batches]]
+        if any(each.is_reached or each.has_backward for each in skipped):
             return 0
-        return len(gone) if is_settled or all(each.is_abandoned for each in gone) else 0
+        return len(skipped) if is_settled or all(each.is_abandoned for each in skipped) else 0
 
-    def interlude(self) -> int:
+    def evaluation_passes(self) -> int:
         """How many passes, from the first, belong to no turn."""
-        older = self.passes[:-_KEPT_BY_AN_INTERLUDE]
+        site, older = self._training_site, self.passes[:-_KEPT_PASSES]
         for index, each in enumerate(older):
-            is_lap = each.site == self._anchor or (self._anchor is None and each.has_loss)
-            if each.has_backward or (each.graph and (is_lap or not each.is_abandoned)):
+            is_micro_batch = each.site == site or (site is None and each.has_loss)
+            if each.has_backward or (each.graph and (is_micro_batch or not each.is_abandoned)):
                 return index
         return len(older)
 
@@ -99,8 +99,8 @@ class Turns:
         self._sites = {each.site for each in self.passes}
         self.has_backward = any(each.has_backward for each in self.passes)
         if reached := [each.site for each in taken if each.is_reached and each.graph]:
-            self._anchor = reached[0]
-            self._laps_per_turn.append(reached.count(reached[0]))
+            self._training_site = reached[0]
+            self._micro_batch_counts.append(reached.count(reached[0]))
         elif sites := [each.site for each in taken if each.has_backward]:  # no module was in view
-            self._anchor = sites[0]
+            self._training_site = sites[0]
         return taken

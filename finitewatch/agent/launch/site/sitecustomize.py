@@ -18,7 +18,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _HOME = os.path.normpath(os.path.join(_HERE, "../../../.."))
 
 
-class _Lender:
+class _LauncherPackageFinder:
     """Finds finitewatch, and what its client needs, where the launcher has them."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -30,7 +30,7 @@ class _Lender:
         return None
 
 
-class _TorchWaiter:
+class _TorchImportHook:
     def __init__(self) -> None:
         self._is_searching = False
 
@@ -57,7 +57,7 @@ def _attach() -> None:
     try:
         if sys.version_info < (3, 11):  # noqa: UP036
             raise RuntimeError("Python 3.11 or later is needed")
-        sys.meta_path.append(_Lender())
+        sys.meta_path.append(_LauncherPackageFinder())
         from finitewatch.agent.api import attach
 
         attach()
@@ -65,7 +65,7 @@ def _attach() -> None:
         sys.stderr.write(f"finitewatch cannot watch process {os.getpid()}: {error!r}\n")
 
 
-def _run_hidden_one() -> None:
+def _run_shadowed_sitecustomize() -> None:
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     spec = machinery.PathFinder.find_spec("sitecustomize")
     if spec is not None and spec.loader is not None:
@@ -77,5 +77,5 @@ if __name__ == "sitecustomize":
     if "torch" in sys.modules:  # a .pth file was quicker
         _attach()
     else:
-        sys.meta_path.insert(0, _TorchWaiter())
-    _run_hidden_one()
+        sys.meta_path.insert(0, _TorchImportHook())
+    _run_shadowed_sitecustomize()

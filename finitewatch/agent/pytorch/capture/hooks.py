@@ -32,10 +32,10 @@ class StepHooks:
     def after_model(self) -> None:
         """An outermost call has returned."""
 
-    def before_update(self, witnesses: Sequence[Reading], passes: Sequence[Pass]) -> None:
+    def before_update(self, triggers: Sequence[Reading], passes: Sequence[Pass]) -> None:
         """The step is bad if a witness is invalid, and the weights are still those it ran with."""
 
-    def suspects(self, found: list[Probe]) -> list[Probe]:
+    def origin_candidates(self, found: list[Probe]) -> list[Probe]:
         """Those of a bad step's invalid tensors that may be its origin."""
         return found
 

@@ -108,8 +108,8 @@ class Recorder(StepHooks):
             if isinstance(part, _Part):
                 part.has_own_random_numbers = True
 
-    def before_update(self, witnesses: Sequence[Reading], passes: Sequence[Pass]) -> None:
-        if all(each.counts is not None and not each.counts.invalid for each in witnesses):
+    def before_update(self, triggers: Sequence[Reading], passes: Sequence[Pass]) -> None:
+        if all(each.counts is not None and not each.counts.invalid for each in triggers):
             return
         tensors = {
             id(value): value
@@ -118,7 +118,7 @@ class Recorder(StepHooks):
             if isinstance(value, torch.Tensor) and state.is_plain(value)
         }
         try:
-            copy = self._copier.copy_if(witnesses, [*tensors.values()]) if tensors else None
+            copy = self._copier.copy_if(triggers, [*tensors.values()]) if tensors else None
         except CannotCopyError as error:
             self._warn(error)
             return

@@ -100,7 +100,7 @@ class Replayer(StepHooks):
         if is_known or phase != "loss":
             self._known.update(_storage(tensor) for _, tensor in tensors_in(result))
 
-    def suspects(self, found: list[Probe]) -> list[Probe]:
+    def origin_candidates(self, found: list[Probe]) -> list[Probe]:
         """Healthy steps had shown the job which invalid values are harmless. A replay has had none.
 
         So it keeps those whose cause also reached the loss, a gradient or a weight.
@@ -114,7 +114,7 @@ class Replayer(StepHooks):
         return [probe for probe in found if probe.cause is None or id(probe.cause) in causes]
 
     def send(self, turn: Turn, rows: list[Row]) -> None:
-        if turn.is_interlude or not any(each.recorded for each in turn.passes):
+        if turn.is_evaluation or not any(each.recorded for each in turn.passes):
             return
         origin, plan = origin_in(rows), self._plan
         if self._batches and origin is None:
@@ -165,10 +165,8 @@ class Replayer(StepHooks):
         self._has_weights.add(id(model))
         for name, tensor in weights.items():
             value = saved.get(name)
-            if isinstance(value, torch.Tensor) and (value.shape, value.dtype) == (
-                tensor.shape,
-                tensor.dtype,
-            ):
+            layout = tensor.shape, tensor.dtype
+            if isinstance(value, torch.Tensor) and (value.shape, value.dtype) == layout:
                 tensor.data.copy_(value)  # in place, since DDP and FSDP hold views of it
                 self._known.add(_storage(tensor))
             else:

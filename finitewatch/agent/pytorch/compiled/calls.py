@@ -14,15 +14,15 @@ import torch
 
 from finitewatch.agent.census.copies import CannotCopyError, Copier, Copy
 from finitewatch.agent.census.counts import Reading
-from finitewatch.agent.pytorch.calls import Calls
+from finitewatch.agent.pytorch.calls import ModuleCalls
 from finitewatch.agent.pytorch.compiled.graph import CompiledGraph, ModulePath, Root
 from finitewatch.agent.pytorch.compiled.inputs import WeakInput, take_apart
-from finitewatch.agent.pytorch.compiled.request import Request
+from finitewatch.agent.pytorch.compiled.request import RerunRequest
 from finitewatch.agent.pytorch.compiled.rerun import MAX_SECONDS, rerun
-from finitewatch.agent.pytorch.gradients import Gradients
+from finitewatch.agent.pytorch.gradients import GradientProbes
 from finitewatch.agent.pytorch.isolated import IsolatedThread
-from finitewatch.agent.pytorch.names import Names
-from finitewatch.agent.pytorch.passes import Passes
+from finitewatch.agent.pytorch.names import ModuleNames
+from finitewatch.agent.pytorch.passes import PassTracker
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.random_state import torch_states
 from finitewatch.agent.steps import blind_spots
@@ -39,10 +39,10 @@ class GraphCall:
 
     number: int
     call: Call
-    request: Request  # without its inputs
+    request: RerunRequest  # without its inputs
     inputs: list[Any] | None
     first_node: int  # autograd's sequence number
-    gap: str | None = None
+    doubt: str | None = None
     output_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
     exits: int = 0  # autograd nodes that hand gradients to its inputs
     exits_reached: int = 0
@@ -56,12 +56,12 @@ class GraphCalls:
         self,
         *,
         prober: Prober,
-        calls: Calls,
-        gradients: Gradients,
-        names: Names,
+        calls: ModuleCalls,
+        gradients: GradientProbes,
+        names: ModuleNames,
         copier: Copier,
         hook: Callable[[Callable[..., None]], Callable[..., None]],
-        passes: Callable[[], Passes],
+        passes: Callable[[], PassTracker],
         is_declared: Callable[[str, Layer | None], bool],
         is_diverged: Callable[[], bool],
         blind_spot: Callable[[str], None],
@@ -113,7 +113,7 @@ class GraphCalls:
         )
         self._thread = self._thread or IsolatedThread()
         self._gradients.has_compiled_code = True
-        request = Request(
+        request = RerunRequest(
             graph=graph,
             inputs=[],
             output_gradients={},
@@ -135,7 +135,7 @@ class GraphCalls:
         self.running = GraphCall(number, call, request, [*args] if may_rerun else None, first_node)
         if self.running.inputs is not None and graph.mutated:
             if sum(args[index].nbytes for index in graph.mutated) > _MAX_CLONED_BYTES:
-                self.running.gap = blind_spots.INPUTS_CHANGED
+                self.running.doubt = blind_spots.INPUTS_CHANGED
             else:
                 for index in graph.mutated:
                     clone = args[index].detach().clone()
@@ -173,9 +173,7 @@ class GraphCalls:
                 if probe.counts.is_at_most_neginf and probe.phase != "backward":
                     graph.has_masks = True
                 else:
-                    graph.invalid_phases.add(
-                        probe.phase if probe.phase == "backward" else "forward"
-                    )
+                    graph.invalid_phases.add("backward" if probe.phase == "backward" else "forward")
                 if cause is not None and not cause.is_mask:
                     graph.harmless.add((cause.op, cause.file, cause.line))
 
@@ -197,10 +195,8 @@ class GraphCalls:
         # -Inf counts only once a healthy turn has shown that these outputs are no masks.
         is_known = self._healthy_turns > self._first_calls.setdefault(graph, self._healthy_turns)
         if probes and "forward" not in graph.invalid_phases:
-            witnesses = [probe.reading for probe in probes]
-            self._copy_if(
-                witnesses, call, "forward", counts_neginf=is_known and not graph.has_masks
-            )
+            triggers = [probe.reading for probe in probes]
+            self._copy_if(triggers, call, "forward", counts_neginf=is_known and not graph.has_masks)
 
     def _hook_backward(self, call: GraphCall, outputs: Any) -> None:
         """Inductor makes one autograd node of a graph. Other backends, and DDP, make several."""
@@ -234,16 +230,16 @@ class GraphCalls:
                 call.inputs = _held(call.inputs)
 
     def _exit_reached(self, call: GraphCall, leaving: list[int], gradients: Any, _: Any) -> None:
-        witnesses = self._gradients.take_leaving(
+        triggers = self._gradients.take_leaving(
             call.result("backward"),
             call.call.layer,
             [gradients[position] for position in leaving],
             self._current(),
         )
         if "backward" in call.request.graph.invalid_phases:
-            witnesses = self._prober.losses
+            triggers = self._prober.losses
         if call.output_gradients:
-            self._copy_if(witnesses, call, "backward")
+            self._copy_if(triggers, call, "backward")
         call.exits_reached += 1
         if call.exits_reached == call.exits:
             call.exits_reached, call.output_gradients, self._in_backward = 0, {}, None
@@ -251,11 +247,11 @@ class GraphCalls:
                 call.inputs = None
 
     def _copy_if(
-        self, witnesses: list[Reading], call: GraphCall, phase: str, *, counts_neginf: bool = True
+        self, triggers: list[Reading], call: GraphCall, phase: str, *, counts_neginf: bool = True
     ) -> None:
         if call.inputs is None or self._is_explained or self._is_diverged():
             return
-        if all(each.counts is not None and not each.counts.invalid for each in witnesses):
+        if all(each.counts is not None and not each.counts.invalid for each in triggers):
             return
         into = self._current()
         tensors: list[torch.Tensor] = []
@@ -264,7 +260,7 @@ class GraphCalls:
                 raise CannotCopyError("earlier reruns have taken all the time that they may")
             inputs = take_apart(_held(call.inputs), tensors)
             gradients = take_apart(list(call.output_gradients.values()), tensors)
-            copy = self._copier.copy_if(witnesses, tensors, counts_neginf=counts_neginf)
+            copy = self._copier.copy_if(triggers, tensors, counts_neginf=counts_neginf)
         except CannotCopyError as error:
             into.reruns[call.number, phase] = blind_spots.not_rerun(error)
             self._blind_spot(f"an origin inside compiled code cannot be named: {error}")
@@ -272,11 +268,17 @@ class GraphCalls:
         if copy is not None:
             gradients_by_index = dict(zip(call.output_gradients, gradients, strict=True))
             request = replace(call.request, inputs=inputs, output_gradients=gradients_by_index)
-            then = partial(self._rerun, request, copy, call.number, phase, call.gap)
+            then = partial(self._rerun, request, copy, call.number, phase, call.doubt)
             self._prober.when_copied(copy, then, into)
 
     def _rerun(
-        self, request: Request, copy: Copy, number: int, phase: str, gap: str | None, into: Pass
+        self,
+        request: RerunRequest,
+        copy: Copy,
+        number: int,
+        phase: str,
+        doubt: str | None,
+        into: Pass,
     ) -> None:
         assert self._thread is not None
         started = time.monotonic()
@@ -295,7 +297,7 @@ class GraphCalls:
             self._spent[phase] += time.monotonic() - started
         into.reruns[number, phase] = failure
         for label, cause in found.items():
-            into.reruns[number, label] = replace(cause, gap=cause.gap or gap)
+            into.reruns[number, label] = replace(cause, doubt=cause.doubt or doubt)
         if into in self._passes().turns.passes and phase in found and not found[phase].is_declared:
             self._is_explained = True
 

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map_only
 
 from finitewatch.agent.census.of_torch import count_tensor
-from finitewatch.agent.pytorch.compiled.fused_halves import FusedHalves
+from finitewatch.agent.pytorch.compiled.fused_float16 import FusedFloat16
 from finitewatch.agent.pytorch.compiled.graph import Place
 from finitewatch.agent.pytorch.compiled.interpreter import Interpreter
-from finitewatch.agent.pytorch.compiled.request import Request
+from finitewatch.agent.pytorch.compiled.request import RerunRequest
 from finitewatch.agent.pytorch.nested import tensors_in
 from finitewatch.agent.pytorch.random_state import torch_states
 from finitewatch.agent.pytorch.readable import readable
@@ -30,17 +30,17 @@ _MAY_COMMUNICATE = re.compile(
 
 
 class GraphTracer(OperatorTracer):
-    def __init__(self, request: Request, deadline: float, *, is_fused: bool) -> None:
+    def __init__(self, request: RerunRequest, deadline: float, *, is_fused: bool) -> None:
         super().__init__(lambda work, *args: work(*args), self._where, request.is_declared)
         self._request, self.is_functional = request, True  # checkpointing is left out here
         self._deadline = deadline
-        self._halves = FusedHalves() if is_fused else None
+        self._fused = FusedFloat16() if is_fused else None
         self._node_place = Place((), None, None)
         self._outer_phase = request.first_phase
         self._layer = request.caller
         self._unnamed: set[tuple[str | None, int | None]] = set()  # files and lines
         self._sent: list[Cause] = []
-        self._has_stand_ins = self._has_gradients = self._reads_bad_input = False
+        self._has_faked_collective = self._has_gradients = self._reads_bad_input = False
         self._bad_inputs: set[int] = set()  # storages
         self.random_states: dict[str, torch.Tensor] = {}  # after the forward pass
 
@@ -97,7 +97,7 @@ class GraphTracer(OperatorTracer):
         if any(is_traceable_wrapper_subclass(each) for _, each in tensors_in((args, kwargs))):
             return NotImplemented  # it comes again as the operators on this rank's tensors
         if func.namespace in COLLECTIVES:
-            return self._stand_in(func, args, kwargs)
+            return self._fake_collective(func, args, kwargs)
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if func.namespace != "aten" and is_distributed and _MAY_COMMUNICATE.search(func.name()):
             raise RuntimeError(f"{func.name()} may need the other ranks")
@@ -107,20 +107,19 @@ class GraphTracer(OperatorTracer):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def _compute(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self._halves.run(func, args, kwargs) if self._halves else func(*args, **kwargs)
+        return self._fused.run(func, args, kwargs) if self._fused else func(*args, **kwargs)
 
     def _run_whole(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A higher-order operator, such as flex attention, whose parts this mode does not see."""
         inherited = self._inherited((args, kwargs))
         result = func(*args, **kwargs)
         for _, tensor in tensors_in((result, kwargs.get("kwargs"))):  # a Triton kernel's are there
-            if (values := readable(tensor)) is not None and (
-                counts := count_tensor(values)
-            ).invalid:
+            values = readable(tensor)
+            if values is not None and (counts := count_tensor(values)).invalid:
                 self._blame(func.name(), values, counts, inherited, False)
         return result
 
-    def _stand_in(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _fake_collective(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A result of the right shape, filled with this rank's own values."""
         name = func.overloadpacket.__name__
         if name in ("wait_tensor", "_wrap_tensor_autograd"):
@@ -129,7 +128,7 @@ class GraphTracer(OperatorTracer):
             raise RuntimeError(f"{name} needs the other ranks")
         sent = self._causes_of([args[0]])
         self._sent += sent
-        self._has_stand_ins = True
+        self._has_faked_collective = True
         if func._schema.is_mutable:
             return args[0]
         shape = func(*tree_map_only(torch.Tensor, lambda each: each.to("meta"), args), **kwargs)
@@ -157,11 +156,11 @@ class GraphTracer(OperatorTracer):
         cause = replace(super()._cause(*args), reads_bad_input=self._reads_bad_input)
         if (cause.op, cause.file, cause.line) in self._request.graph.harmless:
             return replace(cause, is_declared=True)
-        if self._has_stand_ins:
-            return replace(cause, gap=blind_spots.AFTER_COLLECTIVE)
+        if self._has_faked_collective:
+            return replace(cause, doubt=blind_spots.AFTER_COLLECTIVE)
         is_unplaced = cause.phase == "backward" and (cause.file, cause.layer) == (None, None)
         if is_unplaced or (cause.file, cause.line) in self._unnamed:
-            return replace(cause, gap=blind_spots.UNNAMED_MODULE)
+            return replace(cause, doubt=blind_spots.UNNAMED_MODULE)
         return cause
 
     def _where(self) -> tuple[str, Layer | None]:
@@ -174,12 +173,4 @@ class GraphTracer(OperatorTracer):
 
 
 def _first(causes: Sequence[Cause]) -> Cause:
-    return min(
-        causes,
-        key=lambda cause: (
-            cause.is_declared,
-            cause.is_mask,
-            cause.explains_only_neginf,
-            cause.order,
-        ),
-    )
+    return min(causes, key=lambda c: (c.is_declared, c.is_mask, c.explains_only_neginf, c.order))

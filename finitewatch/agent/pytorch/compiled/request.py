@@ -11,7 +11,7 @@ from finitewatch.agent.steps.probes import Layer
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class RerunRequest:
     """All that a rerun needs but the tensors."""
 
     graph: CompiledGraph

@@ -17,7 +17,7 @@ import torch
 
 from finitewatch.agent.pytorch.compiled.graph_tracer import GraphTracer
 from finitewatch.agent.pytorch.compiled.inputs import put_together
-from finitewatch.agent.pytorch.compiled.request import Request
+from finitewatch.agent.pytorch.compiled.request import RerunRequest
 from finitewatch.agent.pytorch.random_state import set_torch_states, torch_states
 from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import Cause
@@ -26,7 +26,7 @@ MAX_SECONDS = 120.0  # other ranks wait meanwhile, and their collectives time ou
 _OTHER_DRAWS = 2
 
 
-def rerun(request: Request, copies: Sequence[torch.Tensor]) -> dict[str, Cause]:
+def rerun(request: RerunRequest, copies: Sequence[torch.Tensor]) -> dict[str, Cause]:
     """The cause of each invalid output, by its label, and the first cause of each phase."""
     deadline = time.monotonic() + 0.9 * MAX_SECONDS  # before the job stops waiting
 
@@ -48,14 +48,14 @@ def rerun(request: Request, copies: Sequence[torch.Tensor]) -> dict[str, Cause]:
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         found, tracer = run()
         try:
-            gap = _doubt(request, found, tracer.random_states, lambda each: run(is_fused=each)[0])
+            doubt = _doubt(request, found, tracer.random_states, lambda each: run(is_fused=each)[0])
         except TimeoutError:
-            gap = blind_spots.NOT_CONFIRMED
-    return {label: replace(cause, gap=cause.gap or gap) for label, cause in found.items()}
+            doubt = blind_spots.NOT_CONFIRMED
+    return {label: replace(cause, doubt=cause.doubt or doubt) for label, cause in found.items()}
 
 
 def _doubt(
-    request: Request,
+    request: RerunRequest,
     found: dict[str, Cause],
     random_states: Mapping[str, torch.Tensor],
     run: Callable[[bool], dict[str, Cause]],

@@ -45,7 +45,7 @@ _FUNCTIONAL = (
 _MAX_UNAWAITED = 4096
 _libraries: list[Any] = []  # a kernel stays registered as long as its library lives
 
-_Receipts = list[tuple[str, Any]]  # the operation, and the tensors that it fills
+_Receives = list[tuple[str, Any]]  # the operation, and the tensors that it fills
 
 
 def patch_collectives(session: Session) -> None:
@@ -56,10 +56,8 @@ def patch_collectives(session: Session) -> None:
 
 
 def _patch_functional(session: Session) -> None:
-    operators, library = (
-        torch.ops._c10d_functional,
-        torch.library.Library("_c10d_functional", "IMPL"),
-    )
+    operators = torch.ops._c10d_functional
+    library = torch.library.Library("_c10d_functional", "IMPL")
     composite = torch._C.DispatchKey.CompositeExplicitAutograd
     unawaited: dict[int, str] = {}  # the operation, by its result's storage
 
@@ -71,7 +69,7 @@ def _patch_functional(session: Session) -> None:
             if is_isolated():
                 raise RuntimeError(f"{operation} needs the other ranks")
             if operation != "broadcast":  # only the root's tensor is written yet
-                session.tell("sent", operation, args[0])
+                session.dispatch("sent", operation, args[0])
             result = operator._op_dk(composite, *args, **kwargs)
             if len(unawaited) > _MAX_UNAWAITED:
                 unawaited.clear()
@@ -85,7 +83,7 @@ def _patch_functional(session: Session) -> None:
     def wait(tensor: torch.Tensor) -> Any:
         result = operators.wait_tensor.default._op_dk(composite, tensor)
         if operation := unawaited.pop(torch._C._storage_address(tensor), None):
-            session.tell("received", operation, result)
+            session.dispatch("received", operation, result)
         return result
 
     def register(name: str, kernel: Any) -> None:
@@ -102,8 +100,8 @@ def _patch_functional(session: Session) -> None:
 
 def _patch_groups(session: Session) -> None:
     group, work_type = torch.distributed.ProcessGroup, torch.distributed.Work
-    awaited: dict[int, tuple[object, _Receipts]] = {}
-    batches: dict[int, _Receipts] = {}  # by group; a batch has one Work for all
+    awaited: dict[int, tuple[object, _Receives]] = {}
+    batches: dict[int, _Receives] = {}  # by group; a batch has one Work for all
 
     def patch(name: str, sent: int | None, received: int | None) -> None:
         original, operation = getattr(group, name), name.strip("_").removesuffix("_anysource")
@@ -120,7 +118,7 @@ def _patch_groups(session: Session) -> None:
                 sends = isinstance(root, int) and root == self.rank()
                 receives = not sends
             if sends:
-                session.tell("sent", operation, args[sent or 0])
+                session.dispatch("sent", operation, args[sent or 0])
             work = original(self, *args, **kwargs)
             if not receives:
                 return work
@@ -131,13 +129,13 @@ def _patch_groups(session: Session) -> None:
                 expect(work, [(operation, tensors)])
             return work
 
-    def expect(work: Any, receipts: _Receipts) -> None:
+    def expect(work: Any, pending: _Receives) -> None:
         if isinstance(work, work_type):
             key = id(work)
-            awaited[key] = weakref.ref(work, lambda _: awaited.pop(key, None)), receipts
+            awaited[key] = weakref.ref(work, lambda _: awaited.pop(key, None)), pending
         else:  # it is ordered on the current stream
-            for receipt in receipts:
-                session.tell("received", *receipt)
+            for receive in pending:
+                session.dispatch("received", *receive)
 
     for name, positions in _METHODS.items():
         if hasattr(group, name):
@@ -159,7 +157,7 @@ def _patch_groups(session: Session) -> None:
 
     @wrap(group, "_end_coalescing")
     def _end(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        receipts = batches.pop(id(self), [])
+        pending = batches.pop(id(self), [])
         work = end_batch(self, *args, **kwargs)
-        expect(work, receipts)
+        expect(work, pending)
         return work

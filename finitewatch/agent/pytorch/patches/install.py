@@ -39,23 +39,23 @@ def install(session: Session) -> None:
 
 
 def _patch_modules(session: Session) -> None:
-    original, tell = torch.nn.Module.__call__, session.tell
+    original, dispatch = torch.nn.Module.__call__, session.dispatch
 
     @wrap(torch.nn.Module, "__call__")
     def _(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(self, *args, **kwargs)
-        if (quick := session.quick) is not None and quick.accepts(self, args, kwargs):
-            return quick.note(self, args[0], original(self, *args))
+        if (deferred := session.deferred) is not None and deferred.accepts(self, args, kwargs):
+            return deferred.note(self, args[0], original(self, *args))
         call = session.enter(self, args, kwargs)
         if call is None:
             return original(self, *args, **kwargs)
         try:
             output = original(self, *(call.args or args), **kwargs)
         except BaseException:
-            tell("unwind", call)
+            dispatch("unwind", call)
             raise
-        tell("leave", call, output)
+        dispatch("leave", call, output)
         return output
 
     # If the compiler was imported first, it would take the wrapper for the job's own and trace it.
@@ -76,14 +76,14 @@ def _patch_backward(session: Session) -> None:
 
     @wrap(torch.autograd, "backward")
     def _(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not session.tell(
+        if is_compiling() or not session.dispatch(
             "training.begin_backward", tensors, grad_tensors, start=True
         ):
             return original(tensors, grad_tensors, *args, **kwargs)
         try:
             return original(tensors, grad_tensors, *args, **kwargs)
         finally:
-            session.tell("training.end_backward")
+            session.dispatch("training.end_backward")
 
     run = torch.autograd._engine_run_backward
 
@@ -91,14 +91,14 @@ def _patch_backward(session: Session) -> None:
     def _run(*args: Any, **kwargs: Any) -> Any:
         """`autograd.grad` comes by here, with the outputs, their gradients and the inputs."""
         inputs = () if is_compiling() else args[4] if len(args) > 4 else kwargs.get("inputs", ())
-        if not (inputs and session.tell("training.begin_grad", *args[:2], inputs)):
+        if not (inputs and session.dispatch("training.begin_grad", *args[:2], inputs)):
             return run(*args, **kwargs)
         gradients: Any = ()
         try:
             gradients = run(*args, **kwargs)
             return gradients
         finally:
-            session.tell("training.end_grad", inputs, gradients)
+            session.dispatch("training.end_grad", inputs, gradients)
 
 
 def _patch_compiled_functions(session: Session) -> None:
@@ -123,12 +123,12 @@ def _patch_compiled_functions(session: Session) -> None:
             if is_compiling():
                 return compiled(*args, **kwargs)
             name = model.__qualname__
-            given = session.tell("enter_function", name, args, kwargs, start=True)
+            given = session.dispatch("enter_function", name, args, kwargs, start=True)
             try:
                 return compiled(*(given or args), **kwargs)
             finally:
                 if given is not None:
-                    session.tell("leave_function")
+                    session.dispatch("leave_function")
 
         return function
 
@@ -139,29 +139,29 @@ def _patch_cuda_graphs(session: Session) -> None:
 
     @wrap(graph, "capture_begin")
     def _begin(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        session.tell("cuda_graphs.begin_capture")
+        session.dispatch("cuda_graphs.begin_capture")
         try:
             begin(self, *args, **kwargs)
         except BaseException:
-            session.tell("cuda_graphs.end_capture", None)
+            session.dispatch("cuda_graphs.end_capture", None)
             raise
 
     @wrap(graph, "capture_end")
     def _end(self: Any) -> None:
         captured = None
-        session.tell("cuda_graphs.before_end")
+        session.dispatch("cuda_graphs.before_end")
         try:
             end(self)
             captured = self
         finally:
-            session.tell("cuda_graphs.end_capture", captured)
+            session.dispatch("cuda_graphs.end_capture", captured)
 
     @wrap(graph, "replay")
     def _replay(self: Any) -> None:
-        recording = session.tell("cuda_graphs.before_replay", self)
+        recording = session.dispatch("cuda_graphs.before_replay", self)
         replay(self)
         if recording is not None:
-            session.tell("cuda_graphs.after_replay", recording)
+            session.dispatch("cuda_graphs.after_replay", recording)
 
 
 def _patch_optimizers(session: Session) -> None:
@@ -177,7 +177,7 @@ def _patch_optimizers(session: Session) -> None:
     def after_step(optimizer: Any, *_: Any) -> None:
         if not is_compiling():
             session.add_optimizer(optimizer)
-            session.tell("training.optimizer_stepped", optimizer)
+            session.dispatch("training.optimizer_stepped", optimizer)
 
     register_optimizer_step_post_hook(after_step)
 
@@ -189,38 +189,38 @@ def _patch_scaler(session: Session) -> None:
     @wrap(scaler, "scale")
     def _scale(self: Any, outputs: Any) -> Any:
         if not is_compiling() and self._enabled:
-            session.tell("training.scaler_scales", outputs, start=True)
+            session.dispatch("training.scaler_scales", outputs, start=True)
         return scale(self, outputs)
 
     @wrap(scaler, "step")
     def _step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or not self._enabled:
             return step(self, optimizer, *args, **kwargs)
-        session.tell("training.scaler_steps", optimizer, True)
+        session.dispatch("training.scaler_steps", optimizer, True)
         try:
             return step(self, optimizer, *args, **kwargs)
         finally:
-            session.tell("training.scaler_steps", optimizer, False)
+            session.dispatch("training.scaler_steps", optimizer, False)
 
     @wrap(scaler, "update")
     def _update(self: Any, *args: Any, **kwargs: Any) -> None:
         update(self, *args, **kwargs)
         if not is_compiling() and self._enabled:
-            session.tell("training.scaler_updated", self._scale)
+            session.dispatch("training.scaler_updated", self._scale)
 
 
 def _patch_profilers(session: Session) -> None:
     profiler = torch.autograd.profiler
 
-    def stand_aside_for(owner: Any, name: str) -> None:
+    def yield_before(owner: Any, name: str) -> None:
         original = getattr(owner, name)
 
         @wrap(owner, name)
         def _(self: Any) -> Any:
             if getattr(self, "enabled", True):
-                session.stand_aside()
+                session.yield_to_job()
             return original(self)
 
-    stand_aside_for(profiler.profile, "_prepare_trace")
-    stand_aside_for(profiler.emit_nvtx, "__enter__")
-    stand_aside_for(profiler.emit_itt, "__enter__")
+    yield_before(profiler.profile, "_prepare_trace")
+    yield_before(profiler.emit_nvtx, "__enter__")
+    yield_before(profiler.emit_itt, "__enter__")

@@ -29,19 +29,19 @@ def patch_pipelines(session: Session) -> None:
     def patch(module: ModuleType) -> None:
         for (kind, method), event in _EVENTS[module.__name__.rpartition(".")[2]].items():
             if hasattr(owner := getattr(module, kind, None), method):
-                _tell_around(session, owner, method, event)
+                _dispatch_around(session, owner, method, event)
 
     for name in _EVENTS:
         when_imported(f"torch.distributed.pipelining.{name}", patch)
 
 
-def _tell_around(session: Session, owner: Any, method: str, event: str) -> None:
+def _dispatch_around(session: Session, owner: Any, method: str, event: str) -> None:
     original = getattr(owner, method)
 
     @wrap(owner, method)
     def _(*args: Any, **kwargs: Any) -> Any:
-        session.tell(event, True, start=True)
+        session.dispatch(event, True, start=True)
         try:
             return original(*args, **kwargs)
         finally:
-            session.tell(event, False)
+            session.dispatch(event, False)

@@ -18,14 +18,16 @@ from finitewatch.agent.steps.probes import Layer
 _MAX_NOTED = 6
 
 
-class QuickCalls:
+class DeferredCalls:
     def __init__(self) -> None:
         self._layers: dict[int, tuple[Layer, object]] = {}  # by the module's id
         self._noted: list[tuple[Layer, Any, int, Any, int]] = []
         self.thread: int | None = None  # on which calls may be noted just now
 
     def add_module(self, module: Any, layer: Layer) -> None:
-        if layer.is_safe and not (layer.may_write_input or layer.takes_masks or module._modules):
+        if layer.is_safe_builtin and not (
+            layer.may_write_input or layer.takes_masks or module._modules
+        ):
             key, layers = id(module), self._layers
             layers[key] = layer, weakref.ref(module, lambda _: layers.pop(key, None))
 

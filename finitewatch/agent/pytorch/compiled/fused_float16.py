@@ -14,7 +14,7 @@ from finitewatch.agent.pytorch.tracer import storage_of
 _FUSED = {torch.Tag.pointwise, torch.Tag.reduction}
 
 
-class FusedHalves:
+class FusedFloat16:
     def __init__(self) -> None:
         # By storage, each result that overflowed, and its values in float32.
         self._exact: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
