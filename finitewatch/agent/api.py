@@ -20,6 +20,7 @@ _first_step: int | None = None
 
 
 def attach(*, is_from_the_start: bool = True) -> "Session":
+    """Patches PyTorch, once per process. `watch` attaches late, and may have missed optimizers."""
     global _session
     if _session is None:
         from finitewatch.agent.pytorch.patches.install import install
@@ -79,7 +80,7 @@ def watch(
 
 
 def set_step(step: int) -> None:
-    """Give the turn that is about to begin the job's own number. Later turns count on from it.
+    """Set the number of the step that is about to begin. Later steps count on from there.
 
     Does nothing in a job that is not watched.
     """

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-# The folder, the limit, the use, and the part of the use that is reclaimed when memory runs short.
+# By cgroup version (2, then 1): the folder, the files of limit and use, and the reclaimable cache.
 _VERSIONS = {
     "": ("", "memory.max", "memory.current", "inactive_file"),
     "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -11,7 +11,7 @@ _VERSIONS = {
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """The least of what the machine has free and what each of our control groups has left."""
+    """The minimum of the machine's free memory and the room left in each enclosing cgroup."""
     rooms = [_fields(root / "proc/meminfo")["MemAvailable:"] * 1024]
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, name = line.split(":", 2)
@@ -19,7 +19,7 @@ def available_bytes(root: Path = Path("/")) -> int:
             folder, limit, use, cache = _VERSIONS[controllers]
             for path in (Path(name), *Path(name).parents):
                 group = root / "sys/fs/cgroup" / folder / path.relative_to("/")
-                with contextlib.suppress(OSError, ValueError, KeyError):  # it has no limit
+                with contextlib.suppress(OSError, ValueError, KeyError):  # no limit is set
                     left = int((group / limit).read_text()) - int((group / use).read_text())
                     rooms.append(left + _fields(group / "memory.stat")[cache])
     return max(0, min(rooms))

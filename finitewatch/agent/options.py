@@ -1,4 +1,4 @@
-"""How a job is watched. `finitewatch run` hands these to its children in the environment."""
+"""The options for watching a job, which `finitewatch run` passes on in environment variables."""
 
 import re
 from collections.abc import Mapping
@@ -7,11 +7,11 @@ from typing import Self
 
 DEEP = "FINITEWATCH_DEEP"
 PROFILE = "FINITEWATCH_PROFILE"
-EXPECT = "FINITEWATCH_EXPECT"  # a pattern a line
+EXPECT = "FINITEWATCH_EXPECT"  # one pattern per line
 COPY_LIMIT = "FINITEWATCH_COPY_LIMIT"
 CAPTURE = "FINITEWATCH_CAPTURE"
 CAPTURE_LIMIT = "FINITEWATCH_CAPTURE_LIMIT"
-REPLAY = "FINITEWATCH_REPLAY"  # the file with the plan that `finitewatch replay` has made
+REPLAY = "FINITEWATCH_REPLAY"  # the path of the plan that `finitewatch replay` wrote
 DEFAULT_CAPTURE_BYTES = 32 << 30
 EVERY_STEP = range(2**62)
 

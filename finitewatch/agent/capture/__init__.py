@@ -1,1 +1,4 @@
-"""The files of `run --capture`, and what `replay` concludes from them. It imports no framework."""
+"""The files that `run --capture` writes, and the verdict that `replay` draws from them.
+
+Imports `protocol`, and no framework.
+"""

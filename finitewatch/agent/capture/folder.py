@@ -1,6 +1,6 @@
 """A capture folder: `JOB/step-N/rank-R.pt` has a rank's tensors, and `rank-R.json` describes them.
 
-The description is written last, so a capture that has one is whole.
+The JSON file is written last, so a capture that has it is complete.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ _DEPTHS = ("", "*/", "*/*/")
 
 
 class CaptureError(Exception):
-    """Its text is for the user."""
+    """The message is shown to the user as it is."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +29,8 @@ class Description:
     rank: int
     world_size: int
     origin: dict[str, Any]  # as a tensor record
-    is_replicated: bool  # under DDP, where one rank's weights do for all
-    has_own_random_numbers: bool  # compiled code and CUDA graphs draw other ones than eager code
+    is_replicated: bool  # under DDP, where all ranks have the same weights
+    has_own_random_numbers: bool  # compiled code and CUDA graphs do not draw eager code's numbers
     device: str
     expect: list[str]
     gaps: list[str]  # what the capture lacks
@@ -42,14 +42,14 @@ def tensors_path(folder: Path, rank: int) -> Path:
 
 
 class CaptureFolder:
-    """One process's use of a folder that many may share."""
+    """Writes one process's captures into a folder that other processes may share."""
 
     def __init__(self, root: Path, limit_bytes: int) -> None:
         self._root, self._limit = root, limit_bytes
         self._own: list[Path] = []
 
     def reserve(self, job_id: str, step: int, rank: int, size: int) -> Path:
-        """Returns the step's folder. This process's earlier captures make room if they must."""
+        """Reserves space and returns the step's folder. May delete this process's old captures."""
         name = re.sub(r"^\.|[^\w.-]", "_", job_id, flags=re.ASCII)[:200]
         path = tensors_path(self._root / name / f"step-{step}", rank).with_suffix(".partial")
         if size > self._limit:
@@ -57,7 +57,7 @@ class CaptureFolder:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with path.open("wb") as file:
-                file.truncate(size)  # so that other ranks count it at once
+                file.truncate(size)  # so that other ranks count this space at once
             while (reason := self._why_full(path, size)) and self._own:
                 _remove(self._own.pop(0))
             if reason:
@@ -86,7 +86,7 @@ class CaptureFolder:
         self._own.append(path)
 
     def _why_full(self, own: Path, size: int) -> str | None:
-        """Of ranks that reserve at the same moment, those whose names sort first get the room."""
+        """When ranks reserve at the same moment, those whose paths sort first get the space."""
         used = 0
         for path in self._root.glob("*/step-*/rank-*"):
             if path.suffix != ".partial" or path <= own:
@@ -94,7 +94,7 @@ class CaptureFolder:
                     used += path.stat().st_size
         if used > self._limit:
             return "the folder has reached --capture-limit"
-        # The job's own checkpoint may need the rest.
+        # Leave disk space for the job's own checkpoint.
         return "its disk is nearly full" if shutil.disk_usage(own).free < 2 * size else None
 
 
@@ -106,7 +106,7 @@ def _remove(path: Path) -> None:
 
 
 def newest_capture(root: Path) -> tuple[Path, list[Description]]:
-    """`root` is a capture folder, a job's or a step's. The rank that was first comes first."""
+    """Searches a capture folder, or a job's or a step's. The origin's rank is listed first."""
     if not root.is_dir():
         raise CaptureError(f"{root}: is not a folder")
     paths = [path for depth in _DEPTHS for path in root.glob(f"{depth}rank-*.json")]

@@ -1,4 +1,4 @@
-"""The files through which `finitewatch replay` and the replayed job talk to each other."""
+"""The files that `finitewatch replay` and the replayed job exchange: a plan and its outcome."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -11,12 +11,12 @@ _OUTCOME = "outcome.json"
 @dataclass(frozen=True, slots=True)
 class Plan:
     folder: str  # of the captured step
-    rank: int  # that made the first invalid value
+    rank: int  # the rank that made the first invalid value
     world_size: int
     is_replicated: bool
     device: str
-    phase: str  # in which the job's fault began
-    at_step: int | None  # of the replayed job; None for its first
+    phase: str  # the phase in which the job's fault began
+    at_step: int | None  # the step to replace with the captured one; None for the first
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))
@@ -29,11 +29,11 @@ class Plan:
 @dataclass(frozen=True, slots=True)
 class Outcome:
     origin: dict[str, Any] | None  # as a tensor record; None if the step had no fault
-    is_scaler_overflow: bool  # its only fault is one that a new loss scaler makes on purpose
+    is_scaler_overflow: bool  # the only fault is an overflow that a new loss scaler expects
     gaps: list[str]  # what could not be restored
     loss_gaps: list[str]  # the same, for what only the loss reads
     drew_random_numbers: bool
-    has_other_generator: bool  # one that was not restored
+    has_other_generator: bool  # the step used a random generator that was not restored
 
     def write(self, plan_path: Path) -> None:
         partial = plan_path.with_name("outcome.partial")

@@ -28,7 +28,7 @@ class Verdict:
 
 
 def verdict_of(ranks: Sequence[Description], outcome: Outcome, *, is_at_its_step: bool) -> Verdict:
-    """`ranks` begins with the one that was first."""
+    """`ranks` begins with the origin's rank. `is_at_its_step`: the earlier steps were run too."""
     before, now = ranks[0].origin, outcome.origin
     if outcome.is_scaler_overflow or (now and now["role"] != "origin"):
         now = None

@@ -1,4 +1,4 @@
-"""Timed launches, kept as they come until there are enough to be worth a table."""
+"""Buffers timed kernel launches, and converts them to Arrow tables in batches."""
 
 import math
 import time
@@ -20,13 +20,13 @@ from finitewatch.protocol.limits import MAX_KERNEL_BYTES
 
 MAX_WAITING = 4096
 
-_FIELDS = 4  # of a launch: kernel, nanoseconds, time source, and a dict of the rest
+_FIELDS = 4  # per launch: kernel, nanoseconds, time source, and a dict of the other columns
 _NEVER_INVALID = frozenset((int, str, type(None)))
 
 
 class Launches:
     def __init__(self, on_full: Callable[[], None], on_invalid: Callable[[], None]) -> None:
-        # Field after field. A waiting tuple would grow old, and make Python search the job's heap.
+        # Flat, since a tuple per launch would outlive young GC passes and trigger full collections.
         self._waiting: deque[Any] = deque()
         self._on_full = on_full
         self._on_invalid = on_invalid
@@ -50,7 +50,7 @@ class Launches:
             self._on_invalid()
 
     def take_tables(self) -> Iterator[pa.Table]:
-        """A table per set of columns, so that no launch gains absent values from its neighbours."""
+        """One table per set of columns: a shared table would give launches absent values."""
         fields: list[Any] = []
         with suppress(IndexError):
             fields.extend(starmap(self._waiting.popleft, repeat((), len(self) * _FIELDS)))
@@ -58,12 +58,12 @@ class Launches:
             table = _table(group)
             if _is_acceptable(table):
                 yield table
-            else:  # the daemon will refuse some of these, and that must not cost the others
+            else:  # the daemon refuses whole tables, so keep bad launches apart from good ones
                 yield from map(_table, _split(group, _validity_key))
 
 
 class HostTimer:
-    """A block that raises did not run its kernel to the end, and leaves no record."""
+    """Times a `with` block on the host's clock. A block that raises leaves no record."""
 
     __slots__ = ("_columns", "_kernel", "_launches", "_start_ns")
 
@@ -84,7 +84,7 @@ class HostTimer:
 
 
 def _make_plain(columns: dict[str, Any]) -> bool:
-    """Makes each value a plain one. Returns whether any is NaN or infinite."""
+    """Converts each value to a Python scalar. Returns whether any is NaN or infinite."""
     has_invalid = False
     for name, value in columns.items():
         if type(value) not in _NEVER_INVALID:
@@ -138,7 +138,7 @@ def _table(fields: list[Any]) -> pa.Table:
 
 
 def _text(values: list[str]) -> pa.Array | list[str]:
-    """Spares Arrow the search for their type."""
+    """Names the type, which is faster than letting Arrow infer it."""
     try:
         return pa.array(values, pa.string())
     except UnicodeEncodeError:

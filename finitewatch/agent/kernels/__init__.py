@@ -1,1 +1,4 @@
-"""From a profiler's operators and kernels to kernel records, with estimates from shapes."""
+"""Times kernels, and makes kernel records with FLOPs and bytes estimated from operators' shapes.
+
+Imports nothing else from finitewatch. Only `profiler_scheduler` imports PyTorch.
+"""

@@ -1,7 +1,7 @@
 """FLOPs and bytes of PyTorch's operators, from the shapes of their inputs.
 
-Bytes are the least that must move: each input read once and each output written once. A
-transcendental function counts as one FLOP. What has no rule here has no cost, rather than 0.
+Bytes are the minimum: each input is read once and each output written once. A transcendental
+function counts as one FLOP. An operator with no rule here has a cost of None, not 0.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,7 +48,7 @@ def cost_of(operator: Operator) -> Cost | None:
 
 
 def _matmul(operator: Operator, first: int = 0) -> Cost:
-    """2MNK. Adding the bias is left out, as vendors' peaks leave it out."""
+    """2MNK FLOPs. Adding the bias is not counted, since vendors' peak rates do not count it."""
     left, right = operator.shapes[first : first + 2]
     precision, width = _TYPES[operator.dtypes[first]]
     columns = right[-1] if len(right) > 1 else 1
@@ -88,7 +88,7 @@ def _convolution_backward(operator: Operator) -> Cost:
 
 
 def _attention(operator: Operator, causal: int, backward: bool = False) -> Cost:
-    """Two products forward. Five backward, one of which computes the scores again."""
+    """Counts two matrix products forward, and five backward, one of which recomputes the scores."""
     query, key, value = operator.shapes[backward : backward + 3]
     precision, width = _TYPES[operator.dtypes[backward]]
     rows, columns = query[-2], key[-2]

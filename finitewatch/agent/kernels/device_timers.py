@@ -110,7 +110,7 @@ def _events_of(stream: Any) -> _Events:
 
 
 class DeviceTimers:
-    """The launches that the device has not finished yet. Its errors are the job's to raise."""
+    """The timed launches that the device has not finished. Device errors are left to the job."""
 
     def __init__(self, launches: _LaunchSink, drop: Callable[[int, str], None]) -> None:
         self._launches = launches
@@ -143,7 +143,7 @@ class DeviceTimers:
                 if self._running and time.monotonic() >= deadline:
                     break
                 time.sleep(0.001 if self._running else 0)
-        except (RuntimeError, IndexError):  # a failed device, or another thread got there first
+        except (RuntimeError, IndexError):  # a failed device, or another thread emptied the queue
             self._collect()
         return not self._running
 
@@ -194,7 +194,7 @@ class DeviceTimer:
                 self._timers.add(self)
 
     def _record(self) -> Any:
-        """None during graph capture, when nothing runs and there is nothing to time."""
+        """Returns None during a graph capture, when no kernel runs and there is nothing to time."""
         try:
             return None if self.events.is_capturing() else self.events.record()
         except RuntimeError as error:

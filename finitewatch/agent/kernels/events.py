@@ -16,7 +16,7 @@ class Operator(NamedTuple):
     duration_ns: int
     shapes: Sequence[Any] = ()  # for each argument its sizes, or a list of them
     dtypes: Sequence[str] = ()
-    values: Sequence[Any] = ()  # of the arguments that are no tensors
+    values: Sequence[Any] = ()  # of the arguments that are not tensors
 
 
 class Kernel(NamedTuple):
@@ -25,14 +25,14 @@ class Kernel(NamedTuple):
     operator_id: int | None  # None or 0 in the replay of a graph
 
 
-# 2021's traces spell the categories otherwise, and still older ones have only these two processes.
+# Traces from 2021 spell the categories differently. Older ones have only these two process names.
 _CATEGORIES = dict.fromkeys(("kernel", "cuda functions"), Kernel) | dict.fromkeys(
     ("cpu_op", "operator", "cpu functions"), Operator
 )
 
 
 def from_event(event: Mapping[str, Any]) -> Operator | Kernel | None:
-    """From one of the `traceEvents` of a Chrome trace that PyTorch has exported."""
+    """Converts one of the `traceEvents` of a Chrome trace that PyTorch has exported."""
     category = _CATEGORIES.get(str(event.get("cat", event.get("pid"))).lower())
     if category is None or event.get("ph", "X") != "X":
         return None
@@ -48,7 +48,7 @@ def from_event(event: Mapping[str, Any]) -> Operator | Kernel | None:
 
 
 def _nanoseconds(microseconds: Any) -> Any:
-    """A NaN or an infinity stays one, to get its verdict."""
+    """A NaN or an infinity is kept, so that the filter reports it as invalid."""
     if isinstance(microseconds, int):
         return microseconds * 1000
     value = float(microseconds) * 1000

@@ -1,4 +1,7 @@
-"""Runs PyTorch's profiler for a turn now and then, and sends what it saw as kernel records."""
+"""Runs PyTorch's profiler for a turn now and then, and sends its events as kernel records.
+
+The time for which the profiler is on is called a window.
+"""
 
 import contextlib
 import gc
@@ -20,7 +23,7 @@ _WARM_SECONDS = 2.0
 _GPU_WARM_SECONDS = 30.0  # CUPTI takes seconds to start, which a short job should not pay
 _SECONDS_PER_PROBE = 5e-4  # roughly what a window costs, before one has been timed
 _FREE_SECONDS = 0.05
-_FIRST_SHARE = 0.01  # of the job's time so far, for a first window that is not free
+_FIRST_SHARE = 0.01  # of the job's time so far, which a costlier first window may take
 _MAX_OPEN_SECONDS = 2.0
 _MIN_PAUSE_SECONDS = 10.0
 _PAUSE_PER_OPEN_SECOND = 20
@@ -63,13 +66,13 @@ class ProfilerScheduler:
             self.yield_to_job()
 
     def at_pass(self, *, is_training: bool, probes: int, devices: list[Any]) -> None:
-        """`probes` counts those since the start, which tells the size of the model."""
+        """Opens a window if one is due. `probes` is the total so far, a measure of model size."""
         now, self._passes = time.monotonic(), self._passes + 1
         if self.is_open or not self._is_enabled or now < self._due_at:
             return
-        if threading.current_thread() is not threading.main_thread():  # Kineto starts only there
+        if threading.current_thread() is not threading.main_thread():  # as Kineto requires
             return
-        # A dispatch mode, such as --deep, has times of its own.
+        # A dispatch mode, such as --deep, would distort the times.
         if torch._C._len_torch_dispatch_stack() or (self.has_pipeline and not is_training):
             return
         age, self._devices = now - self._born_at, devices
@@ -88,7 +91,7 @@ class ProfilerScheduler:
             self.close()
 
     def after_forward(self) -> None:
-        """Only a window's own thread can close it, and it may never come by again."""
+        """Ends an inference window. Only the opening thread can, and it may never call again."""
         if self._is_for_one_call:
             self.close()
 
@@ -101,11 +104,11 @@ class ProfilerScheduler:
         return seconds
 
     def yield_to_job(self) -> None:
-        """A profiler that starts inside another leaves that one empty."""
+        """Stops profiling for good, since two profilers cannot record at once."""
         if self._is_enabled:
             self._reporter.blind_spot(_JOB_PROFILES)
             self.close(for_good=True)
-            if self.is_open:  # on the training loop's thread, which will see to it
+            if self.is_open:  # the window belongs to the training thread, which will close it
                 self._is_closed.wait(_CLOSE_WAIT_SECONDS)
 
     def close(self, *, for_good: bool = False) -> None:
@@ -114,11 +117,11 @@ class ProfilerScheduler:
             return
         self.is_open = False
         try:
-            for device in self._devices if self._is_enabled else ():  # at the end they may hang
+            for device in self._devices if self._is_enabled else ():  # at exit this could hang
                 torch.cuda.current_stream(device).synchronize()
             stopped_at = time.monotonic()
-            # Left attached, CUPTI slows every launch. But a session that follows a teardown at
-            # once, as the job's own would, has been known to crash.
+            # CUPTI slows every launch while it is attached. But a profiler that starts right after
+            # a teardown, as the job's own would, has been known to crash.
             with _environment_default("TEARDOWN_CUPTI", "1" if self._is_enabled else "0"):
                 results = torch.autograd._disable_profiler()
         finally:
@@ -140,14 +143,14 @@ class ProfilerScheduler:
             record_shapes=True, use_kineto=True, use_device=device
         )
         config, activities = profile.config(), profile.kineto_activities
-        with _environment_default("KINETO_LOG_LEVEL", "6"):  # or it prints at each start and stop
+        with _environment_default("KINETO_LOG_LEVEL", "6"):  # silences Kineto's messages
             torch.autograd._prepare_profiler(config, activities)
-            # Operators only: a range of the job's might stay open from one window into the next.
+            # Record operators only: one of the job's ranges could stay open between two windows.
             torch.autograd._enable_profiler(config, activities, {RecordScope.FUNCTION})
-        torch.autograd._enable_record_function(False)  # until the guard hands back to the job
+        torch.autograd._enable_record_function(False)  # until the guard returns to the job
         self._is_closed.clear()
         self.is_open, self._thread, self._opened_at = True, threading.get_ident(), time.monotonic()
-        # The first start loads libraries, which says nothing about the next.
+        # The first start loads libraries, so its time does not predict the next start's.
         self._spent = self._opened_at - started if self._due_at else 0.0
 
     def _send(self, results: Any) -> None:
@@ -157,14 +160,14 @@ class ProfilerScheduler:
 
 
 def read_events(events: Any) -> tuple[list[Operator], list[Kernel]]:
-    """From the raw results: `profile.events()` would take as long as the step itself."""
+    """Converts the raw results, since `profile.events()` would take as long as the step itself."""
     operators, kernels = [], []
     for event in events:
         name = event.name()
         if event.device_type() != torch.autograd.DeviceType.CPU:
             if not (event.is_user_annotation() or name.startswith(_COPIES)):
                 kernels.append(Kernel(name, event.duration_ns(), event.linked_correlation_id()))
-        elif not event.linked_correlation_id() and "::" in name:  # not a call of the runtime
+        elif not event.linked_correlation_id() and "::" in name:  # not a CUDA runtime call
             when = event.start_thread_id(), event.start_ns(), event.duration_ns()
             inputs = (
                 (event.shapes(), event.dtypes(), event.concrete_inputs()) if rule_for(name) else ()
@@ -175,7 +178,7 @@ def read_events(events: Any) -> tuple[list[Operator], list[Kernel]]:
 
 @contextlib.contextmanager
 def _gc_paused() -> Iterator[None]:
-    """Thousands of short-lived objects would set off a collection of the job's whole heap."""
+    """Thousands of short-lived objects would trigger a collection of the job's whole heap."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

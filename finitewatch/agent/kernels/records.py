@@ -1,4 +1,4 @@
-"""One record for each call of an operator whose cost is known, and records of time for the rest."""
+"""Makes a record per call of an operator with a known cost, and time-only records for the rest."""
 
 import math
 from collections import Counter, defaultdict
@@ -18,7 +18,10 @@ _BRIEF = "(views and other brief operators)"
 def records_of_events(
     operators: Sequence[Operator], kernels: Sequence[Kernel], *, on_device: bool
 ) -> list[list[Record]]:
-    """Those with estimates, then those without: a column that a record lacks is not absent."""
+    """Returns the records with estimates and those without as separate batches.
+
+    In one batch, the latter would have absent values in the estimates' columns.
+    """
     parents = _parents(operators)
     costs = [cost_of(operator) for operator in operators]
     records = list(
@@ -31,10 +34,10 @@ def records_of_events(
 
 
 def records_by_kernel(operators: Sequence[Operator], kernels: Sequence[Kernel]) -> list[Record]:
-    """A record per launch, under the kernel's own name.
+    """Makes a record per launch, under the kernel's own name.
 
-    An operator's kernels share its cost in proportion to their time. So it counts once, and each
-    of them has the operator's rate and intensity.
+    An operator's kernels share its cost in proportion to their time. So the cost counts once, and
+    each kernel has the operator's rate and intensity.
     """
     costs = [cost_of(operator) for operator in operators]
     records = [_timed(kernel.name, kernel.duration_ns, "device") for kernel in kernels]
@@ -77,8 +80,8 @@ def _owners(
     parents: Sequence[int | None],
     costs: Sequence[Cost | None],
 ) -> dict[int | None, list[int]]:
-    """The kernels that did the work of each operator with a cost, and under None the rest."""
-    uses = Counter(operator.id for operator in operators)  # traces that were merged repeat them
+    """Groups the kernels by the enclosing operator that has a cost, and the rest under None."""
+    uses = Counter(operator.id for operator in operators)  # merged traces repeat ids
     by_id = {each.id: i for i, each in enumerate(operators) if each.id and uses[each.id] == 1}
     owned: dict[int | None, list[int]] = defaultdict(list)
     for position, kernel in enumerate(kernels):
@@ -95,7 +98,7 @@ def _on_device(
     parents: Sequence[int | None],
     costs: Sequence[Cost | None],
 ) -> Iterator[Record]:
-    """A library may split an operator into kernels, whose shares of the FLOPs nobody knows."""
+    """Sums an operator's kernels into one record, since their shares of the FLOPs are unknown."""
     kernels = [kernel for kernel in kernels if not kernel.name.startswith(_OUR_KERNELS)]
     for index, positions in _owners(operators, kernels, parents, costs).items():
         own = [kernels[position] for position in positions]
@@ -152,7 +155,7 @@ def _estimate(flops: float, moved: float) -> Record:
 
 
 def _device_precision(cost: Cost, kernels: Sequence[Kernel]) -> str:
-    """The unit that does the work, which chooses the roof."""
+    """The precision of the hardware unit that does the work, which selects the roofline's peak."""
     if not cost.shapes:
         return "fp64" if cost.precision == "fp64" else "fp32"  # half precision is widened first
     if cost.precision != "fp32":

@@ -1,1 +1,4 @@
-"""Starts a job so that each of its Python processes is watched."""
+"""Starts a job so that each of its Python processes is watched.
+
+Imports `options` and `capture`, and no framework.
+"""

@@ -14,7 +14,7 @@ _LAUNCHERS = ("srun", "mpirun", "mpiexec")
 def job_environment(
     environ: Mapping[str, str], variables: Mapping[str, str | None]
 ) -> dict[str, str]:
-    """`variables` are those that `Options` and the client read. None leaves one as it is."""
+    """Adds `variables`, which `Options` and the client read. A value of None is not set."""
     specs = filter(None, map(find_spec, ("zmq", "pyarrow", "numpy")))
     libraries = dict.fromkeys(str(Path(spec.origin or "").parent.parent) for spec in specs)
     return {

@@ -1,4 +1,4 @@
-"""Runs a job as if nothing stood between it and whoever started us."""
+"""Runs a job as a child process, and forwards signals and the exit status unchanged."""
 
 import os
 import signal
@@ -9,23 +9,23 @@ _FORWARDED = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU),
 }
-_SI_KERNEL = 0x80  # SI_KERNEL
+_SI_KERNEL = 0x80
 _POLL_SECONDS = 0.2
 
 
 def hold_signals() -> set[int | signal.Signals]:
-    """Call this before any thread starts, so that each inherits it. Returns the old mask."""
+    """Blocks the signals that `wait` handles, and returns the old mask. Call before any thread."""
     return signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
 
 
 def start(command: list[str], environ: Mapping[str, str], mask: set[int | signal.Signals]) -> int:
-    # Python ignores these two, and a child would inherit that.
+    # Python ignores these two signals, and a child would inherit that setting.
     defaults = (signal.SIGPIPE, signal.SIGXFSZ)
     return os.posix_spawnp(command[0], command, environ, setsigmask=mask, setsigdef=defaults)
 
 
 def wait(pid: int) -> int:
-    """The exit code, or minus the signal that killed it."""
+    """Returns the job's exit code, or minus the number of the signal that killed it."""
     while True:
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
@@ -33,14 +33,14 @@ def wait(pid: int) -> int:
         info = signal.sigtimedwait({*_FORWARDED, signal.SIGCHLD}, _POLL_SECONDS)
         if info is None or info.si_signo == signal.SIGCHLD:
             continue
-        # A terminal sends Ctrl-C to the job too, and a second one may cut its clean-up short.
+        # The terminal sends Ctrl-C to the job too. A second SIGINT could abort the job's clean-up.
         is_from_terminal = info.si_code == _SI_KERNEL and info.si_signo != signal.SIGHUP
         if not is_from_terminal:
             os.kill(pid, info.si_signo)
 
 
 def die_of(number: int) -> NoReturn:
-    """As the job did, but with no core file of ours."""
+    """Ends this process by the signal that killed the job, without writing a core file."""
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

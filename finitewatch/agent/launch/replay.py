@@ -1,4 +1,4 @@
-"""Runs a job's command up to its replayed step, and then ends it."""
+"""Runs a job's command until the replayed step is done, and then ends the job."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _GRACE_SECONDS = 10.0
 
 
 def run_replay(command: Sequence[str], plan: Plan, expect: Sequence[str]) -> Outcome | int:
-    """The command's exit code, if it ends before that step has run."""
+    """Returns the outcome, or the command's exit code if it ends before the replayed step."""
     with tempfile.TemporaryDirectory(prefix="finitewatch-replay-") as folder:
         plan.write(path := Path(folder, "plan.json"))
         variables = {
@@ -31,7 +31,7 @@ def run_replay(command: Sequence[str], plan: Plan, expect: Sequence[str]) -> Out
             command,
             env=job_environment(os.environ, variables),
             stdin=subprocess.DEVNULL,
-            stdout=sys.stderr,  # ours is for the result
+            stdout=sys.stderr,  # stdout is reserved for the verdict
             process_group=0,
         )
         try:
@@ -40,7 +40,7 @@ def run_replay(command: Sequence[str], plan: Plan, expect: Sequence[str]) -> Out
                     job.wait(_POLL_SECONDS)
             return Outcome.read(path) or job.wait()
         finally:
-            path.unlink()  # the ranks that have run the step exit when they see this
+            path.unlink()  # tells the ranks that have run the step to exit
             _end(job)
 
 

@@ -1,9 +1,11 @@
-"""Probes what goes into and comes out of each module.
+"""Probes the inputs and outputs of each module.
 
-Reading a tensor is most of the cost, so none is read that another vouches for. The input of a
-bounded module, such as ReLU, vouches for its output. The tensors around built-in modules are only
-held, unless an overflow is near, and are read if a later one is invalid. The CPU tells that at
-once. A GPU gets a launch that reads them under that condition.
+Reading tensors is most of the cost of watching, so two kinds of read are skipped:
+
+- The output of a bounded module, such as ReLU, is finite if its input is.
+- The tensors around built-in modules are only held, unless an overflow is near, and are read if a
+  later tensor is invalid. On the CPU that is known at once. On a GPU, a conditional launch tests
+  the later tensor's counts on the device.
 """
 
 import weakref
@@ -21,7 +23,7 @@ from finitewatch.agent.steps.probes import Call, Pass, Probe, ProbeKind
 
 _MAX_SEEN = 100_000
 _MAX_HELD = 16
-_STILL_HELD = 4  # after a clean one: they may be on other branches, as q, k and v are
+_STILL_HELD = 4  # after a finite tensor, since the latest may be on other branches, like q, k and v
 
 
 class _Held(NamedTuple):
@@ -36,7 +38,7 @@ class ActivationProbes:
         self._prober = prober
         self._seen: dict[int, tuple[Callable[[], object], int, Probe]] = {}
         self._held: dict[Probe, _Held] = {}
-        self._triggers: list[Reading] = []  # still unanswered, and taken while any was held
+        self._triggers: list[Reading] = []  # pending GPU readings, taken while tensors were held
 
     def take_input(
         self, call: Call, caller: Call | None, place: str, tensor: torch.Tensor, into: Pass
@@ -73,7 +75,7 @@ class ActivationProbes:
         if probe in self._held and not self._may_defer(call, tensor, into):
             if self._final_outputs.hold(probe, tensor, into):
                 del self._held[probe]
-                if self._held:  # its input vouches for the others in its place
+                if self._held:  # read the latest held tensor in place of the deferred output
                     self._read(next(reversed(self._held)), into)
             else:
                 self._read(probe, into)
@@ -94,7 +96,7 @@ class ActivationProbes:
     def _may_defer(self, call: Call, tensor: torch.Tensor, into: Pass) -> bool:
         layer = call.layer
         return bool(
-            tensor.requires_grad  # so that autograd holds most of them anyway
+            tensor.requires_grad  # autograd keeps most of these alive anyway
             and call.depth
             and layer.is_safe_builtin
             and not (layer.takes_masks or into.is_near_overflow or self._prober.trace)

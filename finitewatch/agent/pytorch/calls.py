@@ -1,7 +1,7 @@
-"""Follows the calls of modules, and taps the gradients at their borders.
+"""Keeps the stack of module calls, and hooks the gradients at module boundaries.
 
-Built-in modules make no NaN in the backward pass, so there is no tap between two of them unless an
-overflow is near.
+Safe built-in modules make NaN in the backward pass only by overflow, so no gradient is probed
+between two of them unless an overflow is near.
 """
 
 import threading
@@ -23,7 +23,7 @@ _MAX_TAPS = 100_000
 
 
 class _Hook:
-    """Only the autograd graph holds this, so its end is the graph's."""
+    """Only the autograd graph holds a hook, so a weak reference shows when the graph is freed."""
 
     __slots__ = ("__weakref__", "_index", "_report", "_tap")
     __torch_unserializable__ = True
@@ -49,7 +49,7 @@ class ModuleCalls:
         self._taps: dict[tuple[int, int, int], GradientTap] = {}
         self._leaf_hooks: list[tuple[GradientTap, Any]] = []
         self.entered: set[Layer] = set()  # in this turn
-        self.untapped: dict[Layer, Layer] = {}  # built-in modules, and whose code used their output
+        self.untapped: dict[Layer, Layer] = {}  # built-in module -> the module that used its output
 
     def enter(
         self,
@@ -61,7 +61,7 @@ class ModuleCalls:
         is_repeat: bool,
         graph_call: int | None = None,
     ) -> Call:
-        """`is_repeat` is for checkpointing's second forward pass, whose values are known."""
+        """`is_repeat` marks activation checkpointing's second forward pass, which is not read."""
         caller = self.stack[-1] if self.stack else None
         outer_scope = caller.scope if caller else None
         is_loss = caller is None and not layer.is_model
@@ -85,7 +85,7 @@ class ModuleCalls:
                 if tap := self._tap(tensor, outer_scope, into, may_add=not layer.is_safe_builtin):
                     tap.consumers.append(call)
         self.stack.append(call)
-        if layer.model_id:  # not one made on the fly, of which there is no end
+        if layer.model_id:  # skip modules made on the fly, whose number has no bound
             self.entered.add(layer)
         return call
 
@@ -107,7 +107,7 @@ class ModuleCalls:
         self._activations.end_call(call, into)
 
     def add_finished(self, layer: Layer, given: Any, output: Any, into: Pass) -> None:
-        """A call of a built-in module that has returned already."""
+        """Processes a call of a built-in module that `DeferredCalls` has noted."""
         with torch.enable_grad():
             call = self.enter(layer, (given,), {}, into, is_repeat=False)
             self.leave(call, output, into, is_repeat=False)
@@ -127,7 +127,7 @@ class ModuleCalls:
             self._leaf_hooks.pop()[1].remove()
 
     def forget_reached(self) -> None:
-        """After a backward pass. In a pipeline, those of other micro-batches are still to come."""
+        """Removes the hooks that have fired. A pipeline's other micro-batches still need theirs."""
         self._taps.clear()
         for tap, handle in self._leaf_hooks:
             if tap.is_reached:
@@ -140,7 +140,7 @@ class ModuleCalls:
         if not (tensor.requires_grad and torch.is_grad_enabled()):
             return None
         node = tensor.grad_fn
-        # Each thread numbers its own nodes, and checkpointing repeats a pass on autograd's.
+        # Node numbers are per thread, and checkpointing repeats a pass on autograd's thread.
         number = -id(tensor) if node is None else node._sequence_nr()
         key = number, tensor.output_nr, threading.get_ident()
         if key in self._taps or not may_add:
@@ -153,7 +153,7 @@ class ModuleCalls:
                 (tap, tensor.register_hook(_Hook(self._on_gradient, tap, None)))
             )
             return tap
-        # On the node, not the tensor: it survives an in-place operator, and pickling skips it.
+        # Hook the node, not the tensor: that survives in-place operators, and is not pickled.
         hook = _Hook(self._on_gradient, tap, key[1])
         node.register_prehook(hook)
         into.graph[1:] = [weakref.ref(hook)]

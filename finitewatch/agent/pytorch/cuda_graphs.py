@@ -1,8 +1,8 @@
 """Watches inside `torch.cuda.graph`.
 
-A capture runs the job's Python code once, and the censuses launched then become part of the graph.
-A replay runs no Python code. So what the watcher saw during the capture is recorded, and is told
-to the loop again after each replay, with that replay's counts.
+A capture runs the job's Python code once, and the census kernels launched then become part of the
+graph. A replay runs no Python code. So the watcher's events are recorded during the capture, and
+are passed to `TrainingLoop` after each replay, with that replay's counts.
 """
 
 import weakref
@@ -31,7 +31,7 @@ class _Stepped(NamedTuple):
 
 
 class GraphRecording(PassTracker):
-    """Takes the loop's place while a graph is captured."""
+    """Records the events in place of `TrainingLoop` while a CUDA graph is captured."""
 
     def __init__(self, prober: Prober) -> None:
         super().__init__(prober)
@@ -56,7 +56,7 @@ class GraphRecording(PassTracker):
         """A replay's loss cannot be looked for in the job's variables."""
 
     def before_loss(self) -> None:
-        """The loop learns of it from the replay."""
+        """`after_replay` reports the loss."""
 
     def end_backward(self) -> None:
         self.turns.note_backward()
@@ -66,10 +66,10 @@ class GraphRecording(PassTracker):
         self.events.append(_Stepped(optimizer))
 
     def close_if_all_have_stepped(self) -> None:
-        """A capture is no step: nothing has run."""
+        """A capture runs no kernels, so it is not a step."""
 
     def before_replay(self, loop: TrainingLoop) -> None:
-        """The turn before may end here, and its weights must be read before they change."""
+        """The previous turn may end here, so read its weights before the replay changes them."""
         if isinstance(first := self.events[0], Pass):
             loop.begin_pass(in_training_mode=first.in_training_mode)
 
@@ -83,7 +83,7 @@ class GraphRecording(PassTracker):
         loop.current.replayed.append(readings)
         for index, event in enumerate(self.events):
             if isinstance(event, Probe):
-                if (reading := readings.get(event.reading)) is not None:  # or it was on the CPU
+                if (reading := readings.get(event.reading)) is not None:  # None for a CPU tensor
                     loop.current.has_loss |= event.kind is ProbeKind.LOSS
                     self._prober.add(_of_replay(event, reading, shift), loop.current)
             elif isinstance(event, _BackwardEnded):
@@ -127,7 +127,7 @@ class CudaGraphEvents:
         if job.is_in_step and not job.is_recording:
             self._profiler.close()
             self._outputs.read()
-            job.loop.report(is_between_passes=False)  # what the warm-up showed decides what is read
+            job.loop.report(is_between_passes=False)  # the warm-up decides what to read
             job.passes, self._guard.is_recording_graph = GraphRecording(self._prober), True
             job.passes.was_last_updated = job.loop.was_last_updated
 
@@ -166,7 +166,7 @@ class CudaGraphEvents:
 
 
 def _of_replay(probe: Probe, reading: Reading, shift: int) -> Probe:
-    """Its subject stays the recorded one, and leads to the recorded probes around it."""
+    """Copies a recorded probe with a replay's reading. The subject stays the recorded one."""
     return Probe(
         *(probe.kind, probe.phase, probe.layer, probe.label, probe.subject),
         reading=reading,

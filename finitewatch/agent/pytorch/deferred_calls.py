@@ -1,8 +1,8 @@
-"""Notes the calls of built-in modules, and leaves all else about them to the next event.
+"""A fast path that only notes the calls of built-in modules, and processes them at the next event.
 
-After a large operator, the watcher's code is no longer in the processor's caches, and runs ten
-times slower. So a run of such calls is followed up in one go. Their tensors would only have been
-held until then anyway.
+After a large operator the watcher's code has left the CPU's caches, and runs ten times slower. So
+consecutive calls are processed together. `ActivationProbes` would have held their tensors until
+then anyway.
 """
 
 import weakref
@@ -22,7 +22,7 @@ class DeferredCalls:
     def __init__(self) -> None:
         self._layers: dict[int, tuple[Layer, object]] = {}  # by the module's id
         self._noted: list[tuple[Layer, Any, int, Any, int]] = []
-        self.thread: int | None = None  # on which calls may be noted just now
+        self.thread: int | None = None  # the thread whose calls may be deferred, if any
 
     def add_module(self, module: Any, layer: Layer) -> None:
         if layer.is_safe_builtin and not (
@@ -33,7 +33,7 @@ class DeferredCalls:
 
     @uncompiled
     def accepts(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """This and `note` run outside the guard, so they do nothing that could fail."""
+        """`accepts` and `note` run outside the guard, so they must do nothing that could fail."""
         return (
             self.thread == get_ident()
             and id(module) in self._layers
@@ -56,7 +56,7 @@ class DeferredCalls:
         return output
 
     def take(self) -> list[tuple[Layer, Any, Any]]:
-        """Each call's input and output, or None for one that has been overwritten since."""
+        """Each call's layer, input and output. A tensor that has been overwritten since is None."""
         noted, self._noted, self.thread = self._noted, [], None
         return [
             (layer, _unchanged(given, before), _unchanged(output, after))

@@ -1,4 +1,4 @@
-"""Gets the last findings out when the process ends, by return, exception or SIGTERM."""
+"""Sends the last records when the process ends, by return, exception or SIGTERM."""
 
 import atexit
 import contextlib
@@ -12,13 +12,13 @@ import time
 from collections.abc import Callable
 
 _GRACE_SECONDS = 1.0  # for the main thread to come back to Python and run the handler
-_FINISH_SECONDS = 6.0
+_FINISH_SECONDS = 6.0  # for the backup thread to send the records
 _TERMINATED = 128 + signal.SIGTERM
 _get_handler, _set_handler = signal.getsignal, signal.signal
 
 
 class ExitHandler:
-    """`finish` takes the exit code if it is known, and may be called from any thread."""
+    """Calls `finish` at exit, on any thread, with the exit code if that is known."""
 
     def __init__(self, finish: Callable[[int | None], None]) -> None:
         self._finish = finish
@@ -51,11 +51,11 @@ class ExitHandler:
             self._finish(1 if has_raised else None)
 
     def _catch_sigterm(self) -> None:
-        """A Python handler never runs while a collective hangs, so a thread stands behind it."""
+        """Also starts a thread, since no handler runs while the main thread hangs in C++."""
         read, write = os.pipe()
         os.set_blocking(write, False)
         if (previous := signal.set_wakeup_fd(write, warn_on_full_buffer=False)) != -1:
-            signal.set_wakeup_fd(previous)  # an event loop has it, and with it the signals
+            signal.set_wakeup_fd(previous)  # an event loop has it, and handles the signals
             os.close(read)
             os.close(write)
             return
@@ -64,7 +64,7 @@ class ExitHandler:
             target=self._backup_thread, args=[read], name="finitewatch-exit", daemon=True
         ).start()
         _set_handler(signal.SIGTERM, self._handler)
-        # Many jobs set a handler of their own only if they find none, so ours must not show.
+        # Many jobs install their own handler only if they find none, so hide this handler.
         for name in ("getsignal", "signal"):
             setattr(signal, name, self._hidden_from(getattr(signal, name)))
 
@@ -77,7 +77,7 @@ class ExitHandler:
         return hiding
 
     def _on_sigterm(self, *_: object) -> None:
-        # A handler that the job set later may call this one, and has its own plans for the exit.
+        # A handler that the job installed later may chain to this one, and must decide on the exit.
         if _get_handler(signal.SIGTERM) is self._handler:
             try:
                 self._finish(_TERMINATED)
@@ -96,6 +96,6 @@ class ExitHandler:
 
 
 def _die() -> None:
-    """As the process would have. Python lets only its main thread restore the default."""
+    """Dies of SIGTERM. Uses libc, since Python lets only the main thread reset a handler."""
     ctypes.CDLL(None).signal(int(signal.SIGTERM), None)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -1,7 +1,7 @@
 """Reads a model's large outputs only if the loss is invalid.
 
-A language model's logits are as large as all else that a step reads. One waits for the loss only
-if, the last time it was read, it was a model's output and was finite.
+A language model's logits are as large as all the other tensors that a step reads. A tensor's read
+is deferred only if, at its last read, it was a model's output and was finite.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,12 +31,12 @@ class FinalOutputs:
     def __init__(self, prober: Prober) -> None:
         self._prober = prober
         self._last_read: dict[_Key, Reading] = {}
-        self._overwritten: set[_Key] = set()  # by the job, before its loss
+        self._overwritten: set[_Key] = set()  # outputs that the job changes before its loss
         self.waiting: dict[Probe, _Waiting] = {}
-        self.after_reading: list[Callable[[], None]] = []  # unless a loss decides it
+        self.after_reading: list[Callable[[], None]] = []  # not run after a conditional read
 
     def note(self, probe: Probe) -> None:
-        """An outermost call has returned this."""
+        """Remembers an output of an outermost call, so that its next read can be deferred."""
         has_room = len(self._last_read) < _MAX_REMEMBERED
         if probe.elements >= _LARGE and has_room and probe.layer and _is_explainable(probe.layer):
             self._last_read[_key(probe)] = probe.reading
@@ -72,9 +72,10 @@ class FinalOutputs:
 
 
 def _is_explainable(layer: Layer) -> bool:
-    """The loss may ignore a NaN that the backward pass then spreads, and then none is read.
+    """Whether the origin can still be found if this module's output is never read.
 
-    A built-in module only passes such a NaN on, and compiled code is run again.
+    That happens when the loss ignores a NaN, which the backward pass then spreads. A safe built-in
+    module only propagates such a NaN, and compiled code is run again.
     """
     return layer.is_safe_builtin or layer.is_compiled
 

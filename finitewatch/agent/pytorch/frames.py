@@ -1,4 +1,4 @@
-"""What the job's own stack frames tell."""
+"""Inspects the job's stack frames, to find call sites and local variables."""
 
 import inspect
 import sys
@@ -12,7 +12,7 @@ import torch
 from finitewatch.agent.pytorch.nested import tensors_in
 
 _DEPTH = 12
-_OURS = str(Path(__file__).parents[1]) + "/"
+_OURS = str(Path(__file__).parents[1]) + "/"  # the `agent` package
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _OPTIMIZER = str(Path(torch.optim.__file__).with_name("optimizer.py"))
 
@@ -38,7 +38,7 @@ def find(file: str, function: str) -> FrameType | None:
 def variables_of(frame: FrameType) -> dict[str, Any]:
     variables = frame.f_locals
     found = dict(variables)
-    # Before Python 3.13 this is a copy, which would keep the job's tensors alive.
+    # Before Python 3.13 the frame caches `f_locals`, which would keep the job's tensors alive.
     is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
     if is_copy and sys.gettrace() is None:
         for name in found.keys() & frame.f_code.co_varnames:
@@ -58,7 +58,7 @@ def job_frames(most: int = _DEPTH) -> list[FrameType]:
 
 
 def site_of(frames: list[FrameType]) -> int:
-    # Further out, `f_lasti` moves when the interpreter specialises a call of a built-in.
+    # Only the innermost `f_lasti` is stable: outer ones move when CPython specialises a call.
     lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
     return hash((*lines, frames[0].f_lasti if frames else 0))
 
@@ -69,9 +69,9 @@ def is_in_optimizer_step() -> bool:
 
 
 def losses_in(frames: list[FrameType], since: int) -> list[torch.Tensor]:
-    """Scalars computed after autograd's sequence number `since`.
+    """The scalars in the frames' variables that were computed after autograd's node `since`.
 
-    A loop that skips a bad batch, or raises on it, never hands its loss to PyTorch again.
+    A loop that skips a bad batch, or raises on it, never passes its loss to `backward`.
     """
     found = {}
     for frame in frames:

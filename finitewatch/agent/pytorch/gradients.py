@@ -1,7 +1,7 @@
 """Probes the gradients of a backward pass.
 
-Two large reads are made only if something else shows that they are needed: the gradient of the
-model's output, and those of the weights.
+Two large reads are deferred, and made only if another tensor is invalid: the gradient of the
+model's output (the first gradient of the pass), and the gradients of the weights.
 """
 
 from collections.abc import Iterable
@@ -50,14 +50,14 @@ class GradientProbes:
             probe.order, self._first = self._prober.next_order(), (probe, values)
         else:
             tap.reading = self._prober.take(probe, values, into).reading
-            # Another output's gradient does not follow from the first one.
+            # The gradient of a second output is not computed from the first, so says nothing of it.
             is_output = tap.scope is None and not tap.consumers
             self._resolve_first(None if is_output else [tap.reading], into)
 
     def take_leaving(
         self, result: GraphResult, layer: Layer, gradients: Iterable[Any], into: Pass
     ) -> list[Reading]:
-        """Those of a compiled graph's inputs, its weights among them."""
+        """Probes the gradients of a compiled graph's inputs, which include its weights."""
         pairs = [
             (Probe(ProbeKind.GRADIENT, "backward", layer, _LEAVING, graph_result=result), values)
             for gradient in gradients
@@ -73,7 +73,7 @@ class GradientProbes:
             self._prober.take(self._probe(ProbeKind.WEIGHT_GRADIENT, slot), values, into)
 
     def end_backward(self, into: Pass, *, expects_update: bool) -> None:
-        """An update shows a bad gradient in the weights, if no scaler or loop may skip it."""
+        """With `expects_update`, a bad gradient will show in the weights, so reads can wait."""
         prober, kinds = self._prober, (ProbeKind.GRADIENT, ProbeKind.LOSS)
         is_at_risk = into.is_near_overflow or not into.kinds.isdisjoint(kinds)
         if self._first is not None and (is_at_risk or not self._is_first_followed):
@@ -104,7 +104,11 @@ class GradientProbes:
             self._prober.take_many(pairs, into)
 
     def _resolve_first(self, later: list[Reading] | None, into: Pass) -> None:
-        """The CPU can keep it to the end of the pass. A GPU's memory is needed before that."""
+        """Decides whether to read the deferred first gradient, from the gradients that follow it.
+
+        On the CPU the decision waits for the end of the pass. On a GPU the tensor's memory is
+        needed sooner, so a conditional read is launched at once.
+        """
         if self._first is None:
             return
         if self._prober.answers_at_once(self._first[1]):
@@ -114,7 +118,7 @@ class GradientProbes:
         self._prober.take_many([first], into, only_if=later and [*self._prober.losses, *later])
 
     def _probe(self, kind: ProbeKind, slot: WeightSlot) -> Probe:
-        # A built-in module only passes on what the code that used its output has made.
+        # A built-in module only propagates a bad gradient, so blame the code that used its output.
         layer = slot.layer and self._calls.untapped.get(slot.layer, slot.layer)
         is_hidden = self.has_compiled_code and slot.layer not in self._calls.entered
         doubt = blind_spots.NOT_RERUN if is_hidden else None

@@ -1,4 +1,4 @@
-"""Keeps the watcher's code out of the job's way. A fault of ours turns watching off."""
+"""Isolates the watcher from the job. An error in the watcher turns watching off."""
 
 import logging
 import signal
@@ -38,7 +38,11 @@ class Guard:
 
     @uncompiled
     def call(self, method: Callable[..., Any], *args: Any) -> Any:
-        """Unseen by the compiler, the profiler and the job's modes. None if now is no time."""
+        """Calls `method` with the compiler, the profiler and the job's modes turned off.
+
+        Returns None without calling it if watching is off, if the call is nested or inside a rerun,
+        or if the job is tracing or capturing.
+        """
         if self.is_off or is_isolated():
             return None
         compiler = set_eval_frame(None)
@@ -49,7 +53,7 @@ class Guard:
                 was_recording = self._profiler.is_open
                 try:
                     self.is_busy = True
-                    if was_recording:  # our own operators are not the job's
+                    if was_recording:  # keep the watcher's operators out of the profile
                         torch.autograd._enable_record_function(False)
                     with DisableTorchFunction(), _DisableTorchDispatch(), _DisableFuncTorch():
                         self.before_each()
@@ -75,7 +79,7 @@ class Guard:
         return guarded
 
     def call_last(self, method: Callable[[], None]) -> None:
-        """From any thread, or from a signal handler that has interrupted a call half-way."""
+        """Makes the final call, from any thread or from a signal handler inside another call."""
         if self._lock.acquire(timeout=_LAST_CALL_SECONDS):
             try:
                 self.is_busy = False
@@ -85,7 +89,7 @@ class Guard:
                 self._lock.release()
 
     def _is_job_tracing(self) -> bool:
-        """A launch or a query of ours would become part of a trace, or would break a capture."""
+        """The watcher's launches would join a JIT trace, or break an unwatched graph capture."""
         if torch.cuda._initialized and torch._C._cuda_isCurrentStreamCapturing():
             return not self.is_recording_graph
         return torch._C._get_tracing_state() is not None
@@ -111,7 +115,7 @@ class Guard:
 
 
 def _is_from_signal_handler(error: Exception) -> bool:
-    """Python runs a signal handler wherever it is, and one that raises expects to be heard."""
+    """Whether one of the job's signal handlers raised the error, which must then reach the job."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     functions = [getattr(each, "func", each) for each in handlers if callable(each)]
     codes = {

@@ -1,7 +1,7 @@
-"""Runs a function on a thread of its own, while the job waits.
+"""Runs a function on a separate thread, while the job waits.
 
-Autocast, grad mode, dispatch modes and `torch.func`'s levels all belong to a thread. So what runs
-here neither sees the job's nor changes them, even if it fails half-way.
+Autocast, grad mode, dispatch modes and `torch.func`'s levels are thread-local. So the function
+neither sees nor changes the job's settings, even if it fails half-way.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ def is_isolated() -> bool:
 
 
 class IsolatedThread:
-    """Each thread is started ahead of its task, since none can be started while Python exits."""
+    """Keeps a spare thread ready, since no thread can be started while Python exits."""
 
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[Any] | None = self._start()

@@ -1,4 +1,4 @@
-"""Follows the training loop: begins passes, closes turns, and sends each once it is counted."""
+"""Follows the training loop: begins passes, closes turns, and sends each when its counts are in."""
 
 import time
 from collections import deque
@@ -49,7 +49,7 @@ class TrainingLoop(PassTracker):
         self._closed_at = self._flushed_at = time.monotonic()
         self._stepped: set[int] = set()  # optimizers, in this turn
         self._was_updated = self._is_held = False
-        self._frames: list[FrameType] = []  # of the latest pass, while its loss may be in them
+        self._frames: list[FrameType] = []  # the latest pass's frames, which may hold its loss
         self._frames_since = self._loss_searches = 0
 
     @property
@@ -57,7 +57,7 @@ class TrainingLoop(PassTracker):
         return not self._knows_all_optimizers or bool(self._optimizers())
 
     def begin_pass(self, *, in_training_mode: bool = False, index: int = 0) -> None:
-        """`index` tells apart the passes that one line begins by replaying a CUDA graph."""
+        """`index` distinguishes the passes inside one CUDA graph replay, which share a site."""
         turns, site = self.turns, frames.site_of(frames.job_frames()) + index
         self._reporter.follow_rank()
         if turns.recurs(site) and not self._is_held:
@@ -95,7 +95,7 @@ class TrainingLoop(PassTracker):
         self._profiler.after_forward()
         if self.current.graph and self.current.in_training_mode:
             self._frames = frames.job_frames()
-        # Here a GPU has work queued, even in a job that waits for it once a step.
+        # A good time for host work: the GPU is busy, even in a job that synchronises every step.
         self.report(is_between_passes=False)
 
     def before_loss(self) -> None:
@@ -103,7 +103,7 @@ class TrainingLoop(PassTracker):
         may_close = turns.has_backward and not self._is_held
         if may_close and self._has_used_gradients(or_weights=False):
             self._close(turns.before_new_micro_batch())
-        # With no module in view, as in a compiled step, each backward pass begins a lap.
+        # If no module was seen, as in a compiled step, each backward pass begins a micro-batch.
         if not any(each.graph for each in turns.passes):
             self.begin_pass()
 
@@ -116,7 +116,7 @@ class TrainingLoop(PassTracker):
             self._close_skipped_turns()
 
     def hold_turn(self, is_held: bool) -> None:
-        """While it is held, every pass belongs to the same turn."""
+        """While the turn is held open, as by a pipeline schedule, no new pass ends it."""
         if is_held:
             self.begin_pass()
         self._is_held = is_held
@@ -153,14 +153,14 @@ class TrainingLoop(PassTracker):
         self._close_skipped_turns(is_final=True)
         self._close(len(self.turns.passes), is_last=True)
         self._prober.seal()
-        for _ in range(_DRAIN_POLLS):  # not by the clock, since a rerun may take longer
+        for _ in range(_DRAIN_POLLS):  # not a deadline, since one poll may run a long rerun
             if not self._closed:
                 break
             time.sleep(0.001)
             self.report()
 
     def abandon(self) -> None:
-        """Sends what has been counted, and touches no device: that may be what failed."""
+        """Sends the counts that have arrived, without touching a device that may have failed."""
         turns, self._frames = self.turns, []
         if passes := turns.take(len(turns.passes)):
             self._closed.append(Turn(passes, turns.step, turns.step_source, is_last=True))
@@ -175,7 +175,7 @@ class TrainingLoop(PassTracker):
         if self._stepped or (or_weights and not self.may_have_optimizer):
             return True
         was_used = self._weights.were_gradients_used(or_weights_changed=or_weights)
-        return was_used and not frames.is_in_optimizer_step()  # L-BFGS makes many laps in one
+        return was_used and not frames.is_in_optimizer_step()  # one L-BFGS step has many passes
 
     def _search_for_loss(self) -> None:
         held, self._frames = self._frames, []

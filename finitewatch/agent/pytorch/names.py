@@ -1,6 +1,6 @@
-"""What each module is called: its name in `named_modules()` of the outermost one that holds it.
+"""Names each module as `named_modules()` of its outermost parent does.
 
-No module or parameter is kept alive from here.
+Modules and parameters are referenced only weakly.
 """
 
 import re
@@ -25,7 +25,7 @@ _DIVIDING = ("distance", "loss", "transformer")
 
 
 class _ByIdentity:
-    """Modules may be dataclasses, which cannot be hashed."""
+    """A weak map keyed by `id`, since a module may be a dataclass and so not hashable."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[object, Any]] = {}
@@ -40,13 +40,13 @@ class _ByIdentity:
 
 
 class ModuleParents:
-    """A job may call `model.encoder(x)` or `model.forward(x)`, and never `model(x)`."""
+    """Finds a module's model. A job may call `model.encoder(x)`, and never `model(x)`."""
 
     def __init__(self) -> None:
         self._parents = _ByIdentity()
 
     def note(self, parent: nn.Module, child: nn.Module) -> None:
-        # The first holder stays: `layers[:2]` makes a new one at each call.
+        # Keep the first parent: `layers[:2]` makes a new container at each call.
         if self._parent(child) is None:
             self._parents.set(child, weakref.ref(parent))
 
@@ -74,7 +74,7 @@ class ModuleNames:
             return layer  # type: ignore[no-any-return]
         outermost = self._parents.outermost(module)
         if caller is not None and outermost is module and not _has_parameters(module):
-            # Made on the fly, as in `nn.Softmax(-1)(x)`: a part of its caller's code.
+            # A module made on the fly, as in `nn.Softmax(-1)(x)`, counts as its caller's code.
             return Layer(caller.name, caller.type, caller.model, takes_masks=_takes_masks(module))
         self.add_model(outermost)
         return self._layers.get(module) or Layer(None, type(module).__name__, "")
@@ -125,7 +125,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def _class_of(module: nn.Module) -> type:
-    """`fully_shard` gives a module a new class, such as FSDPBlock for Block."""
+    """The module's original class. `fully_shard` replaces it, for example Block with FSDPBlock."""
     kind = type(unwrapped(module))
     bases = kind.__bases__
     is_generated = kind.__module__.startswith("torch.distributed") and len(bases) == 2

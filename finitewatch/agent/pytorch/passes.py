@@ -1,4 +1,4 @@
-"""What the watcher tells about a training loop, whether that is running or being captured."""
+"""The interface for a training loop's events, whether it is running or in a CUDA graph capture."""
 
 from abc import ABC, abstractmethod
 from typing import Any

@@ -1,4 +1,4 @@
-"""Where the job is just now, which all of the watcher's events share."""
+"""The job's current thread, phase and module, which all of the watcher's events share."""
 
 import threading
 
@@ -14,10 +14,10 @@ class JobPosition:
     def __init__(self, loop: TrainingLoop, calls: ModuleCalls) -> None:
         self._calls = calls
         self.loop = loop
-        self.passes: PassTracker = loop  # or a recording, while a CUDA graph is captured
+        self.passes: PassTracker = loop  # a `GraphRecording` while a CUDA graph is captured
         self.thread = threading.get_ident()  # of the training loop
         self.is_in_backward = self.has_trained = False
-        self.is_paused = False  # while a pipeline runs the model on made-up values
+        self.is_paused = False  # while a pipeline runs the model on dummy values
         self.loop_modules: set[Layer] = set()  # modules whose `forward` holds the training loop
 
     @property
@@ -26,7 +26,7 @@ class JobPosition:
 
     @property
     def is_in_step(self) -> bool:
-        """Each GPU has a thread of its own for the backward pass."""
+        """On the loop's thread, or in a backward pass, which runs on a thread per GPU."""
         return self.is_on_own_thread or self.is_in_backward
 
     @property

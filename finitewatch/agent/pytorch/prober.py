@@ -1,4 +1,4 @@
-"""Takes probes, and folds each into its pass when its counts arrive."""
+"""Reads tensors, and adds each probe's counts to its pass when they arrive."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -24,22 +24,22 @@ class Prober:
         self, on_weight: Callable[[Probe, Pass], bool], is_declared: Callable[[Probe], bool]
     ) -> None:
         self._is_declared = is_declared
-        self._on_weight = on_weight  # says whether it has just turned non-finite
+        self._on_weight = on_weight  # returns whether the weight has just become invalid
         self.readings = Readings()
         self.answers_at_once = self.readings.answers_at_once
         self._waiting: deque[tuple[Probe, Pass]] = deque()
         self.order = 0
         self.trace: Callable[[torch.Tensor], Cause | None] | None = None
-        # While a CUDA graph is captured, this gets the probes, and none is folded.
+        # While a CUDA graph is captured, probes go to this function instead of their pass.
         self.record: Callable[[Probe], None] | None = None
-        # The latest losses and gradients, for work that is needed only if one is invalid.
+        # The pass's losses and gradients, which are the triggers of conditional reads and copies.
         self.losses: list[Reading] = []
         self.gradients: list[Reading] = []
 
     def take(self, probe: Probe, tensor: torch.Tensor, into: Pass) -> Probe:
         if self.trace is None or self.record:
             reading = self.readings.take(tensor)
-        else:  # --deep waits for the device anyway, and so outlives an assert there
+        else:  # --deep synchronises anyway, and counts read now survive a device-side assert
             reading = Reading(dtype_name(tensor), count_tensor(tensor))
         self._add_taken(probe, tensor, reading, into)
         return probe
@@ -62,17 +62,17 @@ class Prober:
                     self._add_taken(probe, tensor, reading, into)
 
     def when_copied(self, copy: Copy, then: Callable[[Pass], None], into: Pass) -> None:
-        """Calls `then` once the copy is known to have been made, before its turn is judged."""
+        """Calls `then` if the copy turns out to have been made, before its turn is reported."""
         self.add(Probe(ProbeKind.COPY, "", None, "", then, copy.flag), into)
 
     def add(self, probe: Probe, into: Pass) -> None:
-        """For a probe that has its reading."""
+        """Adds a probe that already has a reading, whose counts may still be pending."""
         if self.record is not None:
             self.record(probe)
         elif probe.reading.counts is None or self._waiting:
             into.pending_probes += 1
             self._waiting.append((probe, into))
-            if not len(self._waiting) % _POLL_EVERY:  # in a call that lasts, such as generation
+            if not len(self._waiting) % _POLL_EVERY:  # for a long call, such as generation
                 self.poll(is_between_passes=False)
         else:
             self._accumulate(probe, into)
@@ -89,12 +89,12 @@ class Prober:
 
     @property
     def has_copy(self) -> bool:
-        """Whether folding has stopped at a copy, to wait for the end of a pass."""
+        """Whether the oldest waiting probe is a completed copy, which waits for the pass to end."""
         probe = self._waiting[0][0] if self._waiting else None
         return bool(probe and probe.kind is ProbeKind.COPY and probe.counts.invalid)
 
     def poll(self, *, is_between_passes: bool) -> None:
-        """A copy leads to a rerun, which needs the memory that a pass's activations hold."""
+        """Handles copies only between passes: a rerun needs the memory that activations hold."""
         if self._waiting:
             self.readings.poll()
         while self._waiting and self._waiting[0][0].reading.counts is not None:

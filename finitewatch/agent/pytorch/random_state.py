@@ -6,7 +6,7 @@ import torch
 
 
 def torch_states() -> dict[str, torch.Tensor]:
-    """That of the CPU, and of the current GPU unless a CUDA graph is being captured."""
+    """The CPU's generator state, and the current GPU's unless a CUDA graph is being captured."""
     states = {"cpu": torch.get_rng_state()}
     if torch.cuda._initialized and not torch.cuda.is_current_stream_capturing():
         states["cuda"] = torch.cuda.get_rng_state()

@@ -10,21 +10,21 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def unbatched(tensor: torch.Tensor) -> torch.Tensor:
-    """Under `vmap`, the tensor of the whole batch, which is the one that autograd knows."""
+    """Under `vmap`, returns the tensor of the whole batch, which autograd tracks."""
     while _functorch.is_batchedtensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """Without the wrappers of `torch.func`, and of a distributed tensor only this rank's shard."""
+    """Removes the wrappers of `torch.func`, and reduces a DTensor to this rank's shard."""
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor if type(tensor) in _PLAIN else getattr(tensor, "_local_tensor", tensor)
 
 
 def readable(value: Any) -> torch.Tensor | None:
-    """The tensor that holds this rank's values, if there are any that can be NaN."""
+    """The plain tensor with this rank's values, or None if there are no floats that can be read."""
     if not isinstance(value, torch.Tensor):
         return None
     value = local(value)
@@ -32,7 +32,7 @@ def readable(value: Any) -> torch.Tensor | None:
         if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
             return None
         if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            return None  # a fake tensor, or a wrapper that runs code of its own
+            return None  # a fake tensor, or a subclass with its own dispatch
     dtype = value.dtype
     if dtype not in _DTYPES and not (dtype.is_complex or "float8" in str(dtype)):
         return None
@@ -44,6 +44,6 @@ def readable(value: Any) -> torch.Tensor | None:
         return None
     if value.layout is not torch.strided or value.is_nested:
         return value
-    # FSDP frees the memory of a tensor and leaves its shape.
+    # FSDP frees a tensor's memory but keeps its shape.
     has_memory = torch._C._has_storage(value) and value.untyped_storage().nbytes()
     return value if has_memory and value.numel() else None

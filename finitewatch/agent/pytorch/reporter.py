@@ -1,4 +1,4 @@
-"""The watched process's link to the daemon."""
+"""Sends a watched process's records and blind spots to the daemon."""
 
 import logging
 import os
@@ -54,9 +54,10 @@ class Reporter:
             self._reconnect()
 
     def follow_rank(self) -> None:
-        """`mp.spawn` sets no RANK, and a job may run its model before it joins a group."""
+        """Reconnects if the job has joined a process group or initialised CUDA since connecting."""
+        # `mp.spawn` sets no RANK, and a job may run its model before it joins a group.
         joined = self._group is None and _rank_and_world_size()
-        # The same goes for its GPU, which the client names once, at its start.
+        # The client states its GPU only once, when it starts.
         if joined or torch.cuda.is_initialized() != self._knows_gpu:
             self._group = joined or self._group
             self._reconnect()
@@ -74,9 +75,9 @@ class Reporter:
             before.abandon()
 
     def _connect(self) -> OwnClient | None:
-        """None in a replay, which is no run of the job and must page nobody."""
+        """Returns None in a replay, which is not a real run of the job and must not page."""
         self._knows_gpu = torch.cuda.is_initialized()
-        # Every task of a launcher has its rank in the environment, and one process alone is rank 0.
+        # A launcher puts each task's rank in the environment. A process with no launcher is rank 0.
         stated = launcher_fields(os.environ, socket.gethostname(), os.getpid())["rank"]
         rank, world_size = self._group or (stated or 0, None)
         self.rank = rank

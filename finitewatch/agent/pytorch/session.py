@@ -1,4 +1,7 @@
-"""Makes a process's watcher when it first trains, so that launchers and data loaders get none."""
+"""Routes the patches' events to the watcher, and creates the watcher when a process first trains.
+
+Launchers and data loader workers therefore get no watcher.
+"""
 
 import contextlib
 import logging
@@ -53,6 +56,7 @@ class Session:
 
     @uncompiled
     def dispatch(self, event: str, *args: Any, start: bool = False) -> Any:
+        """Calls the watcher's method at the dotted path `event`. `start` may create the watcher."""
         compiler = set_eval_frame(None)
         try:
             watcher = self.watcher or (self._start() if start else None)
@@ -82,7 +86,7 @@ class Session:
             set_eval_frame(compiler)
 
     def note_doubt(self, note: str) -> None:
-        """For code that cannot be watched, which may come before there is a watcher."""
+        """Reports code that cannot be watched. If there is no watcher yet, it is reported later."""
         self._doubt = note
         self.dispatch("note_doubt", note)
 
@@ -93,7 +97,7 @@ class Session:
                 self.watcher.profiler.yield_to_job()
 
     def before_fork(self) -> None:
-        """A child would go on recording operators, and never stop."""
+        """Closes the profiler, or the child would record operators for ever."""
         if self.watcher is not None and self.watcher.profiler.is_open:
             self.watcher.guard.call(self.watcher.profiler.close)
 
@@ -106,7 +110,7 @@ class Session:
             self.watcher, self.deferred, self._may_start = None, None, True
 
     def _start(self) -> "Watcher | None":
-        # Another thread that trains waits here, or it would run unseen and unreported meanwhile.
+        # Other training threads wait here, or they would run unwatched with no blind spot reported.
         if not self._starting.acquire(timeout=_START_SECONDS):
             return None
         try:

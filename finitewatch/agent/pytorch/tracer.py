@@ -1,6 +1,6 @@
-"""Counts the result of every operator, and remembers which one began each invalid tensor.
+"""`--deep`: counts every operator's result, and remembers which one began each invalid tensor.
 
-Blame follows the data: an operator whose input was already invalid hands on that input's cause.
+Blame follows the data: an operator whose input was already invalid passes on that input's cause.
 """
 
 import math
@@ -55,11 +55,11 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Or torch.compile would compile nothing, and raise under `fullgraph=True`."""
+        """Without this, torch.compile would compile nothing, and raise under `fullgraph=True`."""
         return True
 
     def switch(self, wanted: bool) -> None:
-        """Modes form a stack, so this waits for a moment when the job has none of its own."""
+        """Turns tracing on or off. Modes form a stack, so does nothing while the job has a mode."""
         depth = torch._C._len_torch_dispatch_stack()
         if wanted == self.is_on or torch.is_inference_mode_enabled() or depth != self.is_on:
             return
@@ -99,7 +99,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
     def _before(self, func: Any, args: Any, kwargs: dict[str, Any]) -> _Inherited | None:
         if len(self._places) + len(self._causes) > _MAX_REMEMBERED:
             self.forget()
-        # The node of this operator, if it has one, was made on the way here.
+        # If this operator has an autograd node, that node was the last one created.
         number = torch.autograd._get_sequence_nr() - 1
         if number not in self._places:
             self._places[number] = self._place()
@@ -134,7 +134,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
             earlier = earlier or inherited
 
         def precedence(each: tuple[Cause, Counts]) -> tuple[bool, bool, int]:
-            """An input with only -Inf may be a mask that is not known as one."""
+            """An input with only -Inf ranks late, since it may be an unrecognised mask."""
             return each[0].is_declared, each[1].is_at_most_neginf, each[0].order
 
         cause = min(earlier, key=precedence)[0] if earlier else None
@@ -146,7 +146,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
     def _cause(self, op: str, tensor: torch.Tensor, counts: Counts, is_given: bool) -> Cause:
         self._order += 1
         node = torch._C._current_autograd_node()
-        # With gradients on, this is checkpointing's second forward pass, unless it is torch.func.
+        # Outside torch.func, a node with gradients on means checkpointing's second forward pass.
         if node is not None and (self.is_functional or not torch.is_grad_enabled()):
             op, phase = node.name().rpartition("::")[2], "backward"
             file, line, layer = self._places.get(node._sequence_nr(), (None, None, None))

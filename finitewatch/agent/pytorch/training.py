@@ -50,9 +50,10 @@ class TrainingEvents:
             self.end_backward()
 
     def begin_grad(self, outputs: Any, gradients: Any, inputs: Any) -> bool:
-        """`autograd.grad` is a backward pass in a stage, and if its gradients update the weights.
+        """Returns whether this `autograd.grad` call computes the gradients that update the weights.
 
-        They do under `torch.func.grad`, and in a job that has no optimizer.
+        It does under `torch.func.grad`, and in a job that has no optimizer. Inside a pipeline stage
+        the call also begins a backward pass, which `in_stage_backward` ends.
         """
         if self._job.is_outermost and not (self._transformed or self._job.loop.may_have_optimizer):
             self._transformed = self._weights.among(inputs)
@@ -75,8 +76,7 @@ class TrainingEvents:
             self._weights.is_shared = True
             self._reporter.blind_spot(blind_spots.THREADED)
             return False
-        # Checkpointing, or a model's own business.
-        if self._job.is_in_backward or self._calls.stack:
+        if self._job.is_in_backward or self._calls.stack:  # inside checkpointing or a module
             self._weights.is_shared |= is_foreign
             return False
         self._job.thread, self._job.has_trained, loop = (
@@ -119,7 +119,7 @@ class TrainingEvents:
             if self._calls.stack:
                 self._job.loop_modules.update(call.layer for call in self._calls.stack)
                 self._calls.unwind(self._calls.stack[0], self._job.passes.current)
-            if not self._job.is_recording:  # or it is done after each replay
+            if not self._job.is_recording:  # for a CUDA graph, this is done after each replay
                 self._weights.check_updated(optimizer, self._prober, self._job.passes.current)
                 self._gradients.after_update(self._job.passes.current)
             self._job.passes.note_step(optimizer, has_updated=not self._is_scaler_stepping)
@@ -131,7 +131,7 @@ class TrainingEvents:
         if not self._is_loss_scaled:
             self._job.passes.before_loss()
         if self._is_loss_scaled and self._job.passes.current.is_reached:
-            # `autograd.grad` has run, and a penalty may carry the scaler's overflow into this.
+            # `autograd.grad` has run, so a penalty may carry a scaler overflow into this loss.
             self._job.passes.take(
                 ProbeKind.GRADIENT, "backward", "loss with a gradient penalty", loss
             )

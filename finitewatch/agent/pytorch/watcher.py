@@ -1,6 +1,6 @@
-"""One process's watcher: what to probe at each event that the patches see.
+"""One process's watcher: wires the parts together, and handles each event that the patches see.
 
-The events are called through `guard`.
+`Session` calls the event methods through `guard`.
 """
 
 import functools
@@ -171,7 +171,7 @@ class Watcher:
     def enter_function(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, ...] | None:
-        """Of a compiled function, and only where steps are captured or replayed."""
+        """A compiled function is called. Sent only under `--capture` and in a replay."""
         is_inside = self._hooks.is_in_function or self._calls.stack or self._job.is_in_backward
         if is_inside or not self._job.is_on_own_thread:
             return None
@@ -200,8 +200,7 @@ class Watcher:
             for module, layer in layers:
                 self._note_model(module, layer)
         self._hooks.at_compiled_code(self._job.passes.current)
-        # A server needs no host memory.
-        may_rerun = torch.is_grad_enabled() or self._job.has_trained
+        may_rerun = torch.is_grad_enabled() or self._job.has_trained  # inference needs no copies
         return self._graphs.enter(
             graph,
             args,
@@ -244,12 +243,12 @@ class Watcher:
         self._job.loop.set_step(step)
 
     def switch_modes(self) -> None:
-        """Not through the guard, which would undo it on its way out."""
+        """Turns `--deep` on or off. Runs outside the guard, which would undo the change."""
         tracer, turns = self._tracer, self._job.loop.turns
         if not (self._options.deep or tracer.is_on) or self._calls.stack or self.guard.is_busy:
             return
         if self._job.is_on_own_thread and not is_in_autograd():
-            # A turn may end only as the next begins, so the mode is on a turn early.
+            # A turn's end may be seen only when the next begins, so turn the mode on a turn early.
             is_wanted = any(
                 n in self._options.deep for n in (turns.step, turns.step + turns.is_training)
             )
@@ -271,7 +270,7 @@ class Watcher:
         )
 
     def _may_enter(self, module: Any, is_repeat: bool) -> bool:
-        """`is_repeat` is for checkpointing's second forward pass."""
+        """`is_repeat` marks activation checkpointing's second forward pass."""
         if self._job.is_paused or (
             is_repeat and not (self._job.is_in_backward and torch.is_grad_enabled())
         ):
@@ -288,7 +287,7 @@ class Watcher:
             return False
         if self.profiler.is_open and not is_repeat:
             self.profiler.at_call()
-        # Compiled code calls modules of its own.
+        # Ignore the modules that compiled code calls internally.
         is_bare_graph = isinstance(module, torch.fx.GraphModule) and not module._modules
         return self._graphs.running is None and not (is_bare_graph and not module._parameters)
 
@@ -299,7 +298,7 @@ class Watcher:
         self.deferred.thread = self._job.thread if may_defer else None
 
     def _process_deferred_calls(self) -> None:
-        """Before every event, which may change what a quick call would need to know."""
+        """Runs before every event, since an event may change the state that deferred calls need."""
         if self.deferred.thread is not None and self._job.is_on_own_thread:
             for layer, given, output in self.deferred.take():
                 self._calls.add_finished(layer, given, output, self._job.passes.current)
@@ -338,7 +337,7 @@ class Watcher:
         self._graphs.learn(healthy)
 
     def _may_take_over(self, module: Any) -> bool:
-        """Between turns the loop may move to another thread, as it does in an executor."""
+        """Follows the loop if it has moved to this thread between turns, as in an executor."""
         is_free = not (
             self._calls.stack or self._job.is_in_backward or self._job.passes.turns.is_training
         )
@@ -381,7 +380,7 @@ class Watcher:
         def drain() -> None:
             self._calls.final_outputs.read()
             passes = self._job.loop.turns.passes
-            if exit_code and passes:  # it may have died on a NaN, before any loss
+            if exit_code and passes:  # the job may have died of a NaN before it had a loss
                 self._hooks.before_update([Reading("", Counts(nan=1))], passes)
             self._job.loop.drain()
 
@@ -390,7 +389,7 @@ class Watcher:
 
 
 def _has_weights(module: Any) -> bool:
-    """The replicas that `nn.DataParallel` makes hold theirs as plain attributes."""
+    """The replicas that `nn.DataParallel` makes hold their weights as plain attributes."""
     return "_is_replica" in vars(module) or next(module.parameters(), None) is not None
 
 

@@ -1,4 +1,4 @@
-"""Probes parameters and buffers. Only a turn from finite to not is damage."""
+"""Probes parameters and buffers. Only a change from finite to invalid counts as damage."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -23,20 +23,20 @@ class _State(Enum):
     NEW = auto()
     FINITE = auto()
     DAMAGED = auto()
-    EXEMPT = auto()  # not finite when first seen, as a mask or an unwritten cache
+    EXEMPT = auto()  # invalid when first seen, like a mask or an unwritten cache
 
 
 @dataclass(slots=True, eq=False)
 class WeightSlot:
-    """A place for a tensor. `Module.to` swaps tensors, and refuses one with a weak reference."""
+    """Stands for a weight, since `Module.to` swaps tensors and fails on weakly referenced ones."""
 
     layer: Layer | None
     name: str
     is_buffer: bool
     owner: Callable[[], object]
     state: _State = _State.NEW
-    stamp: tuple[int, int] | None = None
-    hooked: int = 0  # the id of the parameter that has our hook
+    stamp: tuple[int, int] | None = None  # the tensor's id and version at its last read
+    hooked: int = 0  # the id of the parameter that has the gradient hook
 
 
 @dataclass(slots=True)
@@ -58,10 +58,11 @@ class WeightProbes:
         self._optimizers: list[_Owner] = []
         self._damaged: set[WeightSlot] = set()
         self._checked: set[WeightSlot] = set()  # since their last update
+        # One gradient of the last backward pass. A change to it shows that the job has used them.
         self._sample_gradient: tuple[_Owner, object, int, int, int] | None = None
-        # Another thread trains too. Reading `.grad` while it clears them crashes PyTorch.
+        # Set if another thread trains too. Reading `.grad` while that thread clears it crashes.
         self.is_shared = False
-        self._called: set[int] = set()  # models, in this turn
+        self._called: set[int] = set()  # the models that were called in this turn
         self._has_new_model = self.has_new = False
 
     def add_module(self, module: torch.nn.Module, layer: Layer) -> None:
@@ -73,7 +74,7 @@ class WeightProbes:
         self._called.add(layer.model_id)
 
     def add_optimizer(self, optimizer: Any) -> None:
-        """For the tensors that it trains and no module holds."""
+        """Adds the tensors that the optimizer trains and that no module holds."""
         if not any(owner.reference() is optimizer for owner in self._optimizers):
             self._optimizers.append(_Owner(weakref.ref(optimizer), None))
             self.has_new = True
@@ -90,13 +91,13 @@ class WeightProbes:
 
     def check_rest(self, prober: Prober, into: Pass) -> None:
         checked, called, self._checked, self._called = self._checked, self._called, set(), set()
-        if self._has_new_model and into.has_backward:  # a sweep has gone on to its next model
+        if self._has_new_model and into.has_backward:  # a sweep has moved on to its next model
             for slot in [s for s in self._damaged if s.layer and s.layer.model_id not in called]:
                 slot.state = _State.EXEMPT
                 self._damaged.remove(slot)
             self._note_damage(into)
         self._has_new_model = False
-        has_bad_loss = ProbeKind.LOSS in into.kinds  # a write to `.data` leaves no other trace
+        has_bad_loss = ProbeKind.LOSS in into.kinds  # a `.data` write changes no version
 
         def is_wanted(slot: WeightSlot, tensor: torch.Tensor) -> bool:
             is_involved = has_bad_loss and slot.layer is not None and slot.layer.model_id in called
@@ -122,7 +123,7 @@ class WeightProbes:
                     tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))
 
     def gradients(self) -> list[tuple[WeightSlot, torch.Tensor]]:
-        """In the order in which a backward pass reaches them, as far as can be told."""
+        """The weights' gradients, last module first, which is roughly the backward pass's order."""
         pairs = []
         self._sample_gradient = None
         for owner, key, slot, tensor in () if self.is_shared else self._tensors():
@@ -133,7 +134,7 @@ class WeightProbes:
         return pairs[::-1]
 
     def transformed(self) -> dict[int, WeightSlot]:
-        """By id, the tensors that stand in for weights inside `torch.func.grad` just now."""
+        """By id, the tensors that replace the weights inside the current `torch.func.grad` call."""
         tensors = ((slot, unbatched(tensor)) for _, _, slot, tensor in self._tensors())
         return {id(tensor): slot for slot, tensor in tensors if is_gradtrackingtensor(tensor)}
 
@@ -142,7 +143,7 @@ class WeightProbes:
         return {id(tensor): slot for _, _, slot, tensor in self._tensors() if id(tensor) in ids}
 
     def were_gradients_used(self, *, or_weights_changed: bool) -> bool:
-        """Since the last backward pass. Between micro-batches nothing touches them."""
+        """Whether gradients were changed or cleared, which no loop does between micro-batches."""
         if self._sample_gradient is None or self.is_shared:
             return False
         owner, key, version, gradient_id, gradient_version = self._sample_gradient
@@ -156,7 +157,7 @@ class WeightProbes:
         return or_weights_changed and tensor._version != version
 
     def update_state(self, probe: Probe, into: Pass) -> bool:
-        """Whether this probe has found new damage."""
+        """Updates the slot's state from the probe's counts. Returns whether the damage is new."""
         slot, counts = probe.subject, probe.counts
         before = slot.state
         if not counts.invalid:
@@ -230,5 +231,5 @@ def _id_and_version(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _may_have_changed(slot: WeightSlot, tensor: torch.Tensor) -> bool:
-    """Frozen weights are most of a fine-tuned model. Batch norm's buffers keep their version."""
+    """Skips frozen weights. Never skips buffers: batch norm does not bump their version."""
     return slot.is_buffer or tensor.requires_grad or slot.stamp != _id_and_version(tensor)

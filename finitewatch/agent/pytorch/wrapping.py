@@ -13,7 +13,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def uncompiled(function: _Function) -> _Function:
-    """After a graph break, torch.compile would take the wrapper for code of the job's."""
+    """Makes Dynamo skip the function, which it would otherwise compile after a graph break."""
     action = eval_frame._FrameAction
     strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
@@ -28,7 +28,7 @@ def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def when_imported(name: str, patch: Callable[[ModuleType], None]) -> None:
-    """For a module that takes seconds to import, and that most jobs never do."""
+    """Patches a module when the job imports it. Importing it here could cost every job seconds."""
     if name in sys.modules:
         patch(sys.modules[name])
     else:

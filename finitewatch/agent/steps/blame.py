@@ -1,4 +1,4 @@
-"""Which of a turn's invalid tensors began its fault, and which module is to blame for it."""
+"""Filters out the invalid values that healthy turns also have, and picks the module to blame."""
 
 import math
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ _Key = tuple[ProbeKind, str | None, str]
 
 
 class HealthyBaseline:
-    """Where healthy turns hold invalid values."""
+    """Remembers which tensors hold invalid values in healthy turns, such as attention masks."""
 
     def __init__(self) -> None:
-        self._masks: set[_Key] = set()  # for good, since only some batches have padding
-        self._others: set[_Key] = set()  # of the latest healthy turn
+        self._masks: set[_Key] = set()  # never forgotten, since only some batches have padding
+        self._others: set[_Key] = set()  # with NaN or +Inf, in the latest healthy turn
 
     def learn(self, found: Sequence[Probe]) -> None:
         self._others = {_key(probe) for probe in found if not probe.counts.is_at_most_neginf}
@@ -41,7 +41,10 @@ class HealthyBaseline:
 
 
 def layer_to_blame(probe: Probe) -> Layer | None:
-    """A gradient is made by the code that used its tensor, not by the module that made that."""
+    """Blames a bad gradient on the code that used the activation, not on the activation's maker.
+
+    In `sqrt(linear(x))`, the gradient of the linear layer's output is computed by `sqrt`.
+    """
     if probe.kind is not ProbeKind.GRADIENT or probe.subject is None:
         return probe.layer
     tap: GradientTap = probe.subject
@@ -67,7 +70,7 @@ def _key(probe: Probe) -> _Key:
 
 
 def _looks_like_a_mask(probe: Probe) -> bool:
-    """For a fault in the first turn that has one. An overflow to -Inf has none of these marks."""
+    """Recognises a mask that no healthy turn has shown yet. An overflow passes no test here."""
     if probe.counts.abs_max == 0 and probe.counts.neginf < probe.elements:
         return True
     return any(

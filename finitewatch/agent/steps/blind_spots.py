@@ -1,4 +1,4 @@
-"""What the watcher cannot see, in the words that it reports them with."""
+"""The messages that tell the user what is not watched, and why an origin is uncertain."""
 
 COMPILED_UNSEEN = "code that was compiled before watching began, or ahead of time, is not watched"
 SCRIPTED = "modules inside TorchScript are not watched; what enters and leaves them is"

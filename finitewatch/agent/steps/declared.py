@@ -1,6 +1,7 @@
-"""The values that the job's owner has declared expected. They are counted, and are no evidence.
+"""Matches probes against the `--expect` patterns, which declare NaN and Inf to be intended.
 
-Only a tensor that was found invalid is looked up here. A loss is never expected.
+Declared values are counted, but are never an origin. Only invalid tensors are looked up here, and
+no pattern covers a loss.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ class DeclaredPatterns:
         if probe.kind in _OF_A_SLOT:
             return _has_name(self.patterns, probe.subject.name)
         if probe.kind is ProbeKind.GRADIENT:
-            # One that leaves the module reaches other weights, and is a fault of that module's.
+            # A gradient that leaves the module is not covered, since it reaches other weights.
             return probe.subject is not None and self._has_layer(probe.subject.scope)
         if probe.kind is ProbeKind.ACTIVATION and _has_argument(self.patterns, probe.label):
             return True
@@ -40,7 +41,7 @@ class DeclaredPatterns:
 
 
 def without_propagated(found: list[Probe], declared: Sequence[Probe]) -> list[Probe]:
-    """A built-in module that is given an expected NaN hands it on, and is not to blame for that."""
+    """Drops the outputs of built-in modules that only propagate a declared invalid input."""
     invalid, propagated = set(found), set()
     waiting = [probe for probe in declared if probe.kind is ProbeKind.ACTIVATION]
     while waiting:
@@ -59,7 +60,10 @@ def _has_name(patterns: tuple[str, ...], name: str) -> bool:
 
 @lru_cache(maxsize=16_384)
 def _has_argument(patterns: tuple[str, ...], label: str) -> bool:
-    """`*norm*` is meant for modules, and not for the bad batch that one of them is given."""
+    """Only patterns that start with `input` or `argument ` match the label of an argument.
+
+    Otherwise `*norm*`, meant for modules, would also cover a bad batch given to `norm`.
+    """
     if _INPUT in patterns and label.startswith(_INPUT):
         return True
     return any(each.startswith(_ARGUMENTS) and matches(each, label) for each in patterns)

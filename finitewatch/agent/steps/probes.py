@@ -1,7 +1,7 @@
-"""One look at one tensor, and where the looks of a pass are gathered.
+"""The data that a framework collects during a pass: probes, and the module calls around them.
 
-A GPU answers later, so a probe is folded into its pass when its counts arrive. Only probes that
-found something are kept after that.
+A GPU's counts arrive late, so a probe is added to its pass only when it has them. The pass keeps
+the probes that found invalid values, and only totals of the others.
 """
 
 from collections.abc import Callable
@@ -18,35 +18,39 @@ _UNREAD = Reading("", Counts())
 class ProbeKind(Enum):
     ACTIVATION = auto()
     LOSS = auto()
-    INFERRED_LOSS = auto()  # a scalar of the job's, which counts if no backward pass follows
+    INFERRED_LOSS = auto()  # a scalar in the job's variables; counts if no backward pass follows
     GRADIENT = auto()  # of an activation
     WEIGHT_GRADIENT = auto()
     REDUCED_GRADIENT = auto()
     SENT = auto()  # to one rank
-    CONTRIBUTED = auto()  # to a collective
+    CONTRIBUTED = auto()  # this rank's input to a collective
     RECEIVED = auto()
     WEIGHT = auto()
-    SCALE = auto()
-    COPY = auto()  # invalid if tensors were copied for a closer look
+    SCALE = auto()  # the loss scale
+    COPY = auto()  # no tensor, but a flag that reads as invalid if a conditional copy was made
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Layer:
-    name: str | None  # None for a loss, and for what belongs to no model
+    """What is known about a module, without a reference to the module."""
+
+    name: str | None  # None for a loss, and for a module outside any model
     type: str
     model: str
-    is_safe_builtin: bool = False  # its backward pass makes no NaN or Inf, short of an overflow
+    is_safe_builtin: bool = False  # its backward pass makes NaN or Inf only by overflow
     takes_masks: bool = False
-    is_bounded: bool = False  # its output is finite if its input is, and no larger or small
+    is_bounded: bool = False  # like ReLU: finite in, finite out, and not much larger
     may_write_input: bool = True
     model_id: int = 0
-    is_compiled: bool = False  # it stands for a graph that this module calls
-    is_model: bool = True  # it, or a module that holds it, has parameters
-    doubt: str | None = None  # why a fault that it is blamed for may have begun in another module
+    is_compiled: bool = False  # stands for a compiled graph that the named module calls
+    is_model: bool = True  # this module, or the outermost one around it, has parameters
+    doubt: str | None = None  # why a fault blamed on this module may have begun in another
 
 
 @dataclass(slots=True)
 class Cause:
+    """The operator that first made an invalid value, as `--deep` or a rerun found it."""
+
     op: str
     file: str | None
     line: int | None
@@ -57,10 +61,10 @@ class Cause:
     elements: int
     order: int
     is_mask: bool
-    is_declared: bool  # an input is known to be only once a module is given it
-    doubt: str | None = None  # why it may be wrong
-    explains_only_neginf: bool = False  # of a rerun, whose result had nothing worse
-    reads_bad_input: bool = False  # in a rerun, its operator was given an invalid argument
+    is_declared: bool  # for an input, set only when a module receives the tensor
+    doubt: str | None = None  # why this cause may be wrong
+    explains_only_neginf: bool = False  # the rerun's result had -Inf, but no NaN or +Inf
+    reads_bad_input: bool = False  # in a rerun, the operator was given an invalid argument
 
 
 @dataclass(slots=True, eq=False)
@@ -69,20 +73,20 @@ class Call:
 
     layer: Layer
     depth: int
-    scope: Layer | None  # the innermost module, from this one out, that has code of its own
+    scope: Layer | None  # the innermost enclosing module that is no safe built-in; may be this one
     phase: str
     first_order: int
-    graph_call: int | None = None  # its number, if it stands for a compiled graph
-    only_input: "Probe | None" = None  # of a bounded module
+    graph_call: int | None = None  # the call's number, if it is a call of a compiled graph
+    only_input: "Probe | None" = None  # of a bounded module, whose output reuses this probe
     has_input_gradient: bool = False
     outputs: list["Probe"] = field(default_factory=list)
     output_taps: list["GradientTap"] = field(default_factory=list)
-    args: tuple[Any, ...] | None = None  # what a replay gives it in place of the job's
+    args: tuple[Any, ...] | None = None  # the arguments that a replay substitutes for the job's
 
 
 @dataclass(slots=True, eq=False)
 class GradientTap:
-    """An activation whose gradient is probed."""
+    """An activation with a hook that probes its gradient in the backward pass."""
 
     of_pass: "Pass"
     scope: Layer | None
@@ -97,15 +101,15 @@ class Probe:
     phase: str
     layer: Layer | None
     label: str
-    subject: Any = None  # the calls that took an activation, a gradient's tap, a weight's slot
+    subject: Any = None  # by kind: an activation's consuming calls, a GradientTap or a WeightSlot
     reading: Reading = _UNREAD
     elements: int = 0
-    order: int = -1  # set when it is taken, unless it stands for an earlier moment
+    order: int = -1  # assigned when the tensor is read, or earlier if the read is deferred
     cause: Cause | None = None
     is_conditional: bool = False  # read only if another tensor was invalid
     graph_result: "GraphResult | None" = None  # if compiled code made the tensor
-    argument_of: int | None = None  # the call of a compiled function that was given it
-    doubt: str | None = None  # why the tensor's module may not be the one that made the values
+    argument_of: int | None = None  # the number of the compiled call that took the tensor as input
+    doubt: str | None = None  # why the values may come from another module
 
     @property
     def counts(self) -> Counts:
@@ -117,15 +121,15 @@ class Probe:
 
 
 class GraphResult(NamedTuple):
-    """A tensor that has left compiled code. Only a rerun of that code can tell its cause."""
+    """Marks a tensor that compiled code returned. Only a rerun of that code can find its cause."""
 
-    call: int  # numbers the calls of compiled graphs
-    label: str  # of an output, or the phase for any other tensor
+    call: int  # the number of the compiled call
+    label: str  # the label of an output, or the phase for any other tensor
     graph: Any
 
 
 class MinHeadroom(NamedTuple):
-    """Not the probe itself, which leads back to its pass. Some jobs turn the collector off."""
+    """Holds values, not the probe: that would be a reference cycle, and some jobs disable `gc`."""
 
     headroom: float
     abs_max: float
@@ -136,40 +140,42 @@ class MinHeadroom(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Pass:
-    """One call of an outermost module, with all that follows it up to the next."""
+    """One call of an outermost module, and everything that follows up to the next such call."""
 
-    site: int | None  # where in the job's code it was called from
+    site: int | None  # a hash of the job's call stack at the call
     first_order: int
+    # The probes with invalid values. Declared ones have their own list and size limit.
     found: list[Probe] = field(default_factory=list)
-    declared: list[Probe] = field(default_factory=list)  # apart, so that they crowd out no fault
+    declared: list[Probe] = field(default_factory=list)
     totals: dict[str, Counts] = field(default_factory=dict)  # by phase
-    kinds: set[ProbeKind] = field(default_factory=set)  # of all that were found, kept or not
+    kinds: set[ProbeKind] = field(default_factory=set)  # of all invalid probes, kept or not
     declared_kinds: set[ProbeKind] = field(default_factory=set)
     elements: int = 0
     min_headroom: MinHeadroom | None = None
-    damaged: int | None = None  # weights and buffers, if they were looked at
-    damaged_buffers: str | None = None  # their names, a line each, if that is all the damage
+    damaged: int | None = None  # how many weights and buffers are damaged; None if none was checked
+    damaged_buffers: str | None = None  # their names, one per line, if only buffers are damaged
     loss_scale: float | None = None
-    pending_probes: int = 0
+    pending_probes: int = 0  # whose counts have not arrived
     in_training_mode: bool = False
-    follows_a_model: bool = False  # so its inputs may be that one's outputs
-    graph: list[Callable[[], object]] = field(default_factory=list)  # weak references into it
+    follows_a_model: bool = False  # if so, the inputs may be the earlier model's outputs
+    graph: list[Callable[[], object]] = field(default_factory=list)  # weak references into autograd
     is_reached: bool = False  # by a backward pass
     has_loss: bool = False
     has_backward: bool = False
-    is_functional: bool = False  # its weights were given to `functional_call`
-    # For each `GraphResult`'s call and label, the cause or why there is none.
+    is_functional: bool = False  # the weights were given to `functional_call`
+    # By a `GraphResult`'s call and label: the cause, or a message that says why there is none.
     reruns: dict[tuple[int, str], Cause | str] = field(default_factory=dict)
-    # For each replay of a CUDA graph, its reading for each that was taken during the capture.
+    # For each CUDA graph replay, a map from the capture's readings to the replay's.
     replayed: list[dict[Reading, Reading]] = field(default_factory=list)
-    unread: list[Probe] = field(default_factory=list)  # outputs that waited for the loss
+    unread: list[Probe] = field(default_factory=list)  # large outputs, read only if the loss is bad
     recorded: list[Any] = field(default_factory=list)  # for `--capture`
 
     @property
     def is_near_overflow(self) -> bool:
-        """In float16, or with values of a hundred million. Only the CPU answers in time to tell."""
+        """True in float16, or for float32 values above 3e8. Only CPU counts arrive in time."""
         return self.min_headroom is not None and self.min_headroom.headroom < _NEAR_OVERFLOW
 
     @property
     def is_abandoned(self) -> bool:
+        """Whether the autograd graph was freed without a backward pass."""
         return not self.is_reached and all(reference() is None for reference in self.graph)

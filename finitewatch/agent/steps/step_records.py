@@ -1,8 +1,8 @@
-"""Turns each finished turn into tensor records.
+"""Builds the tensor records of each finished turn.
 
-Whether a fault is worth a page is the daemon's call. This only says which turns were faulty, and
-groups those that follow each other. Turns with nothing wrong but damaged buffers are a fault of
-their own, so that a daemon which expects those buffers still learns where the next one began.
+The daemon decides whether a fault pages. This module only marks the bad turns, and groups
+consecutive ones into a fault. Turns in which only buffers are damaged form a separate fault, so
+that a daemon that expects NaN in those buffers still learns the origin of the next fault.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from finitewatch.protocol.tensor_records import KINDS, MAX_COUNT, Record, Role
 Row = dict[str, Any]
 _Reruns = dict[tuple[int, str], Cause | str]
 
-_TRACED_TURNS = 2  # of a fault. Later ones travel as totals.
+_TRACED_TURNS = 2  # how many turns of a fault report single tensors, not only totals
 _GRADIENTS = {ProbeKind.WEIGHT_GRADIENT, ProbeKind.REDUCED_GRADIENT}
 _LOSSES = {ProbeKind.LOSS, ProbeKind.INFERRED_LOSS}
 _FROM_OTHERS = (ProbeKind.RECEIVED, ProbeKind.REDUCED_GRADIENT)
@@ -30,7 +30,7 @@ _FROM_OTHERS = (ProbeKind.RECEIVED, ProbeKind.REDUCED_GRADIENT)
 class _Fault:
     turn: int
     step: int
-    is_only_skips: bool  # no more than skipped steps so far
+    is_only_skips: bool  # nothing worse than skipped updates has happened
     is_only_buffers: bool
     has_damage: bool = False
 
@@ -67,14 +67,14 @@ class StepRecordBuilder:
         is_loss_finite = has_loss and not (is_abandoned or kinds & _LOSSES)
         unexpected = self._baseline.unexpected(found, is_loss_finite=is_loss_finite)
         is_training = has_backward or any(each.in_training_mode for each in graphs)
-        # Evaluation is no step, unless the job may have died on it.
+        # Evaluation at the end is not reported as a step, unless the job may have died of its NaN.
         is_explained = self._fault is not None and not self._fault.is_only_buffers
         is_idle = not is_training and (not unexpected or is_explained)
         if turn.is_evaluation or (turn.is_last and is_idle):
             return _totals(turn, [])
 
         has_bad_weights = self._damaged > 0 and self._buffers is None
-        # A step that is skipped for an expected gradient is lost all the same.
+        # A skipped update counts even if its invalid gradient was declared: the step is lost.
         gradients = [probe for probe in (*found, *declared) if probe.kind in _GRADIENTS]
         is_skip = bool(gradients) and not (turn.was_updated or has_bad_weights)
         has_bad_loss = bool(kinds & _LOSSES) or (is_abandoned and _has_nan_activation(unexpected))
@@ -94,7 +94,7 @@ class StepRecordBuilder:
         elif (
             self._fault is None
             or self._fault.is_only_buffers != is_step_ok
-            # A skipped step leaves nothing behind, so it is not the cause of what follows it.
+            # A skipped update changes no weights, so a severe turn after it is a new fault.
             or (is_severe and (self._fault.is_only_skips or is_step_ok))
         ):
             self._fault = _Fault(self._turn, turn.step, not is_severe, is_only_buffers=is_step_ok)
@@ -156,13 +156,13 @@ class StepRecordBuilder:
 
 
 def _take_found(turn: Turn) -> tuple[list[Probe], list[Probe]]:
-    """The invalid tensors that were not declared expected, and those that were."""
+    """Removes the turn's invalid probes, and returns the undeclared and the declared ones."""
     found, declared = [], []
     for each in turn.passes:
         had_its_loss = each.is_reached or each.has_backward
         found += [p for p in each.found if not (had_its_loss and p.kind is ProbeKind.INFERRED_LOSS)]
         declared += each.declared
-        each.found, each.declared = [], []  # a gradient's probe leads back to its pass
+        each.found, each.declared = [], []  # breaks the cycle probe -> tap -> pass
     if declared:
         found = without_propagated(found, declared)
     _fill_recorded(turn, found)
@@ -175,9 +175,10 @@ def _take_found(turn: Turn) -> tuple[list[Probe], list[Probe]]:
 
 
 def _fill_recorded(turn: Turn, found: list[Probe]) -> None:
-    """Blame looks at a probe's neighbours, which for a CUDA graph are the recorded probes.
+    """Gives the probes of a CUDA graph's capture the counts of its worst replay.
 
-    They get the counts of the replay that had the most invalid tensors.
+    Blame reads the counts of a probe's neighbours, and a replayed probe's neighbours are the probes
+    that were recorded during the capture.
     """
     replays = [readings for each in turn.passes for readings in each.replayed] if found else []
     invalid = {probe.reading for probe in found}
@@ -187,7 +188,10 @@ def _fill_recorded(turn: Turn, found: list[Probe]) -> None:
 
 
 def _without_harmless_arguments(found: list[Probe], reruns: _Reruns) -> list[Probe]:
-    """A compiled function is given labels as well as the model's inputs, and may mask either."""
+    """Drops invalid arguments of a compiled function that, by its rerun, did not cause the fault.
+
+    Such a function takes labels as well as the model's inputs, and may mask NaN in either.
+    """
     kept = []
     for probe in found:
         call = probe.argument_of
@@ -202,7 +206,7 @@ def _without_harmless_arguments(found: list[Probe], reruns: _Reruns) -> list[Pro
 
 
 def _found_by_reruns(turn: Turn, reruns: _Reruns, known: set[GraphResult | None]) -> list[Probe]:
-    """Outputs of compiled code that were never read, since the loss was finite."""
+    """Compiled outputs that were not read, as the loss was finite, but that a rerun found bad."""
     found = []
     for probe in (probe for each in turn.passes for probe in each.unread):
         if (result := probe.graph_result) is not None and result not in known:
@@ -214,7 +218,7 @@ def _found_by_reruns(turn: Turn, reruns: _Reruns, known: set[GraphResult | None]
 
 
 def _add_causes(results: list[Probe], turn: Turn) -> None:
-    """From the reruns of compiled code. A later rerun may have found what an earlier one missed."""
+    """Sets each probe's cause. A later rerun may find a cause that an earlier rerun missed."""
     reruns = [each.reruns for each in turn.passes if each.reruns] if results else []
     for probe in results:
         assert probe.graph_result is not None
@@ -261,7 +265,7 @@ def _row(probe: Probe, role: Role, first_order: int) -> Row:
         is_earlier = cause.phase == "input" and not probe.graph_result
         if is_earlier and probe.phase != "loss":  # a weight, written between turns
             return row | line | _place(layer) | counts._asdict()
-        if is_earlier:  # such as a label, which no module was given
+        if is_earlier:  # such as a label, which was passed to no module
             layer, row["tensor"] = None, "input"
         else:
             row |= line
@@ -279,7 +283,7 @@ def _place(layer: Layer | None) -> Row:
 
 
 def _totals(turn: Turn, reported: list[Row]) -> list[Row]:
-    """What is left when `told` has been counted. Damage is not, since it may be the origin too."""
+    """Rows for the counts that `reported` lacks. A damage row may repeat the origin's counts."""
     totals: dict[str, Counts] = {}
     for each in turn.passes:
         for phase, counts in each.totals.items():

@@ -1,8 +1,9 @@
-"""Finds the turns of a training loop that does not announce them. It only sorts passes.
+"""Finds where the turns of a training loop begin and end, from its passes alone.
 
-A turn ends when every optimizer has stepped. Failing that, it ends when the same line of the job
-calls a model again after the gradients were used or cleared. A lap that no backward pass reaches
-is a skipped turn, if as many of them have gone by as a turn has micro-batches.
+A turn ends when every optimizer has stepped. Otherwise it ends when the same line of the job calls
+a model again after the gradients were used or cleared. Micro-batches that get no backward pass are
+a skipped turn once there are as many as a turn has. For example, with 4 micro-batches per turn, one
+skipped micro-batch stays in its turn, and 4 in a row are a turn of their own.
 """
 
 from collections import deque
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from finitewatch.agent.steps.probes import Pass
 
 MAX_PASSES = 4096
-_KEPT_PASSES = 8  # a frozen teacher's passes belong to the turn that follows
+_KEPT_PASSES = 8  # the last passes may be a frozen teacher's, which belong to the next turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,11 +21,11 @@ class Turn:
     step: int
     step_source: str
     was_updated: bool = False  # by an optimizer, with no scaler that might have skipped it
-    is_evaluation: bool = False  # evaluation, which is no step
+    is_evaluation: bool = False  # passes between turns, which get no step number
     is_last: bool = False
     seconds: float = 0.0
     profiled_seconds: float = 0.0
-    doubt: str | None = None  # why any origin in it is uncertain
+    doubt: str | None = None  # why any origin in this turn is uncertain
 
 
 class TurnSplitter:
@@ -33,7 +34,7 @@ class TurnSplitter:
         self.step = 0
         self.step_source = "inferred"
         self._sites: set[int | None] = set()
-        self._training_site: int | None = None  # the site at which each lap of training begins
+        self._training_site: int | None = None  # the site of a micro-batch's first trained pass
         self._micro_batch_counts: deque[int] = deque([1], maxlen=8)
         self.has_backward = False
 
@@ -57,13 +58,13 @@ class TurnSplitter:
         self.passes[-1].has_backward = self.has_backward = True
 
     def before_new_micro_batch(self) -> int:
-        """How many passes precede a lap that has begun since the last backward pass, or 0."""
+        """How many passes precede a micro-batch that began after the last backward pass, or 0."""
         after = max((i + 1 for i, each in enumerate(self.passes) if each.has_backward), default=0)
         earlier = {each.site for each in self.passes[:after]} - {None}
         return after if any(each.site in earlier for each in self.passes[after:]) else 0
 
     def skipped_turn(self, *, is_final: bool = False) -> int:
-        """How many passes, from the first, make up a turn that was abandoned, or 0."""
+        """The number of leading passes that make up a turn without a backward pass, or 0."""
         is_settled = is_final or self.has_backward or len(self.passes) >= MAX_PASSES
         first = next((each for each in self.passes if each.graph), None)
         if first is None or first.is_reached or not (is_settled or first.is_abandoned):
@@ -86,7 +87,7 @@ class TurnSplitter:
         return len(skipped) if is_settled or all(each.is_abandoned for each in skipped) else 0
 
     def evaluation_passes(self) -> int:
-        """How many passes, from the first, belong to no turn."""
+        """The number of leading passes that belong to no turn."""
         site, older = self._training_site, self.passes[:-_KEPT_PASSES]
         for index, each in enumerate(older):
             is_micro_batch = each.site == site or (site is None and each.has_loss)
@@ -101,6 +102,6 @@ class TurnSplitter:
         if reached := [each.site for each in taken if each.is_reached and each.graph]:
             self._training_site = reached[0]
             self._micro_batch_counts.append(reached.count(reached[0]))
-        elif sites := [each.site for each in taken if each.has_backward]:  # no module was in view
+        elif sites := [each.site for each in taken if each.has_backward]:  # no module was seen
             self._training_site = sites[0]
         return taken

@@ -1,7 +1,7 @@
-"""Python imports this at start-up in every process under `finitewatch run`.
+"""Python imports this file at start-up in every process under `finitewatch run`.
 
-It waits for the job to import PyTorch, and runs the `sitecustomize` that it hides. It may find
-itself in any version of Python, and in an environment where finitewatch is not installed.
+It attaches finitewatch when the job imports PyTorch, and runs the job's own `sitecustomize`, which
+it shadows. It must load in any version of Python, and where finitewatch is not installed.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_HOME = os.path.normpath(os.path.join(_HERE, "../../../.."))
+_HOME = os.path.normpath(os.path.join(_HERE, "../../../.."))  # contains `finitewatch/`
 
 
 class _LauncherPackageFinder:
-    """Finds finitewatch, and what its client needs, where the launcher has them."""
+    """Imports finitewatch and the client's libraries from the launcher's environment."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name == "finitewatch":
@@ -43,7 +43,7 @@ class _TorchImportHook:
         finally:
             self._is_searching = False
         loader: Any = spec and spec.loader
-        if isinstance(loader, machinery.SourceFileLoader):  # which serves this module alone
+        if isinstance(loader, machinery.SourceFileLoader):  # each module has its own such loader
             loader.__dict__["exec_module"] = lambda module: self._load(loader, module)
         return spec
 
@@ -74,7 +74,7 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    if "torch" in sys.modules:  # a .pth file was quicker
+    if "torch" in sys.modules:  # a .pth file has already imported it
         _attach()
     else:
         sys.meta_path.insert(0, _TorchImportHook())

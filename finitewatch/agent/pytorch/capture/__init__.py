@@ -1,1 +1,4 @@
-"""Saves a bad step of a PyTorch job, and puts it back into a new run of that job."""
+"""Saves a bad step of a PyTorch job, and restores it in a new run of that job.
+
+Imports neither `patches` nor the watcher.
+"""

@@ -21,17 +21,17 @@ _OF_THE_PROGRAM = (  # these are the same in every run, or are captured with the
 
 class Part(NamedTuple):
     value: Any
-    holder: Any  # the list or dict that has it, or None if it cannot be replaced there
+    holder: Any  # the containing list or dict, or None if the value cannot be replaced
     key: Any
 
 
 class Arguments(NamedTuple):
     parts: dict[str, Part]  # by paths such as `argument 0['ids']`
-    missing: str | None  # the first that is neither
+    missing: str | None  # the first argument that is neither a tensor nor a plain value
 
 
 def arguments_of(args: list[Any], kwargs: dict[str, Any]) -> Arguments:
-    """A tensor that an earlier call has made is left out, since a replay makes it again."""
+    """Leaves out tensors that an earlier call computed, since a replay computes them again."""
     waiting = deque(
         (f"argument {key!r}", Part(value, holder, key))
         for holder in (args, kwargs)
@@ -64,7 +64,7 @@ def _is_computed(value: Any) -> bool:
 
 
 def _container(value: Any) -> Any:
-    """Itself, or an object's attributes. None for what has its data elsewhere, as an array does."""
+    """A container itself, or an object's attributes. None if the data is opaque, as in an array."""
     if isinstance(value, tuple | list | dict):
         return value
     return None if isinstance(value, torch.Tensor) else getattr(value, "__dict__", None)

@@ -1,4 +1,4 @@
-"""Where the watcher lets a step be saved or restored. This base does neither."""
+"""The points at which a step can be saved or restored. The base class does neither."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from finitewatch.agent.steps.turns import Turn
 class StepHooks:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self.is_in_function = False  # a compiled one, whose arguments are the batch
+        self.is_in_function = False  # inside a compiled function, whose arguments are the batch
 
     def at_batch(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], step: int
@@ -27,16 +27,16 @@ class StepHooks:
         """After `at_batch`, and before the model first runs in a pass."""
 
     def at_compiled_code(self, into: Pass) -> None:
-        """It is about to run."""
+        """Compiled code is about to run."""
 
     def after_model(self) -> None:
         """An outermost call has returned."""
 
     def before_update(self, triggers: Sequence[Reading], passes: Sequence[Pass]) -> None:
-        """The step is bad if a witness is invalid, and the weights are still those it ran with."""
+        """The weights are not yet updated. The step is bad if one of `triggers` is invalid."""
 
     def origin_candidates(self, found: list[Probe]) -> list[Probe]:
-        """Those of a bad step's invalid tensors that may be its origin."""
+        """Selects the invalid tensors of a bad step that may be its origin."""
         return found
 
     def send(self, turn: Turn, rows: list[Row]) -> None:

@@ -1,6 +1,6 @@
-"""`run --capture`: notes what each step depends on, and saves that if the step begins a fault.
+"""`run --capture`: notes each step's inputs and state, and saves them if the step begins a fault.
 
-The batch and the buffers are cloned in every step. The weights are copied only in a bad one, at
+The batch and the buffers are cloned in every step. The weights are copied only in a bad step, at
 the end of its backward pass.
 """
 
@@ -42,7 +42,7 @@ class _Part:
 
     name: str
     cloned: dict[str, Any]
-    live: dict[str, torch.Tensor]  # these are the job's, and change with the update
+    live: dict[str, torch.Tensor]  # the job's own tensors, which the update will change
     random_states: dict[str, Any] | None = None  # of a batch
     model_id: int | None = None
     is_replicated: bool = False
@@ -127,7 +127,7 @@ class Recorder(StepHooks):
             self._prober.when_copied(copy, lambda into: into.recorded.append(copied), passes[-1])
 
     def send(self, turn: Turn, rows: list[Row]) -> None:
-        """The records go first: the job may be killed while its capture is being written."""
+        """Sends the records first, since the job may be killed while the capture is written."""
         copies = [each for p in turn.passes for each in p.recorded if isinstance(each, _Copied)]
         write = None
         try:
@@ -181,7 +181,7 @@ def _clone(value: Any) -> Any:
 
 
 def _parts(passes: Sequence[Pass]) -> list[_Part]:
-    """Each batch, followed by the models as they were when it first reached them."""
+    """Each batch, followed by the state of each model at its first call with that batch."""
     parts: list[_Part] = []
     seen: set[int | None] = set()
     for part in (part for each in passes for part in each.recorded if isinstance(part, _Part)):
@@ -194,7 +194,7 @@ def _parts(passes: Sequence[Pass]) -> list[_Part]:
 
 
 def _content(parts: list[_Part], copied: _Copied | None) -> tuple[dict[str, Any], int]:
-    """What the file holds, and at most how large it is."""
+    """The content of the capture file, and an upper bound on its size."""
     copies, positions = (copied.copy.tensors(), copied.positions) if copied else ([], {})
     batches: list[dict[str, Any]] = []
     sizes, size = {}, 0

@@ -1,4 +1,4 @@
-"""`finitewatch replay`, inside the job: turns one step into the captured one, and stops there."""
+"""`finitewatch replay`, inside the job: replaces one step with the captured step, then exits."""
 
 import os
 import sys
@@ -37,12 +37,12 @@ class Replayer(StepHooks):
         self._plan = Plan.read(self._plan_path)
         self._batches: deque[dict[str, Any]] | None = None
         self._models: list[dict[str, Any]] = []
-        self._loaded: set[int] = set()  # models, since the latest batch
+        self._loaded: set[int] = set()  # the models restored since the latest batch
         self._has_weights: set[int] = set()
         self._has_begun = False
         self._gaps: list[str] = []
         self._loss_gaps: list[str] = []
-        self._known: set[int] = set()  # storages that were restored, or made from those
+        self._known: set[int] = set()  # restored storages, and those computed from them
         self._random_states: Mapping[str, torch.Tensor] = {}
         self._drew = self._has_other_generator = False
 
@@ -53,7 +53,7 @@ class Replayer(StepHooks):
             return args
         if self._batches is None:
             self._batches = self._load()
-        if not self._batches:  # a rank that has no capture only keeps the others company
+        if not self._batches:  # a rank with no capture runs only to take part in collectives
             self._has_begun |= torch.is_grad_enabled()
             return args
         if self._batches[0]["name"] != name:
@@ -101,9 +101,10 @@ class Replayer(StepHooks):
             self._known.update(_storage(tensor) for _, tensor in tensors_in(result))
 
     def origin_candidates(self, found: list[Probe]) -> list[Probe]:
-        """Healthy steps had shown the job which invalid values are harmless. A replay has had none.
+        """Keeps the tensors whose cause also reached the loss, a gradient or a weight.
 
-        So it keeps those whose cause also reached the loss, a gradient or a weight.
+        The job learned from healthy steps which invalid values are harmless, but a replay may have
+        had no healthy step.
         """
         if self._plan.phase != "input":
             found = [probe for probe in found if probe.phase != "input"] or found
@@ -136,7 +137,7 @@ class Replayer(StepHooks):
                 drew_random_numbers=self._drew,
                 has_other_generator=self._has_other_generator or (self._drew and is_other_device),
             ).write(self._plan_path)
-        # The job must not go on to save a checkpoint, and other ranks may still need this one.
+        # Stop the job before it can save a checkpoint, but stay while other ranks need this rank.
         deadline = time.monotonic() + _MAX_WAIT_SECONDS
         while self._plan_path.exists() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
@@ -160,7 +161,7 @@ class Replayer(StepHooks):
 
     def _restore(self, model: nn.Module, saved: dict[str, Any]) -> None:
         missing = []
-        # Later in the step, FSDP may have gathered them, or another optimizer updated them.
+        # Restore weights once: later, FSDP may have gathered them or an optimizer updated them.
         weights = {} if id(model) in self._has_weights else state.weights(model)
         self._has_weights.add(id(model))
         for name, tensor in weights.items():
@@ -195,7 +196,7 @@ class Replayer(StepHooks):
         return own.holder is not None or own.value == saved
 
     def _replace(self, tensor: torch.Tensor, value: Any) -> bool:
-        """Not in place: the tensor may be a view of a data set, or have another shape."""
+        """Swaps the data instead of copying: the tensor may view a data set, or differ in shape."""
         if not isinstance(value, torch.Tensor) or value.dtype != tensor.dtype:
             return False
         if value is not tensor and not tensor.is_inference():

@@ -1,4 +1,4 @@
-"""What a step depends on, by names that are the same in every run of a job."""
+"""Collects the state that a step depends on, under names that are stable across runs of a job."""
 
 import random
 import sys
@@ -20,7 +20,7 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
 
 def call_name(name: str) -> str:
-    """A call that evaluates is not the one that trains."""
+    """Marks calls without gradients, so that a replay does not mistake evaluation for training."""
     return name if torch.is_grad_enabled() else f"{name} without gradients"
 
 
@@ -46,7 +46,7 @@ def weights(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def attributes(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]:
-    """Buffers, other tensors and plain values, each with its full name, module and own name."""
+    """Yields the full name, module, key and value of each buffer, other tensor and plain value."""
     for name, module in walk(model, "", set()):
         if unwrapped(module) is module:
             own = [(k, v) for k, v in vars(module).items() if k not in _OF_EVERY_MODULE]
@@ -76,7 +76,7 @@ def set_random_states(states: Mapping[str, Any]) -> None:
 
 
 def device_name() -> str:
-    """Each model of GPU divides the drawing of random numbers among its threads differently."""
+    """The GPU model, which matters because different models draw different random numbers."""
     return str(torch.cuda.get_device_name()) if torch.cuda._initialized else "cpu"
 
 

@@ -1,4 +1,4 @@
-"""Follows the calls of compiled graphs, and has the first one that goes wrong run again."""
+"""Follows the calls of compiled graphs, and reruns the first call with invalid results."""
 
 import contextlib
 import itertools
@@ -29,13 +29,13 @@ from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import Call, Cause, GraphResult, Layer, Pass, Probe
 
 _MAX_CLONED_BYTES = 64 << 20  # of the inputs that a call overwrites
-_FREE_SECONDS = 30.0  # of reruns for each phase, and then a share of the job's time
+_FREE_SECONDS = 30.0  # the time allowed for reruns of each phase, plus a share of the job's time
 _SHARE = 0.005
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class GraphCall:
-    """It holds no output and no autograd node, since those hold it."""
+    """Holds no output or autograd node: their hooks hold this object, which would make a cycle."""
 
     number: int
     call: Call
@@ -44,7 +44,7 @@ class GraphCall:
     first_node: int  # autograd's sequence number
     doubt: str | None = None
     output_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
-    exits: int = 0  # autograd nodes that hand gradients to its inputs
+    exits: int = 0  # how many autograd nodes pass gradients out of the graph
     exits_reached: int = 0
 
     def result(self, label: str) -> GraphResult:
@@ -76,11 +76,11 @@ class GraphCalls:
         self._spent: dict[str, float] = defaultdict(float)
         self._open: weakref.WeakSet[GraphCall] = weakref.WeakSet()
         self._healthy_turns = 0
-        # For each graph, how many of those had gone by at its first call.
+        # For each graph, the number of healthy turns before its first call.
         self._first_calls: weakref.WeakKeyDictionary[CompiledGraph, int] = (
             weakref.WeakKeyDictionary()
         )
-        self._is_explained = False  # this turn's fault
+        self._is_explained = False  # a rerun has found the cause of this turn's fault
         self.running: GraphCall | None = None
         self._in_backward: GraphCall | None = None
 
@@ -99,7 +99,7 @@ class GraphCalls:
         is_repeat: bool,
         may_rerun: bool,
     ) -> GraphCall:
-        """Among the calls of modules, the graph counts as more code of the module that calls it."""
+        """On the stack of module calls, the graph counts as code of the module that calls it."""
         layer = Layer(None, "compiled code", "", is_compiled=True, is_model=has_model)
         if stack := self._calls.stack:
             outer = stack[-1].layer
@@ -160,7 +160,7 @@ class GraphCalls:
             final_outputs.after_reading.append(partial(self._check_outputs, call, waiting))
         self._check_outputs(call, [probe for probe in made if probe not in waiting])
         if call.inputs and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
-            # Checkpointing and offloading let go of activations, and so must this.
+            # Checkpointing and offloading free activations, so do not keep them alive here.
             call.inputs = [
                 WeakInput(each) if _is_activation(each) else each for each in call.inputs
             ]
@@ -192,14 +192,17 @@ class GraphCalls:
 
     def _check_outputs(self, call: GraphCall, probes: list[Probe]) -> None:
         graph = call.request.graph
-        # -Inf counts only once a healthy turn has shown that these outputs are no masks.
+        # -Inf triggers a rerun only after a healthy turn has shown that the outputs hold no mask.
         is_known = self._healthy_turns > self._first_calls.setdefault(graph, self._healthy_turns)
         if probes and "forward" not in graph.invalid_phases:
             triggers = [probe.reading for probe in probes]
             self._copy_if(triggers, call, "forward", counts_neginf=is_known and not graph.has_masks)
 
     def _hook_backward(self, call: GraphCall, outputs: Any) -> None:
-        """Inductor makes one autograd node of a graph. Other backends, and DDP, make several."""
+        """Hooks the nodes at which gradients enter and leave the graph.
+
+        Inductor makes one autograd node per graph. Other backends, and DDP, make several.
+        """
         own = range(call.first_node, torch.autograd._get_sequence_nr())
         waiting = []
         for index, output in enumerate(outputs if isinstance(outputs, tuple | list) else ()):
@@ -226,7 +229,7 @@ class GraphCalls:
         self._in_backward = call
         if gradients[position] is not None and call.inputs is not None:
             call.output_gradients[index] = gradients[position]
-            with contextlib.suppress(CannotCopyError):  # the node frees them as it runs
+            with contextlib.suppress(CannotCopyError):  # hold the inputs, which the node frees
                 call.inputs = _held(call.inputs)
 
     def _exit_reached(self, call: GraphCall, leaving: list[int], gradients: Any, _: Any) -> None:

@@ -1,4 +1,4 @@
-"""Computes in float16 as a fused kernel does, where only what is stored can overflow.
+"""Imitates a fused float16 kernel, in which only the stored results can overflow.
 
 Inductor keeps the results of elementwise operators and reductions in float32. So `x * x / 4096` can
 be finite in compiled code and infinite in eager code.

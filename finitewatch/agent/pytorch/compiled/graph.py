@@ -1,4 +1,4 @@
-"""What is kept of a graph that Dynamo has traced: its operators, with their modules and lines."""
+"""A copy of a graph that Dynamo has traced: its operators, with their modules and source lines."""
 
 import ast
 import contextlib
@@ -32,7 +32,7 @@ class ModulePath(NamedTuple):
     steps: tuple[tuple[bool, Any], ...]  # whether each is an attribute, and its name or key
 
     def follow(self, roots: Mapping[Root, object]) -> nn.Module | None:
-        """One graph serves every block of a class, so this depends on the call."""
+        """Finds the module for one call, since one graph serves all blocks of the same class."""
         try:
             value: Any = roots[self.root]
             for is_attribute, key in self.steps:
@@ -43,7 +43,7 @@ class ModulePath(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where an operator stands in the job's code."""
+    """An operator's location in the job's code."""
 
     modules: tuple[ModulePath | None, ...]  # outermost first; None for one that has no path
     file: str | None
@@ -56,7 +56,7 @@ class Models(NamedTuple):
 
 
 class CopiedGraph:
-    """Has none of the fake tensors that the original keeps alive."""
+    """A copy without the fake tensors that the original graph keeps alive."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         self.graph = copy.deepcopy(module.graph)
@@ -83,9 +83,9 @@ class CopiedGraph:
 class CompiledGraph(CopiedGraph):
     def __init__(self, module: fx.GraphModule, code: CodeType) -> None:
         super().__init__(module)
-        self._function = code.co_filename, code.co_name  # of the frame that calls it
+        self._function = code.co_filename, code.co_name  # identifies the calling frame
         self.roots = {path.root for path in self.paths(None)}
-        # A variable may hold several models, but a path's first step leads to only one.
+        # A variable may hold several models, so keep one path for each distinct first step.
         self._paths = list({(p.root, p.steps[:1]): p for p in self.paths(1)}.values())
         self.data: dict[int, str] = {}  # the inputs that no module owns, and their names
         self.mutated: list[int] = []
@@ -108,23 +108,23 @@ class CompiledGraph(CopiedGraph):
                 self.data[index] = _ROOT.sub(r"\2", name)
             if _storage(example) in written or (not example.is_inference() and example._version):
                 self.mutated.append(index)
-        # A graph that takes gradients and updates the weights may return only a finite loss.
+        # A graph that updates the weights may return only a finite loss, so read its weights too.
         self.updated = self.mutated if self.takes_gradients else []
-        # Beside a model's own weights, those inputs are data, as in a physics-informed network.
+        # If the model has parameters, differentiated inputs are data, as in a physics-informed net.
         self.weights = [] if has_parameters else self.weights
         self.data = {index: name for index, name in self.data.items() if index not in self.weights}
-        # What healthy steps have shown, so that it causes no rerun.
+        # The invalid values seen in healthy steps, which must not trigger a rerun.
         self.has_masks = False
         self.invalid_phases: set[str] = set()
         self.harmless: set[tuple[str, str | None, int | None]] = set()  # operator, file and line
 
     def with_updated(self, outputs: Any, args: Sequence[Any]) -> Any:
-        """All that a call has computed."""
+        """The call's outputs, followed by the inputs that it has updated."""
         return (*outputs, *(args[i].detach() for i in self.updated)) if self.updated else outputs
 
     @contextlib.contextmanager
     def showing_weights(self, args: Sequence[Any]) -> Iterator[None]:
-        """Meanwhile they can be read as an optimizer's are. No module holds them."""
+        """Lets `WeightProbes` read weights that no module holds, as if from an optimizer."""
         self.param_groups = [{"params": [args[index] for index in self.weights]}]
         try:
             yield
@@ -132,7 +132,7 @@ class CompiledGraph(CopiedGraph):
             self.param_groups = []
 
     def models(self) -> Models:
-        """As the frame that is calling the graph now has them."""
+        """Looks up the graph's modules in the frame that is calling the graph."""
         frame = frames.find(*self._function) if self.roots else None
         if frame is None:
             return Models({}, [])
@@ -154,7 +154,7 @@ def _differentiated(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _written(graph: fx.Graph) -> set[int]:
-    """Storages. A write through `.data` or by a `_foreach` operator leaves the version as it is."""
+    """Storages that the graph writes. `.data` and `_foreach` writes leave the version unchanged."""
     targets: list[fx.Node] = []
     for node in graph.nodes:
         name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")

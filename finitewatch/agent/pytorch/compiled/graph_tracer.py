@@ -32,7 +32,7 @@ _MAY_COMMUNICATE = re.compile(
 class GraphTracer(OperatorTracer):
     def __init__(self, request: RerunRequest, deadline: float, *, is_fused: bool) -> None:
         super().__init__(lambda work, *args: work(*args), self._where, request.is_declared)
-        self._request, self.is_functional = request, True  # checkpointing is left out here
+        self._request, self.is_functional = request, True  # a rerun does no checkpointing
         self._deadline = deadline
         self._fused = FusedFloat16() if is_fused else None
         self._node_place = Place((), None, None)
@@ -95,7 +95,7 @@ class GraphTracer(OperatorTracer):
         if not isinstance(func, torch._ops.OpOverload):
             return self._run_whole(func, args, kwargs)
         if any(is_traceable_wrapper_subclass(each) for _, each in tensors_in((args, kwargs))):
-            return NotImplemented  # it comes again as the operators on this rank's tensors
+            return NotImplemented  # the subclass dispatches again on its local tensors
         if func.namespace in COLLECTIVES:
             return self._fake_collective(func, args, kwargs)
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -110,17 +110,18 @@ class GraphTracer(OperatorTracer):
         return self._fused.run(func, args, kwargs) if self._fused else func(*args, **kwargs)
 
     def _run_whole(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A higher-order operator, such as flex attention, whose parts this mode does not see."""
+        """Runs a higher-order operator, such as flex attention, whose parts this mode misses."""
         inherited = self._inherited((args, kwargs))
         result = func(*args, **kwargs)
-        for _, tensor in tensors_in((result, kwargs.get("kwargs"))):  # a Triton kernel's are there
+        # A Triton kernel's outputs are among its `kwargs`.
+        for _, tensor in tensors_in((result, kwargs.get("kwargs"))):
             values = readable(tensor)
             if values is not None and (counts := count_tensor(values)).invalid:
                 self._blame(func.name(), values, counts, inherited, False)
         return result
 
     def _fake_collective(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A result of the right shape, filled with this rank's own values."""
+        """Returns a result of the right shape, filled with this rank's own values."""
         name = func.overloadpacket.__name__
         if name in ("wait_tensor", "_wrap_tensor_autograd"):
             return args[0]

@@ -1,4 +1,4 @@
-"""Takes a compiled call's inputs apart into plain tensors, and puts copies of those together."""
+"""Splits a compiled call's inputs into plain tensors, and rebuilds the inputs from copies."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ class _Wrapper(NamedTuple):
 
 
 class WeakInput:
-    """Lasts as long as something else keeps the tensor's memory, as checkpointing does."""
+    """A weak reference to a tensor's memory, valid while checkpointing or the job holds it."""
 
     def __init__(self, value: torch.Tensor) -> None:
         tensors: list[torch.Tensor] = []
@@ -53,7 +53,7 @@ class WeakInput:
 
 
 def take_apart(values: Sequence[Any], tensors: list[torch.Tensor]) -> list[Any]:
-    """A description of each value that holds no tensor. The tensors are added to `tensors`."""
+    """Appends the plain tensors to `tensors`, and returns a tensor-free description per value."""
     described = []
     for value in values:
         if type(value) not in _PLAIN and is_traceable_wrapper_subclass(value):
@@ -91,7 +91,7 @@ def put_together(
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """With the same strides, on which a graph's views rely."""
+    """Moves a tensor and keeps its strides, on which a graph's views rely."""
     if tensor.device == device:
         return tensor
     whole = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())

@@ -1,4 +1,4 @@
-"""Runs a traced graph and its subgraphs, and tells where each operator stands in the job's code."""
+"""Runs a traced graph and its subgraphs, and reports each operator's location in the job's code."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +29,7 @@ class Interpreter(fx.Interpreter):  # type: ignore[misc]
         if subgraphs and name == "cond":
             return self._run_subgraph(node, subgraphs[not args[0]], args[3])
         if any(set(each.paths(None)) - set(place.modules) for each in subgraphs):
-            place = place._replace(modules=(*place.modules, None))  # those inside it are not seen
+            place = place._replace(modules=(*place.modules, None))  # inner modules are not seen
         self._at_operator(place)
         return super().run_node(node)
 
@@ -41,7 +41,7 @@ class Interpreter(fx.Interpreter):  # type: ignore[misc]
         raise RuntimeError(f"the module {target} is not traced, and may change the job's state")
 
     def _run_subgraph(self, node: fx.Node, subgraph: CopiedGraph, args: Any) -> Any:
-        """Several nodes may share one, which then has the modules of the first."""
+        """Several nodes may share a subgraph, whose module paths are those of the first caller."""
         first, at_operator = self._copied.first_callers[subgraph], self._at_operator
         if first is not node:
             callers = self._copied.places[first].modules, self._copied.places[node].modules

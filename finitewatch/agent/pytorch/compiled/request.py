@@ -1,4 +1,4 @@
-"""What is noted at each call of a compiled graph, in case it has to run again."""
+"""The state that is noted at each call of a compiled graph, in case the call needs a rerun."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,14 +12,14 @@ from finitewatch.agent.steps.probes import Layer
 
 @dataclass(frozen=True, slots=True)
 class RerunRequest:
-    """All that a rerun needs but the tensors."""
+    """Everything that a rerun needs, apart from the tensors."""
 
     graph: CompiledGraph
     inputs: list[Any]  # as `take_apart` describes them
     output_gradients: dict[int, Any]  # the same, by the output's index; empty for a forward pass
     has_differentiable_outputs: bool
     caller: Layer | None  # the module that the graph's own code belongs to
-    first_phase: str  # of code outside any module, before the first has run
+    first_phase: str  # the phase of code outside any module, until the first module has run
     layer_of: Callable[[ModulePath], Layer | None]
     is_declared: Callable[[str, Layer | None], bool]
     is_grad_enabled: bool

@@ -1,11 +1,11 @@
 """Runs one call of a compiled graph again, an operator at a time, to find where it went wrong.
 
-It runs the traced graph and not the job's Python code, so a module's counters, caches and hooks
-are not touched. It works on copies, restores the generators, and enters no collective.
+A rerun runs the traced graph and not the job's Python code, so a module's counters, caches and
+hooks are not touched. It works on copies, restores the generators, and enters no collective.
 
-Compiled code may draw other random numbers than a rerun does, and may round less. A rerun can then
-find a fault that the job never had. So it is repeated with those changed, and must give the same
-answer.
+Compiled code may draw different random numbers than a rerun, and may round less, so a rerun can
+find a fault that the job never had. In those cases the rerun is repeated with new random numbers or
+with fused rounding, and the origin is marked uncertain if the answer changes.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ def rerun(request: RerunRequest, copies: Sequence[torch.Tensor]) -> dict[str, Ca
             torch.cuda.set_stream(request.stream)
         stack.callback(set_torch_states, torch_states())
         set_torch_states(request.random_states)
-        # Autograd's own threads may be the ones that are waiting for this.
+        # Autograd's own threads may be blocked, waiting for this rerun.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         found, tracer = run()
         try:
@@ -64,7 +64,7 @@ def _doubt(
         return None
     known = request.random_states, request.random_states_after
     drew_others = not any(_are_equal(random_states, states) for states in known)
-    # Each run goes on from where the last one left the generators.
+    # Each run continues from the last run's generator state, and so draws new numbers.
     if drew_others and any(_places(run(False)) != places for _ in range(_OTHER_DRAWS)):
         return blind_spots.OTHER_RANDOM_NUMBERS
     if any(cause.dtype == "float16" and not cause.counts.nan for cause in found.values()):

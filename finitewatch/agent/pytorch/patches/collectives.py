@@ -1,8 +1,8 @@
-"""Probes what a rank passes to others and what it gets from them, which is no origin.
+"""Probes the tensors that a rank sends and receives, so that a receiver of NaN is not blamed.
 
-The methods of `ProcessGroup` are wrapped, since PyTorch tells the functions of `torch.distributed`
-apart by identity. DTensor and compiled code use the functional collectives, which are operators,
-so those get a kernel of ours in front of their own. DDP reduces in C++ and does not come by here.
+The methods of `ProcessGroup` are wrapped, since PyTorch compares the functions of
+`torch.distributed` by identity. DTensor and compiled code use the functional collectives, which are
+operators, so a wrapper kernel is registered for each. DDP reduces in C++, and is not seen here.
 """
 
 import weakref
@@ -15,7 +15,7 @@ from finitewatch.agent.pytorch.isolated import is_isolated
 from finitewatch.agent.pytorch.session import Session
 from finitewatch.agent.pytorch.wrapping import uncompiled, wrap
 
-# The position of the tensors that each method sends, and of those that it receives.
+# For each method, the index of the argument that it sends, and of the one that it receives into.
 _METHODS: dict[str, tuple[int | None, int | None]] = {
     "send": (0, None),
     "recv": (None, 0),
@@ -68,7 +68,7 @@ def _patch_functional(session: Session) -> None:
         def kernel(*args: Any, **kwargs: Any) -> Any:
             if is_isolated():
                 raise RuntimeError(f"{operation} needs the other ranks")
-            if operation != "broadcast":  # only the root's tensor is written yet
+            if operation != "broadcast":  # so far only the root's tensor holds data
                 session.dispatch("sent", operation, args[0])
             result = operator._op_dk(composite, *args, **kwargs)
             if len(unawaited) > _MAX_UNAWAITED:
@@ -101,7 +101,7 @@ def _patch_functional(session: Session) -> None:
 def _patch_groups(session: Session) -> None:
     group, work_type = torch.distributed.ProcessGroup, torch.distributed.Work
     awaited: dict[int, tuple[object, _Receives]] = {}
-    batches: dict[int, _Receives] = {}  # by group; a batch has one Work for all
+    batches: dict[int, _Receives] = {}  # by group; a coalesced batch has a single Work
 
     def patch(name: str, sent: int | None, received: int | None) -> None:
         original, operation = getattr(group, name), name.strip("_").removesuffix("_anysource")
@@ -113,7 +113,7 @@ def _patch_groups(session: Session) -> None:
             if is_compiling() or len(args) <= max(sent or 0, received or 0):
                 return original(self, *args, **kwargs)
             sends, receives = sent is not None, received is not None
-            if name == "broadcast":  # elsewhere than on the root, the tensor is not yet written
+            if name == "broadcast":  # so far only the root's tensor holds data
                 root = getattr(args[-1], "rootRank", args[-1])
                 sends = isinstance(root, int) and root == self.rank()
                 receives = not sends
@@ -133,7 +133,7 @@ def _patch_groups(session: Session) -> None:
         if isinstance(work, work_type):
             key = id(work)
             awaited[key] = weakref.ref(work, lambda _: awaited.pop(key, None)), pending
-        else:  # it is ordered on the current stream
+        else:  # with no Work to wait for, the operation is ordered on the current stream
             for receive in pending:
                 session.dispatch("received", *receive)
 

@@ -1,7 +1,8 @@
-"""Where PyTorch is made to tell the watcher what the job does. Nothing here changes a result.
+"""Installs the patches, and holds those for modules, autograd, optimizers and CUDA graphs.
 
-`Module.__call__` is wrapped rather than hooked: a global hook misses keyword inputs, turns off
-fast paths, and is traced by torch.compile. Each wrapper steps aside while the compiler traces.
+`Module.__call__` is wrapped rather than hooked: a global hook misses keyword inputs, turns off fast
+paths, and is traced by torch.compile. While the compiler traces, each wrapper only calls the
+original.
 """
 
 import functools
@@ -58,7 +59,7 @@ def _patch_modules(session: Session) -> None:
         dispatch("leave", call, output)
         return output
 
-    # If the compiler was imported first, it would take the wrapper for the job's own and trace it.
+    # If Dynamo was imported first, it would mistake the wrapper for the job's code and trace it.
     for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
         if getattr(sys.modules.get(name), "unpatched_nn_module_call", None) is original:
             vars(sys.modules[name])["unpatched_nn_module_call"] = torch.nn.Module.__call__
@@ -89,7 +90,7 @@ def _patch_backward(session: Session) -> None:
 
     @wrap(torch.autograd, "_engine_run_backward")
     def _run(*args: Any, **kwargs: Any) -> Any:
-        """`autograd.grad` comes by here, with the outputs, their gradients and the inputs."""
+        """Sees `autograd.grad`, which passes the outputs, their gradients and the inputs."""
         inputs = () if is_compiling() else args[4] if len(args) > 4 else kwargs.get("inputs", ())
         if not (inputs and session.dispatch("training.begin_grad", *args[:2], inputs)):
             return run(*args, **kwargs)
@@ -102,7 +103,7 @@ def _patch_backward(session: Session) -> None:
 
 
 def _patch_compiled_functions(session: Session) -> None:
-    """A compiled training step gets its batch before any module does."""
+    """Lets capture and replay see the batch of a compiled training step, before any module does."""
     original = torch.compile
     if session.options.replay:
         torch.compiler.set_stance("force_eager")

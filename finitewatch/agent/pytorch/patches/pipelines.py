@@ -1,7 +1,7 @@
-"""Tells the watcher what `torch.distributed.pipelining` does, so that all stages count alike.
+"""Reports the events of `torch.distributed.pipelining`, so that all stages number steps alike.
 
 A schedule interleaves the passes of its micro-batches in any order, and its first step also runs
-the model on made-up values to learn the shapes.
+the model on dummy values to infer the shapes.
 """
 
 from types import ModuleType
@@ -10,7 +10,7 @@ from typing import Any
 from finitewatch.agent.pytorch.session import Session
 from finitewatch.agent.pytorch.wrapping import when_imported, wrap
 
-# By class and method, the watcher's event. It gets True before the call and False after.
+# The watcher's event for each class and method. It gets True before the call and False after.
 _EVENTS = {
     "schedules": {
         ("PipelineScheduleSingle", "step"): "in_schedule",
