@@ -16,7 +16,7 @@ from finitewatch.protocol.column_checks import CheckValues, check_text_sizes
 from finitewatch.protocol.limits import MAX_KERNEL_BYTES
 from finitewatch.protocol.refusals import Reason, RefusedError
 
-_UPPER_BOUNDS = dict.fromkeys(records.COUNTS, records.MAX_COUNT + 1)
+_UPPER_BOUNDS: dict[str, float] = dict.fromkeys(records.COUNTS, records.MAX_COUNT + 1)
 _UPPER_BOUNDS |= dict.fromkeys(records.NUMBERS, math.inf)
 
 
