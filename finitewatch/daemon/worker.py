@@ -16,7 +16,7 @@ from finitewatch.history.writer import HistoryWriter
 from finitewatch.journal.entry import EntryKind, JournalReader
 from finitewatch.stages.notices import Notice
 from finitewatch.stages.pipeline import Output, Pipeline
-from finitewatch.stages.state import State
+from finitewatch.stages.state import Snapshot, State
 
 _log = logging.getLogger(__name__)
 
@@ -96,31 +96,33 @@ class Worker:
         if should_skip:
             _log.error("the journal's entry at %d has ended the daemon three times", start)
             why = "the daemon died on them three times"
-            notices = self._route(self._pipeline.skip(entries[-1], why))
+            snapshot, notices = self._route(self._pipeline.skip(entries[-1], why))
         else:
             with self._poison.working_on(start, position):
-                notices = self._route(self._pipeline.advance(entries))
+                snapshot, notices = self._route(self._pipeline.advance(entries))
         for entry in entries:
             if entry.kind is EntryKind.DAMAGED:
                 _log.error(
                     "the journal is damaged after %d; %d records are lost", start, entry.rows
                 )
         self._position, self._at_ns = position, entries[-1].at_ns
-        self.snapshots.publish(self._pipeline.snapshot(), position)
+        self.snapshots.publish(snapshot, position)
         _log_notices(notices)
         if should_skip or self._poison.needs_commit(position):
             self._commit()
         return position < end
 
-    def _route(self, outputs: Iterable[Output]) -> list[Notice]:
-        """Gives the pipeline's outputs to history, and returns those that are for the log."""
+    def _route(self, outputs: Iterable[Output]) -> tuple[Snapshot, list[Notice]]:
+        """Gives the outputs to history. Returns the final snapshot, and the notices to log."""
         notices = []
         for output in outputs:
+            if isinstance(output, Snapshot):
+                snapshot = output
             if isinstance(output, Notice):
                 notices.append(output)
             elif self._history:
                 self._history.add(output)
-        return notices
+        return snapshot, notices
 
     def _commit(self) -> None:
         """Commits the state, the new history files and the journal position atomically."""
