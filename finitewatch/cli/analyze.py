@@ -61,8 +61,8 @@ def analyze(
         from finitewatch.reports.analysis import captures
 
         selection = Selection(by, kernels or (), dispatches or (), metrics or ())
-        with options.open_capture(path, decimal, facts) as (capture, reading):
-            catalog = captures.catalog_for(capture, packs or (), reading, norm or Norm.PER_KERNEL)
-            report = captures.analyze(capture, catalog, selection, reading)
+        with options.open_capture(path, decimal, facts) as (capture, context):
+            catalog = captures.catalog_for(capture, packs or (), context, norm or Norm.PER_KERNEL)
+            report = captures.analyze(capture, catalog, selection, context)
     print_metrics(report, by, form)
     say_summary(report, by)

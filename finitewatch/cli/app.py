@@ -13,7 +13,7 @@ from finitewatch.cli.check import check
 from finitewatch.cli.demo import demo
 from finitewatch.cli.explain import explain
 from finitewatch.cli.keygen import keygen
-from finitewatch.cli.process_tuning import make_lean, make_lean_daemon
+from finitewatch.cli.process_tuning import tune_for_daemon, tune_libraries
 from finitewatch.cli.query import query
 from finitewatch.cli.replay import replay
 from finitewatch.cli.roofline import roofline
@@ -45,9 +45,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for kernel names in an ASCII locale
     if sys.argv[1:2] in (["analyze"], ["roofline"], ["send"]):
-        make_lean()
+        tune_libraries()
     elif sys.argv[1:2] == ["serve"]:
-        make_lean_daemon()
+        tune_for_daemon()
     make_app()(prog_name="finitewatch")
 
 

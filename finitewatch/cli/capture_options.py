@@ -18,7 +18,7 @@ from finitewatch.protocol.limits import MAX_NAME_CHARS
 from finitewatch.protocol.source import Variable
 
 if TYPE_CHECKING:
-    from finitewatch.files.readers.capture import Capture, Reading
+    from finitewatch.files.readers.capture import Capture, ReadContext
 
 CapturePath = Annotated[
     Path | None,
@@ -83,20 +83,20 @@ def require_one_source(path: Path | None, job_id: str | None, **path_options: ob
 @contextmanager
 def open_capture(
     path: Path, decimal: Decimal | None, settings: Sequence[str] | None
-) -> Iterator[tuple["Capture", "Reading"]]:
+) -> Iterator[tuple["Capture", "ReadContext"]]:
     """Ends the command on a bad file, pack or selection, also from inside the `with` block."""
-    from finitewatch.files.readers.capture import Reading
+    from finitewatch.files.readers.capture import ReadContext
     from finitewatch.files.readers.folders import find_captures, open_together
     from finitewatch.reports.analysis.selection import SelectionError
     from finitewatch.yaml_file import SettingsError
 
-    reading = Reading(decimal, parse_facts(settings))
+    context = ReadContext(decimal, parse_facts(settings))
     try:
-        found = find_captures(path, reading)
+        found = find_captures(path, context)
         size = size_of(file for each in found for file in each.files)
         with progress_bar("reading", size) as progress:
-            reading = replace(reading, progress=progress)
-            yield open_together(found, reading), reading
+            context = replace(context, progress=progress)
+            yield open_together(found, context), context
     except (ReadError, SettingsError) as error:
         fail(error)
     except SelectionError as error:

@@ -19,7 +19,7 @@ class _NoPandas:
             raise ModuleNotFoundError("finitewatch does not use pandas", name=name)
 
 
-def make_lean() -> None:
+def tune_libraries() -> None:
     """Call this before NumPy is imported."""
     sys.meta_path.insert(0, _NoPandas())
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, one on each core
@@ -27,9 +27,9 @@ def make_lean() -> None:
     atexit.register(gc.freeze)  # skips the last garbage collection, at exit
 
 
-def make_lean_daemon() -> None:
+def tune_for_daemon() -> None:
     """Call this before NumPy, Polars and Arrow are imported."""
-    make_lean()
+    tune_libraries()
     tune_for_passes()
 
 

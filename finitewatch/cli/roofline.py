@@ -48,10 +48,10 @@ def roofline(
     else:
         from finitewatch.reports.analysis import captures
 
-        with options.open_capture(path, decimal, facts) as (capture, reading):
-            catalog = captures.catalog_for(capture, packs or (), reading)
+        with options.open_capture(path, decimal, facts) as (capture, context):
+            catalog = captures.catalog_for(capture, packs or (), context)
             report = captures.roofline(
-                capture, path.resolve().name, catalog, kernels or (), reading
+                capture, path.resolve().name, catalog, kernels or (), context
             )
     if output:
         terminal.write_file(output, _as_file(report, output.suffix.lower()[1:]))

@@ -77,8 +77,8 @@ def run(
     ] = None,
 ) -> None:
     """Watch an unmodified PyTorch job and its child processes. Exits as the job does."""
-    mask = process.hold_signals()
-    from finitewatch.agent.client.client import OwnClient
+    mask = process.block_signals()
+    from finitewatch.agent.client.client import InternalClient
     from finitewatch.agent.client.identity import launcher_fields
 
     logging.getLogger("finitewatch").setLevel(logging.ERROR)  # leave the terminal to the job
@@ -94,7 +94,7 @@ def run(
             )
             patterns = [check_pattern(pattern) for pattern in expect or ()]
             endpoint = check_endpoint(to) if to else DEFAULT_ENDPOINT
-            client = OwnClient(endpoint, job_id=job_id, close_timeout=_ANSWER_SECONDS)
+            client = InternalClient(endpoint, job_id=job_id, close_timeout=_ANSWER_SECONDS)
         except ValueError as error:
             fail(error)
         daemon = None
@@ -111,7 +111,7 @@ def run(
             reason = client.stats.denial or f"no daemon answers at {DEFAULT_ENDPOINT}"
             client.abandon()
             unset_key_variables()
-            endpoint, client = daemon.endpoint, OwnClient(daemon.endpoint, job_id=job_id)
+            endpoint, client = daemon.endpoint, InternalClient(daemon.endpoint, job_id=job_id)
             say(f"finitewatch: {reason}, so job {job_id} has one of its own at {daemon.url}")
         variables = {
             "FINITEWATCH_ENDPOINT": endpoint,
@@ -130,7 +130,7 @@ def run(
             _print_findings(daemon, job_id)
     if code < 0:
         sys.stdout.flush()
-        process.die_of(-code)
+        process.exit_by_signal(-code)
     raise typer.Exit(code)
 
 

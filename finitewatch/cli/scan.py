@@ -10,7 +10,7 @@ from finitewatch.cli.terminal import Exit, Format, FormatOption, say
 from finitewatch.files.readers.errors import ReadError
 
 if TYPE_CHECKING:
-    from finitewatch.files.tensor_files import Saved
+    from finitewatch.files.tensor_files import SavedTensor
 
 _COUNTS = ("nan", "posinf", "neginf", "elements")
 _COLUMNS = ("file", "tensor", "dtype", "shape", *_COUNTS, "abs_max", "first")
@@ -37,8 +37,8 @@ def scan(
                 if saved.skipped is None:
                     rows.append({"file": str(path)} | _row(saved, first))
                 else:
-                    unread += saved.is_blind
-                    level = "error" if saved.is_blind else "note"
+                    unread += saved.may_hide_nan
+                    level = "error" if saved.may_hide_nan else "note"
                     say(f"{level}: {path}: {saved.name or 'the array'} is skipped: {saved.skipped}")
         except ReadError as error:
             unread += 1
@@ -58,7 +58,7 @@ def scan(
         raise typer.Exit(Exit.BAD_INPUT if unread else Exit.FAILED)
 
 
-def _row(saved: "Saved", first: int) -> dict[str, Any]:
+def _row(saved: "SavedTensor", first: int) -> dict[str, Any]:
     from finitewatch.agent.census.census import census, census_of_bits
     from finitewatch.agent.census.counts import spell_value
 

@@ -16,7 +16,7 @@ from finitewatch.protocol.limits import DEFAULT_ENDPOINT, MAX_ID_CHARS
 
 if TYPE_CHECKING:
     from finitewatch.files.importer.spool import Spooled
-    from finitewatch.files.readers.capture import Reading
+    from finitewatch.files.readers.capture import ReadContext
 
 HEADERS = ["path", "job_id", "records"]
 
@@ -55,9 +55,9 @@ def send(
 ) -> None:
     """Stream profiler files to the daemon."""
     from finitewatch.cli.send_watch import watch_folders
-    from finitewatch.files.readers.capture import Reading
+    from finitewatch.files.readers.capture import ReadContext
 
-    reading = Reading(decimal, options.parse_facts(facts))
+    context = ReadContext(decimal, options.parse_facts(facts))
     try:
         endpoint = check_endpoint(to)
         jobs = [(path, _default_job_id(path) if job_id is None else job_id) for path in paths]
@@ -67,9 +67,9 @@ def send(
         fail(error)
     try:
         if watch:
-            watch_folders(jobs, endpoint, reading, settle, timeout, form)
+            watch_folders(jobs, endpoint, context, settle, timeout, form)
         else:
-            print_rows(form, "sent", HEADERS, _send_once(jobs, endpoint, reading, timeout))
+            print_rows(form, "sent", HEADERS, _send_once(jobs, endpoint, context, timeout))
     except (ReadError, FieldError) as error:
         fail(error)
 
@@ -82,21 +82,21 @@ def _default_job_id(path: Path) -> str:
 
 
 def _send_once(
-    jobs: list[tuple[Path, str]], endpoint: str, reading: "Reading", timeout: float
+    jobs: list[tuple[Path, str]], endpoint: str, context: "ReadContext", timeout: float
 ) -> list[dict[str, object]]:
     from finitewatch.files.importer.spool import Spool
     from finitewatch.files.readers.folders import find_captures
 
-    found = [find_captures(path, reading) for path, _ in jobs]
+    found = [find_captures(path, context) for path, _ in jobs]
     size = options.size_of(file for captures in found for each in captures for file in each.files)
     with Spool() as spool:
         with options.progress_bar("reading", size) as progress:
-            reading = replace(reading, progress=progress)
+            context = replace(context, progress=progress)
             spooled = [
-                [spool.add(each, name, reading) for each in captures]
+                [spool.add(each, name, context) for each in captures]
                 for (_, name), captures in zip(jobs, found, strict=True)
             ]
-        for remark in reading.remarks:
+        for remark in context.remarks:
             say(f"note: {remark}")
         _deliver([each for captures in spooled for each in captures], endpoint, timeout)
     return [

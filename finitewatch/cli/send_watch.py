@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from finitewatch.agent.client.client import OwnClient
+from finitewatch.agent.client.client import InternalClient
 from finitewatch.cli.daemon_options import stop_on_signals
 from finitewatch.cli.terminal import Exit, Format, fail, print_csv, say
 from finitewatch.files.importer.delivery import DeniedError, UnansweredError
 from finitewatch.files.importer.sent_files import SentFilesError
 from finitewatch.files.importer.watch import FolderWatch, Outcome
-from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.capture import ReadContext
 from finitewatch.protocol.source import Source
 from finitewatch.reports.roofline.captions import counted, printable
 
@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.5
 def watch_folders(
     jobs: Sequence[tuple[Path, str]],
     endpoint: str,
-    reading: Reading,
+    context: ReadContext,
     settle: float,
     timeout: float,
     form: Format,
@@ -46,7 +46,7 @@ def watch_folders(
     with ExitStack() as stack, suppress(UnansweredError):
         try:
             watches = [
-                stack.enter_context(closing(FolderWatch(folder, job_id, endpoint, reading, settle)))
+                stack.enter_context(closing(FolderWatch(folder, job_id, endpoint, context, settle)))
                 for folder, job_id in jobs
             ]
             for folder, job_id in jobs:
@@ -69,9 +69,11 @@ def watch_folders(
             fail(error)
 
 
-def _heartbeat_client(endpoint: str, source: Source) -> OwnClient:
+def _heartbeat_client(endpoint: str, source: Source) -> InternalClient:
     """A client whose heartbeats keep the job and its window from expiring between files."""
-    return OwnClient(endpoint, imported=True, job_id=source.job_id, node=source.node, attempt=0)
+    return InternalClient(
+        endpoint, imported=True, job_id=source.job_id, node=source.node, attempt=0
+    )
 
 
 def _report(outcome: Outcome, form: Format) -> None:

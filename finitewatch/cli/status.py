@@ -4,7 +4,7 @@ from typing import Any
 
 from finitewatch.cli.daemon_api import DEFAULT_URL, Url, fetch
 from finitewatch.cli.terminal import Format, FormatOption, print_json, print_rows, say
-from finitewatch.reports.explanation import gravity, headline
+from finitewatch.reports.explanation import headline, severity_key
 
 _HEADERS = ("job_id", "severity", "state", "step", "summary")
 
@@ -12,7 +12,7 @@ _HEADERS = ("job_id", "severity", "state", "step", "summary")
 def status(url: Url = DEFAULT_URL, form: FormatOption = Format.TABLE) -> None:
     """List the jobs, the gravest first."""
     answer = fetch(url)
-    jobs = sorted(answer["jobs"], key=gravity)
+    jobs = sorted(answer["jobs"], key=severity_key)
     if not answer.get("complete", True):
         say("warning: some of the cluster's partitions did not answer, so their jobs are missing")
     if form is Format.JSON:

@@ -48,7 +48,7 @@ class Backlog:
         """`max_bytes` bounds both the queued bytes and the limit on unprocessed bytes."""
         self.max_bytes = max_bytes
         self.waiting_bytes = 0
-        self.turned_away = 0
+        self.deferred = 0
         self._limit = float(_INITIAL_LIMIT)
         self._queues: dict[str, _JobQueue] = {}
         self._unprocessed: Counter[str] = Counter()  # cost by job
@@ -68,7 +68,7 @@ class Backlog:
             if len(self._queues) == len(self._queues[longest].messages) == 1:
                 break
             self._resize(longest, -self._queues[longest].messages.popitem()[1].size)
-            self.turned_away += 1
+            self.deferred += 1
 
     def take(self, processed: int, end: int, now: float) -> Iterator[Message]:
         """Jobs take turns. `processed` and `end` are positions of the journal."""

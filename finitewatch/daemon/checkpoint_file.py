@@ -13,7 +13,7 @@ from pathlib import Path
 
 import polars as pl
 
-from finitewatch.history.manifest import Manifest, newer
+from finitewatch.history.manifest import Manifest, newer_version_message
 from finitewatch.stages.checkpoint import schema
 from finitewatch.stages.checkpoint.convert import from_json, to_json
 from finitewatch.stages.state import State
@@ -38,7 +38,7 @@ def read_state(path: Path) -> State:
         with zipfile.ZipFile(path) as archive:
             version = json.loads(archive.read("state.json"))["format_version"]
             if version != schema.VERSION:
-                raise StoreError(newer(path, version))
+                raise StoreError(newer_version_message(path, version))
             tables = {name: pl.read_ipc(archive.read(f"{name}.arrow")) for name in schema.TABLES}
             return from_json(archive.read("ledger.json"), tables)
     except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError) as error:

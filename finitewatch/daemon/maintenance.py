@@ -53,12 +53,12 @@ class HistoryMaintenance:
             _log.warning(
                 "%d files of history have been removed, such as %s", len(missing), missing[0].path
             )
-            store.exchange(missing)
+            store.replace_files(missing)
         # Retention deletes whole files, so no file may hold a large share of history.
         file_limit = retention.max_bytes // 4
         while not stop.is_set():
             if old := expired(store.manifest.files, retention, time.time_ns()):
-                store.exchange(old)
+                store.replace_files(old)
             is_journal_failing = self._snapshots.journal.fault
             if is_journal_failing or not self._compactor.compact_one(time.time_ns(), file_limit):
                 return

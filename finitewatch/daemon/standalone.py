@@ -53,7 +53,7 @@ class StandaloneDaemon(Service):
             folder / "journal",
             committed=store.manifest.position,
             max_bytes=settings.config.journal.max_bytes,
-            keeps_room=self._keeps_history,
+            reserves_space=self._keeps_history,
         )
         resources.callback(journal.close)
         if journal.torn_bytes:

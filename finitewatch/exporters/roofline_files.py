@@ -110,7 +110,7 @@ class RooflineFiles:
                 continue
             del self._to_draw[job_id]
             self._has_picture.add(job_id)
-            self._paint(job_id)
+            self._draw(job_id)
             if can_wait:
                 spent = min(self._clock() - started, _DRAWING_SECONDS)  # caps a hung drawing
                 self._redraw_at = started + spent / _REDRAWING_SHARE
@@ -123,10 +123,10 @@ class RooflineFiles:
         is_time = self._clock() - last.at >= self._limits().interval_seconds
         return last.revision != _revision(job) and (final or just_ended or is_time)
 
-    def _paint(self, job_id: str) -> None:
+    def _draw(self, job_id: str) -> None:
         try:
             report = (job_folder(self._root, job_id) / "latest.json").read_bytes()
-            self._write(job_id, {"latest.svg": self._drawing.paint(report, "svg")})
+            self._write(job_id, {"latest.svg": self._drawing.draw(report, "svg")})
         except FileNotFoundError:
             pass  # the job's folder was removed to stay within the limits
         except (OSError, DrawingError) as error:

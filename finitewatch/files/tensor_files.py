@@ -38,15 +38,15 @@ _SAFETENSORS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Saved:
+class SavedTensor:
     name: str
     array: Any = None
     dtype: str | None = None  # set if `array` holds only the bits
     skipped: str | None = None  # why there is no array
-    is_blind: bool = False  # it was skipped, but may hold NaN
+    may_hide_nan: bool = False  # it was skipped, but may hold NaN
 
 
-def read_tensors(path: Path) -> Iterator[Saved]:
+def read_tensors(path: Path) -> Iterator[SavedTensor]:
     """Detects the format from the file's content."""
     try:
         with path.open("rb") as file:
@@ -74,21 +74,25 @@ def read_tensors(path: Path) -> Iterator[Saved]:
         raise ReadError(f"{path}: damaged or cut short: {error!s:.200}") from None
 
 
-def _numpy(name: str, load: Callable[[], Any]) -> Saved:
+def _numpy(name: str, load: Callable[[], Any]) -> SavedTensor:
     try:
         array = load()
     except ValueError as error:
         if "object" not in str(error).lower():
             raise
-        return Saved(name, skipped="it holds pickled objects, which are not loaded", is_blind=True)
+        return SavedTensor(
+            name, skipped="it holds pickled objects, which are not loaded", may_hide_nan=True
+        )
     if array.dtype.kind in "biufc":
-        return Saved(name, array)
+        return SavedTensor(name, array)
     if array.dtype.kind == "V":  # records, or a bfloat16 or fp8 whose type NumPy did not save
-        return Saved(name, skipped=f"its dtype, {array.dtype}, is no number", is_blind=True)
-    return Saved(name, skipped=f"it holds {array.dtype}")
+        return SavedTensor(
+            name, skipped=f"its dtype, {array.dtype}, is no number", may_hide_nan=True
+        )
+    return SavedTensor(name, skipped=f"it holds {array.dtype}")
 
 
-def _npz(path: Path) -> Iterator[Saved]:
+def _npz(path: Path) -> Iterator[SavedTensor]:
     with np.load(path, allow_pickle=False) as archive:
         names = [name for name in archive.zip.namelist() if name.endswith(".npy")]
         if not names:
@@ -97,7 +101,7 @@ def _npz(path: Path) -> Iterator[Saved]:
             yield _numpy(name.removesuffix(".npy"), partial(archive.__getitem__, name))
 
 
-def _safetensors(path: Path) -> Iterator[Saved]:
+def _safetensors(path: Path) -> Iterator[SavedTensor]:
     with path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         size = os.fstat(file.fileno()).st_size
@@ -108,19 +112,21 @@ def _safetensors(path: Path) -> Iterator[Saved]:
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         if entry["dtype"] not in _SAFETENSORS:
             is_finite_only = entry["dtype"].startswith(("F4", "F6"))
-            yield Saved(name, skipped=f"it holds {entry['dtype']}", is_blind=not is_finite_only)
+            yield SavedTensor(
+                name, skipped=f"it holds {entry['dtype']}", may_hide_nan=not is_finite_only
+            )
             continue
         (dtype, stored), shape = _SAFETENSORS[entry["dtype"]], tuple(entry["shape"])
         begin, end = (8 + length + offset for offset in entry["data_offsets"])
         if end > size or end - begin != math.prod(shape) * np.dtype(stored).itemsize:
             raise ValueError(f"the bytes of {name} are not all there")
         if begin == end:
-            yield Saved(name, np.empty(shape, stored), dtype)
+            yield SavedTensor(name, np.empty(shape, stored), dtype)
         else:
-            yield Saved(name, np.asarray(np.memmap(path, stored, "r", begin, shape)), dtype)
+            yield SavedTensor(name, np.asarray(np.memmap(path, stored, "r", begin, shape)), dtype)
 
 
-def _torch(path: Path, *, mmap: bool) -> Iterator[Saved]:
+def _torch(path: Path, *, mmap: bool) -> Iterator[SavedTensor]:
     try:
         torch: Any = import_module("torch")
     except ImportError:
@@ -141,7 +147,11 @@ def _torch(path: Path, *, mmap: bool) -> Iterator[Saved]:
         name, value = stack.pop()
         if isinstance(value, torch.Tensor):
             is_empty = value.is_meta or "float4" in str(value.dtype)
-            yield Saved(name, skipped="it can hold no NaN") if is_empty else Saved(name, value)
+            yield (
+                SavedTensor(name, skipped="it can hold no NaN")
+                if is_empty
+                else SavedTensor(name, value)
+            )
         elif isinstance(value, Mapping | list | tuple) and id(value) not in seen:
             seen.add(id(value))
             items = value.items() if isinstance(value, Mapping) else enumerate(value)

@@ -69,7 +69,7 @@ class Compactor:
         frame = pl.concat([self._read(file) for file in group], how="diagonal")
         if table in KEYS:
             frame = frame.sort(RECENCY).unique(KEYS[table], keep="last", maintain_order=True)
-        self._store.exchange(group, write_file(self._store, table, frame))
+        self._store.replace_files(group, write_file(self._store, table, frame))
         return True
 
     def _groups(

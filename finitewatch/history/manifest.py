@@ -45,7 +45,7 @@ def read_manifest(path: Path) -> Manifest | None:
         fields = json.loads(path.read_bytes())
         version = fields["format_version"]
         if version != FORMAT_VERSION:
-            raise StoreError(newer(path, version))
+            raise StoreError(newer_version_message(path, version))
         if fields.pop("sha256") != _digest(fields):
             raise ValueError("its checksum is wrong")
         del fields["format_version"]
@@ -62,7 +62,7 @@ def read_manifest(path: Path) -> Manifest | None:
         ) from None
 
 
-def newer(path: Path, version: object) -> str:
+def newer_version_message(path: Path, version: object) -> str:
     return (
         f"{path} has format version {version!r:.20}, and this finitewatch reads version "
         f"{FORMAT_VERSION}. Upgrade it, or choose another --data-dir."

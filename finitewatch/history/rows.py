@@ -77,7 +77,7 @@ def quarantine(results: KernelResults) -> pl.DataFrame:
 
 def kernel_sums(results: KernelResults) -> pl.DataFrame:
     """The sums of the roofline's quantities, and of the counters that they are computed from."""
-    needed, sums = results.plan.rules.behind(QUANTITIES), results.sums.kernels
+    needed, sums = results.plan.rules.with_dependencies(QUANTITIES), results.sums.kernels
     parts = (name.partition(":") for name in sums.columns)
     kept = [f"{what}:{name}" for what, _, name in parts if what in _STATISTICS and name in needed]
     first = {batch.source.job_id: batch.at_ns for batch in reversed(results.batches)}

@@ -35,7 +35,7 @@ class Queries:
         self._slots = threading.Semaphore(_MAX_RUNNING)
 
     @contextmanager
-    def place(self) -> Iterator[None]:
+    def slot(self) -> Iterator[None]:
         if not self._slots.acquire(blocking=False):
             raise BusyError(f"{_MAX_RUNNING} queries are running; try again")
         try:

@@ -96,7 +96,7 @@ class Store:
             self._swap(new, [path])
         self._remove([self.folder / old.state] if old.state else [])
 
-    def exchange(self, old: Collection[DataFile], new: DataFile | None = None) -> None:
+    def replace_files(self, old: Collection[DataFile], new: DataFile | None = None) -> None:
         """Replaces the `old` files with `new`. Without `new`, their rows count as expired."""
         with self._lock:
             before, gone = self.manifest, set(old)

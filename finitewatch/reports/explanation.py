@@ -23,7 +23,7 @@ def _has_low_headroom(job: Json) -> bool:
     return bool(job["headroom"] and job["headroom"]["is_low"])
 
 
-def gravity(job: Json) -> tuple[int, bool, bool]:
+def severity_key(job: Json) -> tuple[int, bool, bool]:
     """A sort key for the API's list of jobs, with the most severe first."""
     severity = {"critical": 0, "warning": 1}.get(job["severity"], 2)
     return severity, job["incident_state"] != "open", not _has_low_headroom(job)

@@ -85,5 +85,5 @@ class Snapshot:
         """Groups the jobs whose records are evaluated in the same way."""
         groups: dict[str, list[str]] = defaultdict(list)
         for job_id in job_ids:
-            groups[self.catalog.relevant(self.jobs[job_id].source.variables)].append(job_id)
+            groups[self.catalog.evaluation_key(self.jobs[job_id].source.variables)].append(job_id)
         return [(self.jobs[group[0]].source.variables, group) for group in groups.values()]

@@ -32,7 +32,7 @@ def test_without_room_the_flood_gives_way():
     for number in range(3):
         backlog.offer("quiet", message("quiet", number))
     assert backlog.waiting_bytes <= 2 * MIB
-    assert backlog.turned_away > 480
+    assert backlog.deferred > 480
     assert Counter(each.peer for each in backlog.take(0, 0, now=0))[b"quiet"] == 3
 
 
@@ -40,7 +40,7 @@ def test_a_resend_of_a_waiting_message_takes_no_more_room():
     backlog = Backlog(MIB)
     for _ in range(50):
         backlog.offer("job", message("job", 0))
-    assert (len(list(backlog.take(0, 0, now=0))), backlog.turned_away) == (1, 0)
+    assert (len(list(backlog.take(0, 0, now=0))), backlog.deferred) == (1, 0)
 
 
 def test_a_message_larger_than_the_limit_still_gets_its_turn():
@@ -53,5 +53,5 @@ def test_a_thousand_ranks_can_each_have_a_window_of_small_batches_waiting():
     backlog = Backlog(64 * MIB)
     for number in range(8000):
         backlog.offer("job", message("job", number, size=4000))
-    assert backlog.turned_away == 0
+    assert backlog.deferred == 0
     assert 0 < len(list(backlog.take(0, 0, now=0))) < 500

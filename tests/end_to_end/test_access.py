@@ -141,8 +141,8 @@ def test_a_refused_client_stops_dialling_until_its_next_try(secured, monkeypatch
     keys = read_client_keys(secured.folder / "alice.key", secured.folder / "eve.pub")
     refused = connection.Connection(secured.endpoint, keys, queued=1)
     try:
-        eventually(lambda: refused.look() and refused.denial)
-        eventually(lambda: not refused.look() and not refused.monitor.poll(1500))
+        eventually(lambda: refused.poll_monitor() and refused.denial)
+        eventually(lambda: not refused.poll_monitor() and not refused.monitor.poll(1500))
     finally:
         refused.close(0)
 

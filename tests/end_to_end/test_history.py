@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from finitewatch import Client
-from finitewatch.agent.client.client import OwnClient
+from finitewatch.agent.client.client import InternalClient
 from tests.rig.commands import as_json, invoke, refusal
 from tests.rig.daemon_process import DaemonProcess
 from tests.rig.load import select
@@ -32,7 +32,7 @@ ODD = ["'; DROP VIEW records; --", '"a",b', "../../up", "\x1b[2J\n\r", "=cmd|x",
 
 
 def run_job(daemon, job_id, records=KERNELS, steps=STEPS):
-    with OwnClient(daemon.endpoint, job_id=job_id) as client:
+    with InternalClient(daemon.endpoint, job_id=job_id) as client:
         client.send(records)
         assert client.flush(30)
         if steps:

@@ -7,7 +7,7 @@ import pytest
 from selenium.webdriver import ActionChains
 
 from finitewatch import Client
-from finitewatch.agent.client.client import OwnClient
+from finitewatch.agent.client.client import InternalClient
 from tests.rig.browser import open_browser
 from tests.rig.training import steps
 from tests.rig.waiting import eventually
@@ -111,7 +111,7 @@ def test_the_roofline_is_drawn_to_scale_and_can_be_zoomed_and_filtered(daemon, b
 def test_the_map_follows_a_fault_as_it_happens_and_outlives_its_job(serve, browser):
     daemon = serve(config="jobs: {expire_after_seconds: 1}")
     courses = [steps(6, 3, role="received"), steps(6, 3)]
-    clients = [OwnClient(daemon.endpoint, job_id="7", rank=rank) for rank in (0, 1)]
+    clients = [InternalClient(daemon.endpoint, job_id="7", rank=rank) for rank in (0, 1)]
 
     def report(first, last):
         for client, course in zip(clients, courses, strict=True):

@@ -5,7 +5,7 @@ import pytest
 
 from finitewatch.daemon.config import RooflineConfig
 from finitewatch.exporters.roofline_files import RooflineFiles, job_folder
-from tests.rig.offline import Offline, board_of
+from tests.rig.offline import Offline, holder_of
 
 ROW = {"kernel": "k", "duration_ns": 10, "flops": 20, "dram_bytes": 5}
 
@@ -13,7 +13,7 @@ ROW = {"kernel": "k", "duration_ns": 10, "flops": 20, "dram_bytes": 5}
 class Rig(Offline):
     def __init__(self, root, max_bytes=1 << 30):
         super().__init__()
-        self.snapshots = board_of(self.snapshot())
+        self.snapshots = holder_of(self.snapshot())
         self.drawing = SimpleNamespace(
             paint=lambda report, _: json.loads(report)["job_id"].encode()
         )
@@ -57,7 +57,7 @@ def test_running_jobs_share_a_little_time_for_pictures_and_an_ended_one_does_not
         rig.now_ns += 10**9
         return report
 
-    rig.drawing.paint = slowly
+    rig.drawing.draw = slowly
     for _ in range(10):
         for job_id in "abc":
             rig.send(ROW, job_id)
@@ -72,11 +72,11 @@ def test_running_jobs_share_a_little_time_for_pictures_and_an_ended_one_does_not
 def test_a_picture_that_hung_holds_the_next_back_for_minutes_and_not_an_hour(tmp_path):
     rig, seconds = Rig(tmp_path), iter([0, 60])
 
-    def paint(report, _):
+    def draw(report, _):
         rig.now_ns += next(seconds, 0) * 10**9
         return report
 
-    rig.drawing.paint = paint
+    rig.drawing.draw = draw
     for _ in range(12):
         rig.send(ROW, "a")
         rig.after(30)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from finitewatch.agent.client.client import OwnClient
+from finitewatch.agent.client.client import InternalClient
 from tests.rig.daemon_process import DaemonProcess
 from tests.rig.monitoring import Monitoring
 from tests.rig.waiting import eventually
@@ -83,7 +83,7 @@ def grafana(tmp_path_factory, program):
         prometheus.start_prometheus(daemon)
 
         def client(job_id, **source):
-            made = OwnClient(daemon.endpoint, job_id=job_id, node="n1", **source)
+            made = InternalClient(daemon.endpoint, job_id=job_id, node="n1", **source)
             return stack.enter_context(made)
 
         def deliver(sender, kernels=None, tensors=None):

@@ -17,7 +17,7 @@ from finitewatch.history.tables import Table
 from finitewatch.protocol.limits import MAX_COLUMNS
 from finitewatch.storage import StoreError
 from tests.history.folder import Folder
-from tests.rig.offline import START_NS, board_of
+from tests.rig.offline import START_NS, holder_of
 from tests.rig.waiting import eventually
 
 TOMORROW_NS = START_NS + DAY_NS
@@ -91,7 +91,7 @@ def test_a_query_that_has_begun_outlives_the_files_that_it_reads(folder):
     for _ in range(2):
         folder.add_file(Table.RECORDS, START_NS, x=range(100_000))
     with select(folder.path, "SELECT x FROM records") as (_, rows):
-        folder.store.exchange(folder.files)
+        folder.store.replace_files(folder.files)
         assert not on_disk(folder)
         assert sum(1 for _ in rows) == 200_000
 
@@ -104,7 +104,7 @@ def test_a_query_outlives_files_that_go_before_it_has_read_any(folder, monkeypat
     monkeypatch.setattr(sql, "_tables_of", lambda _: [Table.RECORDS])
     take = getattr(sql, step)
     monkeypatch.setattr(
-        sql, step, lambda *given: (take(*given), folder.store.exchange(folder.files[:gone]))
+        sql, step, lambda *given: (take(*given), folder.store.replace_files(folder.files[:gone]))
     )
     assert folder.select("SELECT x FROM records ORDER BY x") == [(0,), (1,)]
     assert len(on_disk(folder)) == 2 - gone
@@ -118,7 +118,7 @@ def test_a_past_job_is_read_from_files_that_have_gone_meanwhile(folder, monkeypa
     @contextmanager
     def and_removed(*given):
         with open_committed(*given) as paths:
-            folder.store.exchange(list(paths))
+            folder.store.replace_files(list(paths))
             yield paths
 
     monkeypatch.setattr(past, "open_committed", and_removed)
@@ -181,7 +181,7 @@ def test_maintenance_drops_old_and_missing_files_counts_their_rows_and_merges_th
     with pytest.raises(StoreError, match="has been removed"):
         folder.select("FROM records")
     stop = threading.Event()
-    task = HistoryMaintenance(folder.store, board_of(folder.snapshot()), HistoryConfig)
+    task = HistoryMaintenance(folder.store, holder_of(folder.snapshot()), HistoryConfig)
     thread = threading.Thread(target=task.run, args=[stop])
     thread.start()
     try:

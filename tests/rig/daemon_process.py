@@ -105,7 +105,7 @@ class DaemonWithoutPictures(DaemonProcess):
 
     program = (
         "-c",
-        "from finitewatch.cli import app; app.make_lean_daemon(); "
+        "from finitewatch.cli import app; app.tune_for_daemon(); "
         "from finitewatch.exporters.roofline_files import RooflineFiles; "
-        "RooflineFiles._paint = lambda *_: None; app.main()",
+        "RooflineFiles._draw = lambda *_: None; app.main()",
     )

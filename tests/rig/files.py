@@ -4,16 +4,16 @@ from types import SimpleNamespace
 
 import polars as pl
 
-from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.folders import find_captures, open_together
 
 
 def opened(path, decimal=None, **facts):
-    reading = Reading(decimal, facts)
-    capture = open_together(find_captures(path, reading), reading)
+    context = ReadContext(decimal, facts)
+    capture = open_together(find_captures(path, context), context)
     frame = pl.concat(map(pl.DataFrame, capture.tables), how="diagonal_relaxed")
     records = frame.to_dict(as_series=False)
-    return SimpleNamespace(machine=capture.machine, records=records, remarks=reading.remarks)
+    return SimpleNamespace(machine=capture.machine, records=records, remarks=context.remarks)
 
 
 def written(folder, files):

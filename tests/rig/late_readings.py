@@ -25,8 +25,8 @@ class LateReadings(Readings):
     def _take_on_cpu(self, tensors):
         return [self._late(each) for each in super()._take_on_cpu(tensors)]
 
-    def flag(self, witnesses, device, **options):
-        return self._late(super().flag([_true(each) for each in witnesses], device, **options))
+    def flag(self, triggers, device, **options):
+        return self._late(super().flag([_true(each) for each in triggers], device, **options))
 
     def is_unset(self, flag):
         return super().is_unset(_true(flag))

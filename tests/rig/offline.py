@@ -124,7 +124,7 @@ class Offline(Script):
         return records_of(self.snapshot().recent[which], which, job_id, 0)
 
 
-def board_of(snapshot):
+def holder_of(snapshot):
     sizes = dict.fromkeys(("end", "torn_bytes", "size_bytes", "free_bytes"), 0)
     journal = SimpleNamespace(fault=None, latest=int, bytes_between=min, **sizes)
     return SnapshotHolder(journal, snapshot, 0)
@@ -134,7 +134,7 @@ def scrape(snapshot):
     registry, health = CollectorRegistry(), Health()
     health.backlog = Backlog(1)
     registry.register(health)
-    registry.register(Exporter(board_of(snapshot), SimpleNamespace(manifest=Manifest())))
+    registry.register(Exporter(holder_of(snapshot), SimpleNamespace(manifest=Manifest())))
     text = exposition(registry.collect())
     assert _lines(text) == _lines(generate_latest(registry))
     return Samples(text.decode())

@@ -101,13 +101,13 @@ class GraphReadings(LateReadings):
         return self.record(str(tensor.dtype).removeprefix("torch."), count)
 
 
-def _copy_if(self, witnesses, tensors, *, counts_neginf=True, outside=copies.Copier.copy_if):
+def _copy_if(self, triggers, tensors, *, counts_neginf=True, outside=copies.Copier.copy_if):
     if self._readings.graph is None:
-        return outside(self, witnesses, tensors, counts_neginf=counts_neginf)
-    clones, witnesses = [], list(witnesses)
+        return outside(self, triggers, tensors, counts_neginf=counts_neginf)
+    clones, triggers = [], list(triggers)
 
     def copy(counts):
-        if self._is_taken or not any(any(counts[w][: 2 + counts_neginf]) for w in witnesses):
+        if self._is_taken or not any(any(counts[w][: 2 + counts_neginf]) for w in triggers):
             return Counts()
         self._is_taken, clones[:] = True, [each.detach().clone() for each in tensors]
         return Counts(nan=1)

@@ -95,19 +95,19 @@ class Copier:
 
     def copy_if(
         self,
-        witnesses: Sequence[Reading],
+        triggers: Sequence[Reading],
         tensors: Sequence[torch.Tensor],
         *,
         counts_neginf: bool = True,
     ) -> Copy | None:
-        """Copies `tensors`, which are no subclasses, if any of `witnesses` has an invalid value.
+        """Copies `tensors`, which are no subclasses, if any of `triggers` has an invalid value.
 
         Returns None if the host already knows that no copy will be made.
         """
         devices = {tensor.device for tensor in tensors} - {_CPU}
         if not devices:
             flag = self._readings.flag(
-                witnesses, _CPU, if_unknown=False, counts_neginf=counts_neginf
+                triggers, _CPU, if_unknown=False, counts_neginf=counts_neginf
             )
             return self._clone(flag, tensors)
         device, readings = devices.pop(), self._readings
@@ -120,7 +120,7 @@ class Copier:
         if not readings.fits_graph(device, torch.float32, len(spans) + buffer.size // _CHUNK_BYTES):
             raise CannotCopyError("its CUDA graph has too many tensors")
         flag = readings.flag(
-            witnesses, device, if_unknown=False, counts_neginf=counts_neginf, latch=buffer.latch
+            triggers, device, if_unknown=False, counts_neginf=counts_neginf, latch=buffer.latch
         )
         if flag.place is None:
             return None

@@ -21,7 +21,7 @@ class Counts(NamedTuple):
         return self.nan + self.posinf + self.neginf
 
     @property
-    def is_at_most_neginf(self) -> bool:
+    def has_no_nan_or_posinf(self) -> bool:
         """No NaN and no +Inf, as in an attention mask."""
         return not (self.nan or self.posinf)
 

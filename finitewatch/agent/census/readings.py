@@ -3,7 +3,7 @@
 A CPU tensor is counted at once. A GPU tensor is counted into a slot on the device, and the host
 never waits for it. Work that is needed only after an invalid value is therefore always launched,
 and exits at once unless a flag is set. A flag is a slot that the device sets if any of some earlier
-readings, the flag's witnesses, found an invalid value. For example, gradients can be counted only
+readings, the flag's triggers, found an invalid value. For example, gradients can be counted only
 if the loss was NaN, with no wait for the loss's result.
 """
 
@@ -110,21 +110,21 @@ class Readings:
 
     def flag(
         self,
-        witnesses: Sequence[Reading],
+        triggers: Sequence[Reading],
         device: torch.device,
         *,
         if_unknown: bool,
         counts_neginf: bool = True,
         latch: torch.Tensor | None = None,
     ) -> Reading:
-        """A reading that is invalid if any of `witnesses` is. Launches on `device` can test it.
+        """A reading that is invalid if any of `triggers` is. Launches on `device` can test it.
 
-        A witness whose slot the device cannot read counts as `if_unknown`. A flag with a `latch` is
+        A trigger whose slot the device cannot read counts as `if_unknown`. A flag with a `latch` is
         set only while the latch is 0, and sets the latch to 1, so that only the first flag fires.
         """
         kinds = 2 + counts_neginf
-        is_known = any(each.counts and any(each.counts[:kinds]) for each in witnesses)
-        places = [each.place for each in witnesses if each.counts is None]
+        is_known = any(each.counts and any(each.counts[:kinds]) for each in triggers)
+        places = [each.place for each in triggers if each.counts is None]
         if not (self.has_flags(device) and (places or (latch is not None and is_known))):
             return Reading("", Counts(int(is_known or (if_unknown and bool(places)))))
         flag, pool = Reading(""), self._slots(device)

@@ -2,5 +2,5 @@
 
     Client -> Sender -> Outbox -> Link -> Connection
 
-Imports `protocol`, `agent.census` and `agent.kernels`, and never Polars.
+Imports `protocol` and `agent.census`, and never Polars.
 """

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from finitewatch.agent.client import identity
+from finitewatch.agent.client.device_timers import DeviceTimer
 from finitewatch.agent.client.launches import HostTimer
 from finitewatch.agent.client.outbox import Stats
 from finitewatch.agent.client.sender import Options, Sender
 from finitewatch.agent.client.tables import to_table
-from finitewatch.agent.kernels.device_timers import DeviceTimer
 from finitewatch.protocol.endpoints import check_endpoint
 from finitewatch.protocol.fields import FieldError
 from finitewatch.protocol.keys import KEY_FILE, SERVER_KEY_FILE, read_client_keys
@@ -155,7 +155,7 @@ class Client:
             return self._sender
 
 
-class OwnClient(Client):
+class InternalClient(Client):
     """The client of finitewatch's own commands and probes, with methods that are not public."""
 
     def __init__(

@@ -53,7 +53,7 @@ class Connection:
             self.close(0)
             raise
 
-    def look(self) -> bool:
+    def poll_monitor(self) -> bool:
         """Reads the monitor. Returns whether the connection broke, losing messages in transit."""
         has_dropped = has_failed = False
         while self.monitor.poll(0):

@@ -77,7 +77,7 @@ class Link:
 
     def exchange(self) -> list[tuple[InFlight, Reply]]:
         """Transmits the messages that are due, and returns the newly answered. Never blocks."""
-        if self.connection.look():
+        if self.connection.poll_monitor():
             for message in self.in_flight.values():
                 message.due_at, message.resend_seconds = -math.inf, self._min_resend_seconds
         answered = self._read_replies()

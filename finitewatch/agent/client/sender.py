@@ -15,13 +15,13 @@ import zmq
 
 from finitewatch.agent.client import tensor_rows
 from finitewatch.agent.client.connection import Connection
+from finitewatch.agent.client.device_timers import DeviceTimers
 from finitewatch.agent.client.launches import Launches
 from finitewatch.agent.client.link import Link
 from finitewatch.agent.client.observations import Observations
 from finitewatch.agent.client.outbox import LINGER_SECONDS, Outbox, Stats
 from finitewatch.agent.client.pieces import make_piece
 from finitewatch.agent.client.tables import to_table
-from finitewatch.agent.kernels.device_timers import DeviceTimers
 from finitewatch.protocol.keys import KeyFileError, read_client_keys
 from finitewatch.protocol.limits import HEARTBEAT_SECONDS
 from finitewatch.protocol.messages import MessageType

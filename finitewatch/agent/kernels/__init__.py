@@ -1,4 +1,4 @@
-"""Times kernels, and makes kernel records with FLOPs and bytes estimated from operators' shapes.
+"""Makes kernel records from the profiler, with FLOPs and bytes estimated from shapes.
 
 Imports nothing else from finitewatch. Only `profiler_scheduler` imports PyTorch.
 """

@@ -13,7 +13,7 @@ _SI_KERNEL = 0x80
 _POLL_SECONDS = 0.2
 
 
-def hold_signals() -> set[int | signal.Signals]:
+def block_signals() -> set[int | signal.Signals]:
     """Blocks the signals that `wait` handles, and returns the old mask. Call before any thread."""
     return signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
 
@@ -39,7 +39,7 @@ def wait(pid: int) -> int:
             os.kill(pid, info.si_signo)
 
 
-def die_of(number: int) -> NoReturn:
+def exit_by_signal(number: int) -> NoReturn:
     """Ends this process by the signal that killed the job, without writing a core file."""
     import resource
 

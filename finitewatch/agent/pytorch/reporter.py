@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from finitewatch.agent.client.client import OwnClient
+from finitewatch.agent.client.client import InternalClient
 from finitewatch.agent.client.identity import launcher_fields
 from finitewatch.agent.options import Options
 from finitewatch.protocol.tensor_records import Record, Row
@@ -74,7 +74,7 @@ class Reporter:
         if before is not None:
             before.abandon()
 
-    def _connect(self) -> OwnClient | None:
+    def _connect(self) -> InternalClient | None:
         """Returns None in a replay, which is not a real run of the job and must not page."""
         self._knows_gpu = torch.cuda.is_initialized()
         # A launcher puts each task's rank in the environment. A process with no launcher is rank 0.
@@ -83,7 +83,7 @@ class Reporter:
         self.rank = rank
         if self._options.replay:
             return None
-        client = OwnClient(
+        client = InternalClient(
             self._options.endpoint,
             job_id=self._options.job_id,
             rank=rank,

@@ -76,7 +76,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
 
     def learn(self, healthy: Sequence[Probe]) -> None:
         causes = [probe.cause for probe in healthy if probe.cause]
-        self._masks.update((c.op, c.file, c.line) for c in causes if c.counts.is_at_most_neginf)
+        self._masks.update((c.op, c.file, c.line) for c in causes if c.counts.has_no_nan_or_posinf)
 
     def cause_of(self, tensor: torch.Tensor) -> Cause | None:
         return self._causes.get(storage_of(tensor)) if self._causes else None
@@ -130,12 +130,12 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
         self, op: str, tensor: torch.Tensor, counts: Counts, inherited: _Inherited, is_given: bool
     ) -> None:
         earlier = [each for each in inherited if not each[0].is_mask]
-        if counts.is_at_most_neginf:
+        if counts.has_no_nan_or_posinf:
             earlier = earlier or inherited
 
         def precedence(each: tuple[Cause, Counts]) -> tuple[bool, bool, int]:
             """An input with only -Inf ranks late, since it may be an unrecognised mask."""
-            return each[0].is_declared, each[1].is_at_most_neginf, each[0].order
+            return each[0].is_declared, each[1].has_no_nan_or_posinf, each[0].order
 
         cause = min(earlier, key=precedence)[0] if earlier else None
         self._set_cause(tensor, cause or self._cause(op, tensor, counts, is_given))
@@ -155,7 +155,7 @@ class OperatorTracer(TorchDispatchMode):  # type: ignore[misc]
             file, line, layer = self._place()
         is_known = is_given or (op, file, line) in self._masks
         is_log_of_mask = counts.abs_max == 0 and counts.neginf < tensor.numel()
-        is_mask = counts.is_at_most_neginf and (is_known or is_log_of_mask)
+        is_mask = counts.has_no_nan_or_posinf and (is_known or is_log_of_mask)
         found = counts, dtype_name(tensor), tensor.numel()
         is_declared = self._is_declared(phase, layer)
         return Cause(op, file, line, layer, phase, *found, self._order, is_mask, is_declared)

@@ -167,7 +167,7 @@ class WeightProbes:
         elif self._is_declared(probe):
             slot.state = _State.EXEMPT
             self._damaged.discard(slot)
-        elif before is _State.NEW or (slot.is_buffer and counts.is_at_most_neginf):
+        elif before is _State.NEW or (slot.is_buffer and counts.has_no_nan_or_posinf):
             slot.state = before if before is _State.DAMAGED else _State.EXEMPT
         elif before is _State.FINITE:
             slot.state = _State.DAMAGED

@@ -20,22 +20,22 @@ class HealthyBaseline:
         self._others: set[_Key] = set()  # with NaN or +Inf, in the latest healthy turn
 
     def learn(self, found: Sequence[Probe]) -> None:
-        self._others = {_key(probe) for probe in found if not probe.counts.is_at_most_neginf}
+        self._others = {_key(probe) for probe in found if not probe.counts.has_no_nan_or_posinf}
         if len(self._masks) < _MAX_REMEMBERED:
-            self._masks.update(_key(probe) for probe in found if probe.counts.is_at_most_neginf)
+            self._masks.update(_key(probe) for probe in found if probe.counts.has_no_nan_or_posinf)
 
     def unexpected(self, found: Sequence[Probe], *, is_loss_finite: bool) -> list[Probe]:
         return [probe for probe in found if not self._is_expected(probe, is_loss_finite)]
 
     def _is_expected(self, probe: Probe, is_loss_finite: bool) -> bool:
         if probe.graph_result and (cause := probe.cause):
-            is_mask = probe.counts.is_at_most_neginf and probe.kind in _FORWARD
+            is_mask = probe.counts.has_no_nan_or_posinf and probe.kind in _FORWARD
             return cause.is_declared or (is_mask and (cause.is_mask or is_loss_finite))
         if probe.kind not in _FORWARD:
             return probe.kind is ProbeKind.GRADIENT and _key(probe) in self._others
         if _key(probe) in self._others:
             return True
-        return probe.counts.is_at_most_neginf and (
+        return probe.counts.has_no_nan_or_posinf and (
             is_loss_finite or _key(probe) in self._masks or _looks_like_a_mask(probe)
         )
 

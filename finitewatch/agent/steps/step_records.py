@@ -226,7 +226,7 @@ def _add_causes(results: list[Probe], turn: Turn) -> None:
         keys = (call, label), (call, "backward" if probe.phase == "backward" else "forward")
         found = [each[key] for key in keys for each in reruns if key in each]
         causes = [each for each in found if isinstance(each, Cause)]
-        if not probe.counts.is_at_most_neginf:
+        if not probe.counts.has_no_nan_or_posinf:
             causes = [each for each in causes if not each.explains_only_neginf]
         probe.cause = causes[0] if causes else None
         if probe.cause is None or probe.cause.is_declared:

@@ -89,12 +89,12 @@ class ClusterDaemon(Service, Collector):
             stream_bytes=settings.for_a_partition().config.journal.max_bytes,
         )
         self._registry.register(self)
-        self._threads.add_loop("nats", link.watch)
+        self._threads.add_loop("nats", link.raise_when_closed)
         if config.role != "worker":
             self._publisher = publisher = Publisher(link, layout)
             self._intake = Intake(settings, publisher, publisher, self.health, resources)
             self._threads.add_loop("collector", self._intake.collector.run)
-            self._threads.add_loop("ticks", publisher.keep_time)
+            self._threads.add_loop("ticks", publisher.send_ticks)
         status = status_routes(self, self._registry)
         if config.role == "collector":
             return build_app(*status, Route("/{path:path}", _not_served, methods=["GET", "POST"]))

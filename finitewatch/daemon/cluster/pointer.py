@@ -9,7 +9,7 @@ from pathlib import Path
 from finitewatch.daemon.cluster.leases import Ownership
 from finitewatch.history.manifest import Manifest, read_manifest
 from finitewatch.history.partitions import MANIFESTS, latest_manifest
-from finitewatch.journal.jetstream.layout import Buckets, Layout, first_value
+from finitewatch.journal.jetstream.layout import Buckets, Layout, set_if_absent
 from finitewatch.journal.jetstream.link import Link
 from finitewatch.journal.jetstream.reader import StreamReader
 from finitewatch.storage import StoreError, sync_folder, write_atomically
@@ -24,7 +24,7 @@ def check_folder(root: Path, link: Link, layout: Layout, buckets: Buckets) -> No
     own = markers / uuid.uuid4().hex
     write_atomically(own, b"")
     sync_folder(root)
-    first = link.call(first_value(link, layout, buckets.partitions, "folder", own.name))
+    first = link.call(set_if_absent(link, layout, buckets.partitions, "folder", own.name))
     if first != own.name:
         own.unlink()
         if not (markers / first).exists():

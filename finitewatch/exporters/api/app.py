@@ -97,7 +97,7 @@ def all_jobs_routes(
 
     def answer(sql: bytes, non_finite: str) -> bytes:
         try:
-            with queries.place():
+            with queries.slot():
                 is_complete = all_jobs.ask_for_commit()
                 content = queries.answer(sql, query_seconds(), non_finite)
         except QueryRefusedError as error:

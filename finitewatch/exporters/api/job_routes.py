@@ -80,7 +80,7 @@ class JobRoutes:
         if wanted == "json":
             return JSONResponse(report)
         try:
-            picture = self._drawer.paint(report, wanted)
+            picture = self._drawer.draw(report, wanted)
         except DrawingError as error:
             raise HTTPException(500, str(error)) from None
         return Response(picture, media_type=MEDIA_TYPES[wanted], headers=_NO_SCRIPTS)

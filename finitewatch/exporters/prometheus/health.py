@@ -36,7 +36,7 @@ class Health(Collector):
         suppressed = [[self.suppressed_lines()]]
         yield counter("suppressed_log_lines", "Lines over the log's rate.", [], suppressed)
         if backlog := self.backlog:
-            waiting, deferred = [[backlog.waiting_bytes]], [[backlog.turned_away]]
+            waiting, deferred = [[backlog.waiting_bytes]], [[backlog.deferred]]
             yield gauge("waiting_bytes", "Messages that wait for their turn.", [], waiting)
             yield counter("deferred_messages", "Messages that found no room.", [], deferred)
 

@@ -49,7 +49,10 @@ def _gauges(snapshot: Snapshot, share: int) -> Iterator[Gauge]:
         if not candidates:
             continue
         # Only the roofline's quantities need the columns that count invalid values.
-        quantities, parts = rules.behind(QUANTITIES), (n.partition(":") for n in by_job.columns)
+        quantities, parts = (
+            rules.with_dependencies(QUANTITIES),
+            (n.partition(":") for n in by_job.columns),
+        )
         needed = ["".join(p) for p in parts if p[0] not in KINDS or p[2] in quantities]
         rows = by_job[needed].filter(by_job[JOB].is_in(job_ids))
         if rows.is_empty():

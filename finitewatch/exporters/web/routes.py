@@ -61,7 +61,7 @@ def _render(name: str, status: int = 200, **values: Any) -> Response:
 def list_routes(listing: Callable[[], JobListing]) -> list[BaseRoute]:
     def index(request: Request) -> Response:
         current, wanted = listing(), request.query_params.get("find", "")
-        jobs = sorted(current.jobs, key=explanation.gravity)
+        jobs = sorted(current.jobs, key=explanation.severity_key)
         found = [job for job in jobs if wanted.casefold() in job["job_id"].casefold()]
         return _render(
             "jobs.html",

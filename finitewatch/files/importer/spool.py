@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Self
 
 from finitewatch.agent.client.pieces import cut
-from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.folders import FoundCapture
 from finitewatch.protocol.batch_checks import BatchChecker
@@ -25,9 +25,11 @@ class Spool:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by __exit__)
 
-    def add(self, found: FoundCapture, job_id: str, reading: Reading, skip: int = 0) -> "Spooled":
+    def add(
+        self, found: FoundCapture, job_id: str, context: ReadContext, skip: int = 0
+    ) -> "Spooled":
         """Leaves out the capture's first `skip` records."""
-        capture, checker, batches = found.open(reading), BatchChecker(), []
+        capture, checker, batches = found.open(context), BatchChecker(), []
         fields = asdict(capture.machine) | {"job_id": job_id, "imported": True}
         try:
             source = Source.from_fields(fields | {"node": fields["node"] or socket.gethostname()})

@@ -12,7 +12,7 @@ from finitewatch.files.importer.sent_files import Entry, SentFiles, Stamp
 from finitewatch.files.importer.spool import Spool
 from finitewatch.files.importer.writers import being_written
 from finitewatch.files.readers.amd import rocprof_compute
-from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.folders import capture_in_file, captures_among, walk
 from finitewatch.protocol.source import Source
@@ -38,10 +38,10 @@ class _Candidate:
 
 class FolderWatch:
     def __init__(
-        self, folder: Path, job_id: str, endpoint: str, reading: Reading, settle_seconds: float
+        self, folder: Path, job_id: str, endpoint: str, context: ReadContext, settle_seconds: float
     ) -> None:
         self._folder, self.job_id, self._endpoint = folder, job_id, endpoint
-        self._reading, self._settle_seconds = reading, settle_seconds
+        self._context, self._settle_seconds = context, settle_seconds
         self._candidates: dict[Path, _Candidate] = {}
         self._sent = SentFiles(folder)
         self._compact()
@@ -123,12 +123,12 @@ class FolderWatch:
         if entry.is_done:
             self._sent.record(entry)
             return None
-        reading = replace(self._reading, remarks=[], missing_newline=[])
+        context = replace(self._context, remarks=[], missing_newline=[])
         with Spool() as spool:
-            spooled = spool.add(capture_in_file(path), self.job_id, reading, entry.skipped)
+            spooled = spool.add(capture_in_file(path), self.job_id, context, entry.skipped)
             if Stamp.of(path) != entry.stamp:
                 return None
-            if path in reading.missing_newline and not candidate.has_waited:
+            if path in context.missing_newline and not candidate.has_waited:
                 candidate.ready_at = now + _NO_NEWLINE_FACTOR * self._settle_seconds
                 candidate.has_waited = True
                 return None
@@ -138,7 +138,7 @@ class FolderWatch:
                 delivery.send(keep_waiting)
                 self._sent.record(replace(entry, is_done=True))
                 delivery.say_goodbye()
-        return Outcome(path, spooled.records, spooled.source, tuple(reading.remarks))
+        return Outcome(path, spooled.records, spooled.source, tuple(context.remarks))
 
     def _entry(self, path: Path, stamp: Stamp) -> Entry:
         """A touched file keeps its entry. A file that has grown skips the records already sent."""

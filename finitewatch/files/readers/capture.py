@@ -17,7 +17,7 @@ _SYNONYMS = ("num_hbm_channels", "num_memory_channels")  # rocprof-compute 3.8 r
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ReadContext:
     """The user's options for reading a capture, and the remarks that the readers collect."""
 
     decimal: Decimal | None = None
@@ -68,7 +68,7 @@ class Reader(Protocol):
 
     def recognises(self, head: Head) -> bool: ...
 
-    def read(self, path: Path, reading: Reading) -> Capture: ...
+    def read(self, path: Path, context: ReadContext) -> Capture: ...
 
 
 def to_tables(frames: Sequence[pl.DataFrame]) -> Iterator[pa.Table]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from finitewatch.files.readers.amd import rocprof_compute, rocprofv3
 from finitewatch.files.readers.amd.long import is_long
 from finitewatch.files.readers.amd.machine import FACTS
-from finitewatch.files.readers.capture import Capture, Machine, Reading
+from finitewatch.files.readers.capture import Capture, Machine, ReadContext
 from finitewatch.files.readers.errors import ExportError, ReadError, UnknownFormatError
 from finitewatch.files.readers.files import Head, files_in, natural_order, plain_name
 from finitewatch.files.readers.formats import GENERIC_READERS, reader_for
@@ -32,14 +32,14 @@ _PASS_FOLDER = re.compile(r"(pmc|pass)_\d+")
 class FoundCapture:
     path: Path  # for messages
     files: tuple[Path, ...]  # the files that hold the records
-    read: Callable[[Reading], Capture]
+    read: Callable[[ReadContext], Capture]
 
-    def open(self, reading: Reading) -> Capture:
-        capture = self.read(reading)
-        return Capture(capture.machine.with_facts(reading.facts), _numbered(capture))
+    def open(self, context: ReadContext) -> Capture:
+        capture = self.read(context)
+        return Capture(capture.machine.with_facts(context.facts), _numbered(capture))
 
 
-def find_captures(path: Path, reading: Reading) -> list[FoundCapture]:
+def find_captures(path: Path, context: ReadContext) -> list[FoundCapture]:
     """If a folder has a profiler's files, its generic tables are left out as derived from them."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on some names)
         raise ReadError(f"{path}: no such file or folder")
@@ -77,13 +77,13 @@ def find_captures(path: Path, reading: Reading) -> list[FoundCapture]:
     if left_out := [*unread, *(each.path for each in generic if found is not generic)]:
         names = ", ".join(file.name for file in left_out[:_NAMES_SHOWN])
         more = ", ..." * (len(left_out) > _NAMES_SHOWN)
-        reading.remark(f"{path}: left out, as no profiler's capture: {names}{more}")
+        context.remark(f"{path}: left out, as no profiler's capture: {names}{more}")
     return found
 
 
-def open_together(found: Sequence[FoundCapture], reading: Reading) -> Capture:
+def open_together(found: Sequence[FoundCapture], context: ReadContext) -> Capture:
     """Joins captures, such as those of a job's processes, into one. Their GPUs must agree."""
-    captures = [each.open(reading) for each in found]
+    captures = [each.open(context) for each in found]
     machine, stated_in = Machine(), dict[str, Path]()
     for each, capture in zip(found, captures, strict=True):
         known, other = _facts(machine), capture.machine

@@ -76,7 +76,7 @@ def set_up(
         jetstream = link.jetstream
         partitions = await _ensure_bucket(jetstream, layout.partitions_bucket, replicas, None)
         expected = json.dumps({"format_version": FORMAT_VERSION, "partitions": layout.partitions})
-        stored = await first_value(link, layout, partitions, "layout", expected)
+        stored = await set_if_absent(link, layout, partitions, "layout", expected)
         _check_stored_layout(layout, json.loads(stored))
         workers = await _ensure_bucket(jetstream, layout.workers_bucket, replicas, lease_seconds)
         for partition in range(layout.partitions):
@@ -120,7 +120,7 @@ async def swap_value(link: Link, layout: Layout, key: str, revision: int, value:
     return None if answer.duplicate else answer.seq
 
 
-async def first_value(link: Link, layout: Layout, bucket: KeyValue, key: str, value: str) -> str:
+async def set_if_absent(link: Link, layout: Layout, bucket: KeyValue, key: str, value: str) -> str:
     """Sets the key to `value` unless it is already set. Returns the key's value."""
     while True:
         with suppress(KeyNotFoundError):

@@ -87,7 +87,7 @@ class Link:
         except FAILURES as error:
             raise LinkError(cause_of(error) or "no answer") from error
 
-    def watch(self, stop: threading.Event) -> None:
+    def raise_when_closed(self, stop: threading.Event) -> None:
         """Raises once the client has stopped reconnecting, as it does after a revoked login."""
         while not stop.wait(0.5):
             if self.client.is_closed:

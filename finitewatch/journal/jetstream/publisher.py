@@ -57,7 +57,7 @@ class Publisher:
         if failed := {index for index, is_stored in enumerate(stored) if not is_stored}:
             raise PartlyWrittenError(failed)
 
-    def keep_time(self, stop: threading.Event) -> None:
+    def send_ticks(self, stop: threading.Event) -> None:
         """Sends ticks to idle partitions. With no collector, time stops and no job expires."""
 
         async def tick() -> None:

@@ -25,15 +25,20 @@ _RESERVE_BYTES = 512 << 20
 
 class FileJournal:
     def __init__(
-        self, folder: Path, *, committed: int = 0, max_bytes: int = 4 << 30, keeps_room: bool = True
+        self,
+        folder: Path,
+        *,
+        committed: int = 0,
+        max_bytes: int = 4 << 30,
+        reserves_space: bool = True,
     ) -> None:
         """`committed` is the position up to which a commit already holds the results.
 
-        `keeps_room` reserves some disk space for commits, since only a commit shrinks the journal.
+        `reserves_space` keeps disk space free for commits, since only a commit shrinks the journal.
         """
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self.max_bytes, self._keeps_room = max_bytes, keeps_room
+        self.max_bytes, self._reserves_space = max_bytes, reserves_space
         self._changed = threading.Condition()
         self._starts = sorted(int(p.stem) for p in folder.glob(f"*{_SUFFIX}") if p.stem.isdigit())
         self._descriptor: int | None = None
@@ -125,7 +130,7 @@ class FileJournal:
             disk = os.statvfs(self._folder)
         except OSError:
             return 0, 0  # the write will say why
-        reserve = min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 8) * self._keeps_room
+        reserve = min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 8) * self._reserves_space
         return disk.f_bavail * disk.f_frsize, reserve
 
     def _remove_segments_if_committed(self) -> None:

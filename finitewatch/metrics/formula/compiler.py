@@ -197,12 +197,12 @@ class Compiler:
         exact = None
         exacts = [side.exact for side in sides if side.exact]
         if len(exacts) == len(sides):
-            poisoned = any(each.poison is not None for each in exacts)
+            has_nan_mask = any(each.nan_mask is not None for each in exacts)
             exact = Exact(
                 pick(lambda side: side.exact.expr if side.exact else None, pl.lit(None, pl.Int128)),
                 max(each.bits for each in exacts),
-                pick(lambda s: s.exact.poison if s.exact else None, pl.lit(0.0))
-                if poisoned
+                pick(lambda s: s.exact.nan_mask if s.exact else None, pl.lit(0.0))
+                if has_nan_mask
                 else None,
                 any(each.negated for each in exacts),
             )

@@ -64,9 +64,9 @@ def sum_present(program: Program, values: Sequence[Value]) -> Value:
         exact = value.exact
         if exact is not None:
             missing = value.expr.is_null()
-            poison = exact.poison
-            poison = None if poison is None else pl.when(missing).then(0.0).otherwise(poison)
-            exact = replace(exact, expr=exact.expr.fill_null(0), poison=poison)
+            nan_mask = exact.nan_mask
+            nan_mask = None if nan_mask is None else pl.when(missing).then(0.0).otherwise(nan_mask)
+            exact = replace(exact, expr=exact.expr.fill_null(0), nan_mask=nan_mask)
         return replace(number(value.expr.fill_null(0.0)), exact=exact)
 
     total = reduce(lambda a, b: arithmetic(program, "+", a, b), map(or_zero, values))

@@ -38,8 +38,8 @@ def shared(program: Program, value: Value) -> Value:
     """Binds the value to columns, so that it is computed once however often it is used."""
     exact = value.exact
     if exact is not None:
-        poison = None if exact.poison is None else program.bind(exact.poison)
-        exact = replace(exact, expr=program.bind(exact.expr), poison=poison)
+        nan_mask = None if exact.nan_mask is None else program.bind(exact.nan_mask)
+        exact = replace(exact, expr=program.bind(exact.expr), nan_mask=nan_mask)
     cause = None if value.cause is None else program.bind(value.cause)
     return Value(value.type, program.bind(value.expr), exact, cause)
 
@@ -66,9 +66,9 @@ def arithmetic(program: Program, symbol: str, left: Value, right: Value) -> Valu
     bits = a.bits + b.bits if symbol == "*" else max(a.bits, b.bits) + 1
     if bits > MAX_EXACT_BITS:
         return number(real)
-    poisons = [poison for poison in (a.poison, b.poison) if poison is not None]
-    poison = sum(poisons[1:], poisons[0]) if poisons else None
-    exact = Exact(apply(a.expr, b.expr), bits, poison, symbol == "-" or a.negated or b.negated)
+    nan_masks = [nan_mask for nan_mask in (a.nan_mask, b.nan_mask) if nan_mask is not None]
+    nan_mask = sum(nan_masks[1:], nan_masks[0]) if nan_masks else None
+    exact = Exact(apply(a.expr, b.expr), bits, nan_mask, symbol == "-" or a.negated or b.negated)
     if exact.negated:
         # Timestamps pass 2**53, so subtract before casting to float.
         return from_exact(exact)
@@ -82,9 +82,9 @@ def _remainder(program: Program, left: Value, right: Value) -> Value:
     if exacts := unpoisoned_exacts([left, right]):
         dividend, divisor = (program.bind(exact.expr) for exact in exacts)
         by_zero = (divisor == 0) & dividend.is_not_null()
-        poison = pl.when(by_zero).then(float("nan")).otherwise(0.0)
+        nan_mask = pl.when(by_zero).then(float("nan")).otherwise(0.0)
         safe = pl.when(divisor == 0).then(pl.lit(1, pl.Int128)).otherwise(divisor)
-        return from_exact(Exact(dividend % safe, exacts[1].bits, poison))
+        return from_exact(Exact(dividend % safe, exacts[1].bits, nan_mask))
     operands = [program.bind(left.expr), program.bind(right.expr)]
     return number(pl.map_batches(operands, _exact_remainder, pl.Float64, is_elementwise=True))
 

@@ -40,13 +40,13 @@ class Exact:
     expr: pl.Expr
     bits: int
     # An integer cannot be NaN, so this is NaN where the value is invalid, and 0 elsewhere.
-    poison: pl.Expr | None = None
+    nan_mask: pl.Expr | None = None
     negated: bool = False  # may be negative, so a sum can cancel and must be computed exactly
 
     @property
     def real(self) -> pl.Expr:
         real = self.expr.cast(pl.Float64) * ONES
-        return real if self.poison is None else real + self.poison
+        return real if self.nan_mask is None else real + self.nan_mask
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +78,7 @@ def truth_value(condition: pl.Expr) -> Value:
 
 def unpoisoned_exacts(values: Sequence[Value]) -> list[Exact] | None:
     """The exact forms of the values, if every value has one that is never invalid."""
-    exacts = [value.exact for value in values if value.exact and value.exact.poison is None]
+    exacts = [value.exact for value in values if value.exact and value.exact.nan_mask is None]
     return exacts if len(exacts) == len(values) else None
 
 

@@ -113,7 +113,7 @@ class Catalog:
         """Raises now the errors that would otherwise appear with some GPU's first records."""
         check_types(metric for metric, _ in self.listing() if metric.cell)
 
-    def relevant(self, variables: Mapping[str, Variable]) -> str:
+    def evaluation_key(self, variables: Mapping[str, Variable]) -> str:
         """A key that is equal for senders whose records are evaluated in the same way."""
         return repr(sorted(item for item in variables.items() if item[0] in self.used_variables))
 

@@ -72,7 +72,7 @@ class Metric:
         """Whether missing counters are normal, and so are neither counted nor warned about."""
         return self.built_in or self.cell is not None
 
-    def fault(self, error: FormulaError) -> str:
+    def describe_error(self, error: FormulaError) -> str:
         return f"{self.place}: metric {self.name}, {error.pointing_into(self.formula)}"
 
 

@@ -38,7 +38,9 @@ class Rules:
     # The extra passes over the records that each metric needs: 1 for `x - AVG(x)`.
     rounds: dict[str, int] = field(default_factory=dict)
 
-    def behind(self, names: Iterable[str], *, through_summaries: bool = True) -> set[str]:
+    def with_dependencies(
+        self, names: Iterable[str], *, through_summaries: bool = True
+    ) -> set[str]:
         """`names`, and all the metrics and counters that they depend on."""
         found = set(names)
         stack = [name for name in found if name in self.uses]
@@ -85,7 +87,7 @@ def merge(packs: Sequence[Pack]) -> Rules:
             try:
                 _add(rules, metric, its_uses, columns.setdefault(metric.label, {}))
             except FormulaError as error:
-                raise SettingsError(written.fault(error)) from None
+                raise SettingsError(written.describe_error(error)) from None
     return rules
 
 
@@ -177,4 +179,4 @@ def check_types(metrics: Iterable[Metric]) -> None:
             if value.type is Type.TEXT and (metric.limits or metric.name in QUANTITIES):
                 raise FormulaError("the result is text, but this metric must be a number", 0)
         except FormulaError as error:
-            raise SettingsError(metric.fault(error)) from None
+            raise SettingsError(metric.describe_error(error)) from None

@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from finitewatch.files.readers.amd.machine import FACTS, ROOFLINE_DEVICE
-from finitewatch.files.readers.capture import Capture, Reading
+from finitewatch.files.readers.capture import Capture, ReadContext
 from finitewatch.metrics.formula.errors import suggestion
 from finitewatch.metrics.packs import architectures
 from finitewatch.metrics.packs.catalog import Catalog, read_packs
@@ -25,7 +25,7 @@ _OTHER_FACTS = ("gpu_arch", "gpu_model", "num_memory_channels", ROOFLINE_DEVICE)
 
 
 def catalog_for(
-    capture: Capture, paths: Sequence[Path], reading: Reading, norm: Norm = Norm.PER_KERNEL
+    capture: Capture, paths: Sequence[Path], context: ReadContext, norm: Norm = Norm.PER_KERNEL
 ) -> Catalog:
     """A single folder of panels was asked for by name, so it applies to any GPU."""
     packs, panels = read_packs(paths)
@@ -33,22 +33,22 @@ def catalog_for(
     if len(panels) == 1:
         intended, panels[0].architectures = panels[0].architectures, ()
         if stated and intended and not architectures.fits(stated, intended):
-            reading.remark(f"the panels are for {intended[0]}, and the capture is from a {stated}")
+            context.remark(f"the panels are for {intended[0]}, and the capture is from a {stated}")
     elif panels and not any(architectures.fits(stated or "", p.architectures) for p in panels):
-        reading.remark(f"no panels are for {stated or 'an unnamed GPU'}; see --set gpu_arch=NAME")
+        context.remark(f"no panels are for {stated or 'an unnamed GPU'}; see --set gpu_arch=NAME")
     for intended in (pack.architectures for pack in packs if not pack.built_in):
         if stated and intended and not architectures.fits(stated, intended):
-            reading.remark(f"a pack for {', '.join(intended)} does not apply to this {stated}")
+            context.remark(f"a pack for {', '.join(intended)} does not apply to this {stated}")
     if stated and not any(architectures.fits(stated, pack.architectures) for pack in packs):
-        reading.remark(f"no built-in pack is for a {stated}")
+        context.remark(f"no built-in pack is for a {stated}")
     catalog = Catalog(packs, panels, norm)
-    known = {*FACTS, *_OTHER_FACTS, *catalog.used_variables} if reading.facts else set()
-    for name in reading.facts.keys() - known:
-        reading.remark(f"--set {name}: no formula uses ${name}{suggestion(name, known)}")
+    known = {*FACTS, *_OTHER_FACTS, *catalog.used_variables} if context.facts else set()
+    for name in context.facts.keys() - known:
+        context.remark(f"--set {name}: no formula uses ${name}{suggestion(name, known)}")
     return catalog
 
 
-def analyze(capture: Capture, catalog: Catalog, selection: Selection, reading: Reading) -> Json:
+def analyze(capture: Capture, catalog: Catalog, selection: Selection, context: ReadContext) -> Json:
     choose = partial(choose_metrics, patterns=selection.metrics)
     totals = sum_capture(capture.tables, capture.machine.variables, catalog, selection, choose)
     if selection.metrics and not totals.chosen:
@@ -60,11 +60,11 @@ def analyze(capture: Capture, catalog: Catalog, selection: Selection, reading: R
     counts = {name for panels in catalog.panels for name in panels.counts} - given
     if counts and any(metric.cell for metric in totals.rules.metrics.values()):
         report["missing_facts"] = sorted({*report["missing_facts"], *counts})
-    return report | {"remarks": reading.remarks + remarks_on(totals)}
+    return report | {"remarks": context.remarks + remarks_on(totals)}
 
 
 def roofline(
-    capture: Capture, name: str, catalog: Catalog, kernels: Sequence[str], reading: Reading
+    capture: Capture, name: str, catalog: Catalog, kernels: Sequence[str], context: ReadContext
 ) -> Json:
     machine, selection = capture.machine, Selection(By.KERNEL, kernels)
     totals = sum_capture(capture.tables, machine.variables, catalog, selection, _quantities)
@@ -82,10 +82,10 @@ def roofline(
         alike = [name for name in known if machine.gpu_model and matches(name, [machine.gpu_model])]
         near = f"; there are {', '.join(alike)}" if alike else ""
         which = repr(machine.gpu_model) if machine.gpu_model else "an unnamed GPU"
-        reading.remark(
+        context.remark(
             f"no roof is known for {which}; --set gpu_model=NAME or a pack gives one{near}"
         )
-    report["warnings"] = reading.remarks + remarks_on(totals) + report["warnings"]
+    report["warnings"] = context.remarks + remarks_on(totals) + report["warnings"]
     return report
 
 

@@ -101,14 +101,16 @@ def capture_report(totals: CaptureTotals, gpu_model: str | None) -> Json:
     absent = [name for name, result in values.results.items() if not result.values.count()]
     own = [name for name in absent if name in rules.metrics and not rules.metrics[name].built_in]
     formulas = " ".join(
-        rules.metrics[n].formula for n in rules.behind(absent) if n in rules.metrics
+        rules.metrics[n].formula for n in rules.with_dependencies(absent) if n in rules.metrics
     )
     facts = set(re.findall(r"\$(\w+)", formulas)) - {"num_memory_channels"}
     return report_of(values, rules, named, totals.invalid) | {
         "gpu_model": gpu_model,
         "launches": groups.launches,
         "kernels": len(groups.kernels),
-        "missing_counters": sorted(rules.behind(own) - rules.metrics.keys() - set(totals.columns)),
+        "missing_counters": sorted(
+            rules.with_dependencies(own) - rules.metrics.keys() - set(totals.columns)
+        ),
         "missing_facts": sorted(facts - totals.variables.keys() - rules.variables.keys()),
     }
 

@@ -71,7 +71,7 @@ def sum_capture(
         records = _match_letter_case(rules, records)
         columns |= dict.fromkeys(records.columns)
         chosen = choose(rules, list(columns))
-        needed = rules.behind([*chosen, DURATION])
+        needed = rules.with_dependencies([*chosen, DURATION])
         records = groups.assign(records)
         if len(groups) * len(chosen) > _MAX_VALUES:
             raise SelectionError(
@@ -81,7 +81,7 @@ def sum_capture(
         if records.height:
             own = [n for n in needed if n in rules.metrics and not rules.rounds[n]]
             first.add(records, rules, known, [*own, *(n for n in chosen if n not in rules.metrics)])
-            later = rules.behind(name for name in needed if rules.rounds.get(name))
+            later = rules.with_dependencies(name for name in needed if rules.rounds.get(name))
             retained.append(records[[n for n in records.columns if n in later or n in _CARRIED]])
     groups.check_selection_matched()
     sums, invalid = first.sums(rules.only(needed), known), first.invalid
@@ -169,14 +169,16 @@ def _run_later_round(
     own: list[str],
 ) -> pl.DataFrame:
     """Computes the `own` metrics, giving each record its group's aggregates as columns."""
-    behind = rules.behind(own, through_summaries=False)
-    known = [name for name in behind if name in rules.summaries and name not in own]
+    dependencies = rules.with_dependencies(own, through_summaries=False)
+    known = [name for name in dependencies if name in rules.summaries and name not in own]
     results = Window(sums, rules, variables).results(known)
     records = retained.with_columns(
         result.values.gather(retained[GROUP]).alias(name) for name, result in results.items()
     )
     this = _Round()
-    this.add(records, rules, variables, [n for n in behind - set(known) if n in rules.metrics])
+    this.add(
+        records, rules, variables, [n for n in dependencies - set(known) if n in rules.metrics]
+    )
     labels = [rules.metrics[name].label for name in own]
     invalid += [frame.filter(pl.col("metric").is_in(labels)) for frame in this.invalid]
     return sums.hstack(

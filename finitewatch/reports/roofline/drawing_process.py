@@ -28,7 +28,7 @@ class DrawingProcess:
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._closed = False
 
-    def paint(self, report: Mapping[str, Any] | bytes, image_format: str) -> bytes:
+    def draw(self, report: Mapping[str, Any] | bytes, image_format: str) -> bytes:
         """`report` may be encoded already, as JSON."""
         encoded = report if isinstance(report, bytes) else json.dumps(report).encode()
         with self._lock:

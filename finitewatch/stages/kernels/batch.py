@@ -49,7 +49,7 @@ class BatchRunner:
         self._plans: dict[Shape, Plan] = {}
 
     def shape(self, batch: KernelBatch) -> Shape:
-        return batch.layout.digest, self._catalog.relevant(batch.source.variables)
+        return batch.layout.digest, self._catalog.evaluation_key(batch.source.variables)
 
     def run(self, shape: Shape, batches: Sequence[KernelBatch]) -> KernelResults:
         records = to_records(pa.concat_tables([batch.table for batch in batches]))

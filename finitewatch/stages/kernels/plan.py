@@ -71,7 +71,12 @@ class Plan:
         # For each column that can be invalid, the column to test with is_finite.
         self.checked = {n: column_names.limited(n) if n in rules.limits else n for n in checked}
         # Counter sets rotate, so a quantity may have to be worked out from its counters' means.
-        averaged = {*averaged, *rules.behind(QUANTITIES), *rules.metrics, *self._functions}
+        averaged = {
+            *averaged,
+            *rules.with_dependencies(QUANTITIES),
+            *rules.metrics,
+            *self._functions,
+        }
         self.aggregated = {
             name: self._functions.get(name, set())
             for name in (*(name for name in counters if name in averaged), *numbers)
@@ -105,7 +110,7 @@ class Plan:
         ]
         for metric in absent[:_MAX_HINTS]:
             if error := self._likely_mistake(metric):
-                hints.setdefault(metric.name, f"it is absent. {metric.fault(error)}")
+                hints.setdefault(metric.name, f"it is absent. {metric.describe_error(error)}")
         unused = self.rules.limits.keys() - self._schema.keys() - self.rules.metrics.keys()
         for name in sorted(unused - set(QUANTITIES))[:_MAX_HINTS]:
             if near := nearest(name, self._schema.keys() - self.rules.limits.keys(), _ALIKE):
@@ -145,7 +150,7 @@ class Plan:
             if value.type is Type.TEXT and (output.is_input or name in QUANTITIES):
                 raise FormulaError("a number is needed, and this is text", output.formula.offset)
         except FormulaError as error:  # a variable is text where the formula needs a number
-            self.faults[output.metric.name] = output.metric.fault(error)
+            self.faults[output.metric.name] = output.metric.describe_error(error)
             return NOTHING
         if name in self._schema and value.type is Type.NUMBER:
             # A value in the record itself wins. The formula is used where that is null.

@@ -55,14 +55,14 @@ def _from_means(
     """Each quantity from its counters' means: before its limits are applied, and after."""
     wanted = [name for name in QUANTITIES if name in rules.metrics and name != FLOPS]
     wanted = [name for name in wanted if f"n:{name}" not in sums or _has_gaps(sums[f"n:{name}"])]
-    behind = rules.behind(wanted)
-    known = [name for name in sorted(behind) if f"n:{name}" in sums]
+    needed = rules.with_dependencies(wanted)
+    known = [name for name in sorted(needed) if f"n:{name}" in sums]
     if not known:
         return {}
     means = sums.select(_mean(sums, name).alias(name) for name in known)
     scope = Scope(means.schema, rules.variables | dict(variables), rules.limits)
     outputs = []
-    for name in (name for name in rules.metrics if name in behind):
+    for name in (name for name in rules.metrics if name in needed):
         try:
             value = scope.compiler.compile(rules.metrics[name].tree)
         except FormulaError:  # a variable is text where the formula needs a number
@@ -81,7 +81,9 @@ def _filled(
     is_new = sums.select((_count(sums, name, "n", *KINDS) == 0) & raw.is_not_null()).to_series()
     if not is_new.any():
         return sums
-    seen = [_count(sums, used, "n", *KINDS) for used in sorted(rules.behind([name]) - {name})]
+    seen = [
+        _count(sums, used, "n", *KINDS) for used in sorted(rules.with_dependencies([name]) - {name})
+    ]
     launches = pl.min_horizontal(pl.lit(None), *(pl.when(count > 0).then(count) for count in seen))
     verdicts = {
         "n": kept.is_finite(),

@@ -75,7 +75,7 @@ class Scope:
             if not tests:
                 return pl.lit(False)
             found = pl.any_horizontal(tests)
-            is_whole = value.exact is not None and value.exact.poison is None
+            is_whole = value.exact is not None and value.exact.nan_mask is None
             return self.program.bind(found if is_whole else value.expr.is_finite() & found)
 
         hits = [pl.Expr.eq(*sides(sentinel, exactly=True)) for sentinel in limits.sentinels]
@@ -84,8 +84,8 @@ class Scope:
         is_sentinel, is_out = finite_and(hits), finite_and(hits + beyond)
         exact = value.exact
         if exact is not None:
-            otherwise = 0.0 if exact.poison is None else exact.poison
-            exact = replace(exact, poison=pl.when(is_out).then(math.nan).otherwise(otherwise))
+            otherwise = 0.0 if exact.nan_mask is None else exact.nan_mask
+            exact = replace(exact, nan_mask=pl.when(is_out).then(math.nan).otherwise(otherwise))
         cause = (
             pl.when(is_sentinel)
             .then(Cause.SENTINEL.expr)

@@ -96,7 +96,7 @@ class Window:
         return (is_one or summary.outer == tree.Absent()) and name not in self._rules.limits
 
     def _computed(self, names: list[str]) -> dict[str, Result]:
-        needed = self._rules.behind(names)
+        needed = self._rules.with_dependencies(names)
         summaries = {name: each for name, each in self._rules.summaries.items() if name in needed}
         parts = {part.name: part for each in summaries.values() for part in each.parts}
         finished = pl.DataFrame(

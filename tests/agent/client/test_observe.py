@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import finitewatch
-from finitewatch.agent.client.client import OwnClient
+from finitewatch.agent.client.client import InternalClient
 from tests.rig.peer import Peer
 
 
@@ -38,7 +38,7 @@ def test_wrong_arguments_raise_at_once(tmp_path):
 
 def test_through_an_outage_memory_is_bounded_and_the_fault_still_arrives(tmp_path):
     peer = Peer(tmp_path)
-    client = OwnClient(peer.endpoint, buffer_bytes=1 << 18, close_timeout=30)
+    client = InternalClient(peer.endpoint, buffer_bytes=1 << 18, close_timeout=30)
     for turn in range(100_000):
         fault = {"fault_turn": turn, "fault_step": turn} if turn == 70_000 else {}
         masks = {"record": "tensor", "role": "counted", "phase": "forward", "neginf": 9}

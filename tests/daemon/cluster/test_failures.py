@@ -10,7 +10,7 @@ from urllib.parse import quote
 import numpy as np
 
 from finitewatch import Client
-from finitewatch.agent.client.client import OwnClient
+from finitewatch.agent.client.client import InternalClient
 from tests.rig.cluster import Together, held_by
 from tests.rig.daemon_process import finitewatch
 from tests.rig.load import Load, select
@@ -27,7 +27,7 @@ def test_each_record_counts_once_and_the_origin_is_right_through_kills_and_a_pau
     # The rank that only received the NaN reports first, through the collector that is killed.
     timelines = [steps(9, 5, role="received"), steps(9, 5, phase="input")]
     ranks = [
-        OwnClient(collector.endpoint, job_id="a/7", rank=rank, world_size=2, block=True)
+        InternalClient(collector.endpoint, job_id="a/7", rank=rank, world_size=2, block=True)
         for rank, collector in enumerate(collectors)
     ]
 

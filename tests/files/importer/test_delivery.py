@@ -7,7 +7,7 @@ import pytest
 
 from finitewatch.files.importer import delivery, spool
 from finitewatch.files.importer.delivery import Delivery, DeniedError, RefusalError
-from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.folders import capture_in_file
 from tests.rig.files import written
 from tests.rig.peer import Peer
@@ -30,7 +30,7 @@ def delivering(peer, tmp_path, monkeypatch):
     @contextmanager
     def start():
         with spool.Spool() as held:
-            spooled = held.add(capture_in_file(path), "job", Reading())
+            spooled = held.add(capture_in_file(path), "job", ReadContext())
             with Delivery(peer.endpoint, spooled, "me") as sending, ThreadPoolExecutor() as pool:
                 yield sending, pool.submit(sending.send, lambda waited: waited < 20)
 

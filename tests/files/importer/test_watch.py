@@ -11,7 +11,7 @@ import pytest
 from finitewatch.files.importer import spool
 from finitewatch.files.importer.delivery import UnansweredError
 from finitewatch.files.importer.watch import FolderWatch
-from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.errors import ReadError
 from tests.rig.files import written
 from tests.rig.waiting import eventually
@@ -67,7 +67,9 @@ class Watch:
         self.start()
 
     def start(self):
-        self._watch = FolderWatch(self._folder, self.job_id, self._daemon.endpoint, Reading(), 2)
+        self._watch = FolderWatch(
+            self._folder, self.job_id, self._daemon.endpoint, ReadContext(), 2
+        )
 
     def restart(self):
         self._watch.close()
@@ -193,7 +195,7 @@ def test_passes_and_their_join_are_never_both_sent(folder, watch):
 
 def test_the_list_of_sent_files_is_locked_and_has_a_version(folder):
     def open_watch():
-        return closing(FolderWatch(folder, "j", "tcp://127.0.0.1:1", Reading(), 2))
+        return closing(FolderWatch(folder, "j", "tcp://127.0.0.1:1", ReadContext(), 2))
 
     with open_watch(), pytest.raises(ReadError, match="another `send --watch` is watching"):
         open_watch()

@@ -68,22 +68,22 @@ def drawing():
 
 def test_a_child_that_a_bad_report_ends_is_replaced(drawing):
     with pytest.raises(DrawingError, match="the drawing process ended"):
-        drawing.paint({}, "svg")
-    assert b"<svg" in drawing.paint(report_of({"kernel": "k"}), "svg")
+        drawing.draw({}, "svg")
+    assert b"<svg" in drawing.draw(report_of({"kernel": "k"}), "svg")
 
 
 def test_a_hung_child_is_replaced_even_if_the_request_cannot_be_sent(drawing, monkeypatch):
     report = report_of({"kernel": "k"})
-    drawing.paint(report, "svg")
+    drawing.draw(report, "svg")
     drawing._child[0].send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch, pytest.raises(DrawingError):
         patch.setattr(drawing_process, "_TIMEOUT_SECONDS", 0.2)
-        drawing.paint(report | {"padding": "x" * (8 << 20)}, "svg")
-    assert drawing.paint(report, "png").startswith(b"\x89PNG")
+        drawing.draw(report | {"padding": "x" * (8 << 20)}, "svg")
+    assert drawing.draw(report, "png").startswith(b"\x89PNG")
 
 
 def test_the_child_ends_when_the_parents_end_of_the_connection_closes(drawing):
-    drawing.paint(report_of({"kernel": "k"}), "svg")
+    drawing.draw(report_of({"kernel": "k"}), "svg")
     process, connection = drawing._child
     connection.close()  # as the kernel does when the daemon is killed
     assert process.wait(30) == 0

@@ -170,7 +170,7 @@ class GraphCalls:
         for probe in healthy:
             if probe.graph_result is not None:
                 graph, cause = probe.graph_result.graph, probe.cause
-                if probe.counts.is_at_most_neginf and probe.phase != "backward":
+                if probe.counts.has_no_nan_or_posinf and probe.phase != "backward":
                     graph.has_masks = True
                 else:
                     graph.invalid_phases.add("backward" if probe.phase == "backward" else "forward")

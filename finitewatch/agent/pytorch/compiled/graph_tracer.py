@@ -141,14 +141,14 @@ class GraphTracer(OperatorTracer):
 
     def _note_input(self, value: Any, *, is_data: bool) -> None:
         if (values := readable(value)) is not None and (counts := count_tensor(values)).invalid:
-            if counts.is_at_most_neginf:
+            if counts.has_no_nan_or_posinf:
                 self._set_cause(values, self._cause("input", values, counts, True))
             elif is_data:
                 self._bad_inputs.add(storage_of(values))
 
     def _causes_of(self, tensors: Sequence[Any]) -> list[Cause]:
         return [
-            replace(cause, explains_only_neginf=counts.is_at_most_neginf)
+            replace(cause, explains_only_neginf=counts.has_no_nan_or_posinf)
             for tensor in tensors
             for cause, counts in self._inherited(tensor)
         ]

@@ -10,7 +10,7 @@ import pyarrow as pa
 from finitewatch.files.readers.amd import names
 from finitewatch.files.readers.amd.names import COUNTER, END, START, VALUE
 from finitewatch.files.readers.amd.wide import difference
-from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.counter_names import canonical, names_problem
 from finitewatch.files.readers.files import Head
 from finitewatch.files.readers.text.csv_file import Chunk, CsvFile
@@ -25,13 +25,13 @@ def is_long(head: Head) -> bool:
     return header is not None and header.has(COUNTER)
 
 
-def long_frames(path: Path, reading: Reading) -> Iterator[pl.DataFrame]:
-    file = CsvFile(path, names.KERNEL_NAMES, reading, text=(COUNTER, *_TEXT.values()))
+def long_frames(path: Path, context: ReadContext) -> Iterator[pl.DataFrame]:
+    file = CsvFile(path, names.KERNEL_NAMES, context, text=(COUNTER, *_TEXT.values()))
     for needed in (COUNTER, VALUE, DISPATCH):
         if not file.header.has(needed):
             raise file.header_error(f"there is no {needed} column; is the file cut short?")
     if not file.header.has(START, END):
-        reading.remark(f"{path} has no timestamps, so its kernels have no durations")
+        context.remark(f"{path} has no timestamps, so its kernels have no durations")
     last_dispatch = pl.DataFrame()
     for chunk in file.chunks():
         rows = pl.concat([last_dispatch, _rows(file, chunk)], how="diagonal_relaxed")
@@ -40,8 +40,8 @@ def long_frames(path: Path, reading: Reading) -> Iterator[pl.DataFrame]:
         is_last = rows.select(identity.eq_missing(identity.last())).to_series()
         last_dispatch = rows.filter(is_last)
         if not is_last.all():
-            yield _pivot(file, rows.filter(~is_last), reading)
-    yield _pivot(file, last_dispatch, reading)
+            yield _pivot(file, rows.filter(~is_last), context)
+    yield _pivot(file, last_dispatch, context)
 
 
 def distinct_rows(keys: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -75,7 +75,7 @@ def _rows(file: CsvFile, chunk: Chunk) -> pl.DataFrame:
     return pl.DataFrame(pa.table(table)).cast({VALUE: pl.Float64, KERNEL: pl.Categorical})
 
 
-def _pivot(file: CsvFile, rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
+def _pivot(file: CsvFile, rows: pl.DataFrame, context: ReadContext) -> pl.DataFrame:
     """Rows of one counter in one pass are its hardware instances, and add up."""
     firsts, dispatch = distinct_rows(rows.select(_identity(rows)))
     spellings = {each: canonical(each) for each in rows[COUNTER].unique(maintain_order=True)}
@@ -91,7 +91,7 @@ def _pivot(file: CsvFile, rows: pl.DataFrame, reading: Reading) -> pl.DataFrame:
     sums = np.bincount(cell, rows[VALUE].to_numpy()[given], size).astype(float).reshape(shape)
     repeats = np.bincount(cell, minlength=size).reshape(shape)
     if AGENT in rows and repeats.max() > 1:  # rocprofv3 has added up the instances already
-        reading.remark(f"{file.path} repeats counters of a dispatch; they are added up")
+        context.remark(f"{file.path} repeats counters of a dispatch; they are added up")
     absent = repeats == 0
     values = [pl.Series(n, pa.array(sums[i], mask=absent[i])) for n, i in counters.items()]
     return described.hstack([pl.Series(ROWS, np.bincount(dispatch)), *values])

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from finitewatch.files.readers.capture import Machine, Reading
+from finitewatch.files.readers.capture import Machine, ReadContext
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.files import find_sibling
 from finitewatch.files.readers.text.csv_file import Chunk, CsvFile
@@ -55,24 +55,24 @@ _GIGA = 1e9
 _MAX_CUS_PER_XCD = 40  # of the GPUs that have XCDs
 
 
-def machine_beside(path: Path, reading: Reading, known: Machine | None = None) -> Machine:
+def machine_beside(path: Path, context: ReadContext, known: Machine | None = None) -> Machine:
     """The facts in sysinfo.csv and roofline.csv, which override those already `known`."""
     machine = known or Machine()
     if sysinfo := find_sibling(path, "sysinfo.csv"):
-        file = CsvFile(sysinfo, ("gpu_arch", "gpu_soc"), reading)
+        file = CsvFile(sysinfo, ("gpu_arch", "gpu_soc"), context)
         found = _machine_in_row(file, *_rows(file)[0], ("gpu_model", "name"))
         machine = Machine(
             found.node, found.gpu_model or machine.gpu_model, machine.variables | found.variables
         )
-        _remark_on_bad_facts(sysinfo, machine.variables | dict(reading.facts), reading)
+        _remark_on_bad_facts(sysinfo, machine.variables | dict(context.facts), context)
     if roofline := find_sibling(path, "roofline.csv"):
-        machine = _with_roof(machine, CsvFile(roofline, ("HBMBw",), reading), reading)
+        machine = _with_roof(machine, CsvFile(roofline, ("HBMBw",), context), context)
     return machine
 
 
-def agents(path: Path, reading: Reading) -> dict[str, tuple[int, Machine]]:
+def agents(path: Path, context: ReadContext) -> dict[str, tuple[int, Machine]]:
     """Each GPU's index and facts, under each name that a dispatch may call it by."""
-    file = CsvFile(path, ("Agent_Type",), reading)
+    file = CsvFile(path, ("Agent_Type",), context)
     gpus = [row for row in _rows(file) if (_text(file, *row, "Agent_Type") or "").upper() == "GPU"]
     found = {}
     for index, row in enumerate(gpus):
@@ -94,24 +94,24 @@ def _machine_in_row(
     return Machine(node, _text(file, chunk, row, *models), variables)
 
 
-def _remark_on_bad_facts(path: Path, facts: Mapping[str, Variable], reading: Reading) -> None:
+def _remark_on_bad_facts(path: Path, facts: Mapping[str, Variable], context: ReadContext) -> None:
     """Corrects nothing: the panels use the facts as given, as the profiler's own report does."""
     for name in FACTS:
         if facts.get(name) == 0 and not name.startswith("cur_"):
-            reading.remark(f"{path} says that {name} is 0; pass --set {name}=VALUE")
+            context.remark(f"{path} says that {name} is 0; pass --set {name}=VALUE")
     cus, xcds = facts.get("cu_per_gpu"), facts.get("num_xcd")
     has_xcds = str(facts.get("gpu_arch")).startswith(("gfx94", "gfx95"))
     if has_xcds and isinstance(cus, int) and xcds == 1 and cus > _MAX_CUS_PER_XCD:
-        reading.remark(
+        context.remark(
             f"{path} puts {cus} CUs on one XCD, which cannot be; "
             "pass --set num_xcd=VALUE and --set total_l2_chan=VALUE"
         )
 
 
-def _with_roof(machine: Machine, file: CsvFile, reading: Reading) -> Machine:
+def _with_roof(machine: Machine, file: CsvFile, context: ReadContext) -> Machine:
     """The user chooses the row. A dispatch's GPU_ID counts CPUs too, so it cannot."""
     rows = {_text(file, *row, "device") or str(index): row for index, row in enumerate(_rows(file))}
-    device = str(reading.facts.get(ROOFLINE_DEVICE, next(iter(rows))))
+    device = str(context.facts.get(ROOFLINE_DEVICE, next(iter(rows))))
     if device not in rows:
         raise file.header_error(f"there is no device {device}, only {', '.join(rows)}")
     roofs = _numbers(file, *rows[device], {name: (name,) for name in _ROOFS})

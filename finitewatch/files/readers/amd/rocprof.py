@@ -5,7 +5,7 @@ from pathlib import Path
 from finitewatch.files.readers.amd.machine import machine_beside
 from finitewatch.files.readers.amd.names import KERNEL_NAMES
 from finitewatch.files.readers.amd.wide import wide_tables
-from finitewatch.files.readers.capture import Capture, Reading
+from finitewatch.files.readers.capture import Capture, ReadContext
 from finitewatch.files.readers.counter_names import is_amd_counter
 from finitewatch.files.readers.files import Head
 
@@ -18,5 +18,5 @@ def recognises(head: Head) -> bool:
     return has_id or any(map(is_amd_counter, header.cells))
 
 
-def read(path: Path, reading: Reading) -> Capture:
-    return Capture(machine_beside(path, reading), wide_tables(path, reading))
+def read(path: Path, context: ReadContext) -> Capture:
+    return Capture(machine_beside(path, context), wide_tables(path, context))

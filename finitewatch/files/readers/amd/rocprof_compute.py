@@ -16,7 +16,7 @@ from finitewatch.files.readers.amd.passes import (
     without_bookkeeping,
 )
 from finitewatch.files.readers.amd.wide import wide_tables
-from finitewatch.files.readers.capture import Capture, Reading, to_tables
+from finitewatch.files.readers.capture import Capture, ReadContext, to_tables
 from finitewatch.files.readers.files import Head, files_in, plain_name
 from finitewatch.protocol.kernel_records import (
     ACCUMULATOR,
@@ -49,31 +49,31 @@ def recognises(head: Head) -> bool:
     return is_joined(head.path) or is_long(head)
 
 
-def read(path: Path, reading: Reading) -> Capture:
-    return read_passes([path], reading)
+def read(path: Path, context: ReadContext) -> Capture:
+    return read_passes([path], context)
 
 
-def read_passes(paths: Sequence[Path], reading: Reading) -> Capture:
-    machine = machine_beside(paths[0], reading)
+def read_passes(paths: Sequence[Path], context: ReadContext) -> Capture:
+    machine = machine_beside(paths[0], context)
     is_workload = len(paths) > 1 or is_joined(paths[0])
     levels = [path for path in files_in(paths[0].parent) if is_level(path) and is_workload]
     if levels or (len(paths) == 1 and not is_long(Head(paths[0]))):
         machine = machine.with_facts({PASS_FILES: len(levels)})
-    return Capture(machine, _with_levels(_tables(paths, reading), levels, reading))
+    return Capture(machine, _with_levels(_tables(paths, context), levels, context))
 
 
-def _tables(paths: Sequence[Path], reading: Reading) -> Iterator[pa.Table]:
+def _tables(paths: Sequence[Path], context: ReadContext) -> Iterator[pa.Table]:
     if all(is_long(Head(path)) for path in paths):
         frames = (
-            _name_accumulator(each, path) for path in paths for each in long_frames(path, reading)
+            _name_accumulator(each, path) for path in paths for each in long_frames(path, context)
         )
         yield from to_tables([without_bookkeeping(join_by_id(frames))])
     elif len(paths) == 1:
-        yield from wide_tables(paths[0], reading)
+        yield from wide_tables(paths[0], context)
     else:
-        passes = {path: _name_accumulator(_read_whole(path, reading), path) for path in paths}
+        passes = {path: _name_accumulator(_read_whole(path, context), path) for path in paths}
         joined = join_by_order(passes.values())
-        _compare_lengths(passes, joined.height, reading)
+        _compare_lengths(passes, joined.height, context)
         yield from to_tables([joined])
 
 
@@ -84,22 +84,22 @@ def _name_accumulator(frame: pl.DataFrame, path: Path) -> pl.DataFrame:
     return frame.rename({ACCUMULATOR: name}, strict=False) if name and name not in frame else frame
 
 
-def _read_whole(path: Path, reading: Reading) -> pl.DataFrame:
-    frames = map(pl.DataFrame, _tables([path], reading))
+def _read_whole(path: Path, context: ReadContext) -> pl.DataFrame:
+    frames = map(pl.DataFrame, _tables([path], context))
     return sorted_by_id(pl.concat(frames, how="diagonal_relaxed"))
 
 
 def _with_levels(
-    tables: Iterable[pa.Table], paths: Sequence[Path], reading: Reading
+    tables: Iterable[pa.Table], paths: Sequence[Path], context: ReadContext
 ) -> Iterator[pa.Table]:
-    levels = {path: _read_whole(path, reading) for path in paths}
+    levels = {path: _read_whole(path, context) for path in paths}
     start = 0
     for table in tables:
         names, arrays = table.column_names, table.columns
         for path, frame in levels.items():
             rows = _matching_rows(frame, table, start)
             if rows[KERNEL].ne(pl.Series(table[KERNEL]).head(rows.height)).any():
-                reading.remark(f"{path} has its kernels in another order; its metrics are doubtful")
+                context.remark(f"{path} has its kernels in another order; its metrics are doubtful")
             level = plain_name(path).removesuffix(".csv").upper()
             for column in pl.concat([rows, rows.clear(table.num_rows - rows.height)]):
                 name = of_pass(level, column.name)
@@ -110,7 +110,7 @@ def _with_levels(
                     arrays.append(column.to_arrow())
         start += table.num_rows
         yield pa.table(arrays, names)
-    _compare_lengths(levels, start, reading)
+    _compare_lengths(levels, start, context)
 
 
 def _matching_rows(level: pl.DataFrame, table: pa.Table, start: int) -> pl.DataFrame:
@@ -122,10 +122,12 @@ def _matching_rows(level: pl.DataFrame, table: pa.Table, start: int) -> pl.DataF
     return level.slice(start, table.num_rows)
 
 
-def _compare_lengths(passes: dict[Path, pl.DataFrame], dispatches: int, reading: Reading) -> None:
+def _compare_lengths(
+    passes: dict[Path, pl.DataFrame], dispatches: int, context: ReadContext
+) -> None:
     for path, frame in passes.items():
         if frame.height != dispatches:
-            reading.remark(
+            context.remark(
                 f"{path} has {frame.height} dispatches and the workload has {dispatches}; "
                 "is one of them cut short?"
             )

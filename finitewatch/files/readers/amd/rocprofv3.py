@@ -16,7 +16,7 @@ from finitewatch.files.readers.amd.passes import (
     without_bookkeeping,
 )
 from finitewatch.files.readers.amd.wide import wide_tables
-from finitewatch.files.readers.capture import Capture, Machine, Reading, to_tables
+from finitewatch.files.readers.capture import Capture, Machine, ReadContext, to_tables
 from finitewatch.files.readers.files import Head, files_in, find_sibling, plain_name
 
 _AGENTS = "agent_info.csv"
@@ -28,20 +28,20 @@ def recognises(head: Head) -> bool:
     return header is not None and header.has("Agent_Id", "Dispatch_Id")
 
 
-def read(path: Path, reading: Reading) -> Capture:
+def read(path: Path, context: ReadContext) -> Capture:
     if is_long(Head(path)):
-        return read_passes([[path]], reading)
-    gpus = _gpus(path, reading)
+        return read_passes([[path]], context)
+    gpus = _gpus(path, context)
     known = next((machine for _, machine in gpus.values()), None)
-    return Capture(machine_beside(path, reading, known), wide_tables(path, reading))
+    return Capture(machine_beside(path, context, known), wide_tables(path, context))
 
 
-def read_passes(passes: Sequence[Sequence[Path]], reading: Reading) -> Capture:
+def read_passes(passes: Sequence[Sequence[Path]], context: ReadContext) -> Capture:
     """Each pass is a rerun of the program, and has a file per process."""
-    read = [[_process(path, reading) for path in paths] for paths in passes]
+    read = [[_process(path, context) for path in paths] for paths in passes]
     frames = [pl.concat([frame for frame, _ in each], how="diagonal_relaxed") for each in read]
     joined = frames[0] if len(frames) == 1 else join_by_order(frames)
-    return Capture(machine_beside(passes[0][0], reading, read[0][0][1]), to_tables([joined]))
+    return Capture(machine_beside(passes[0][0], context, read[0][0][1]), to_tables([joined]))
 
 
 def _agent_file(path: Path) -> Path | None:
@@ -51,13 +51,13 @@ def _agent_file(path: Path) -> Path | None:
     return next((f for f in files_in(path.parent) if plain_name(f).endswith(_AGENTS)), None)
 
 
-def _gpus(path: Path, reading: Reading) -> dict[str, tuple[int, Machine]]:
+def _gpus(path: Path, context: ReadContext) -> dict[str, tuple[int, Machine]]:
     found = _agent_file(path)
-    return agents(found, reading) if found else {}
+    return agents(found, context) if found else {}
 
 
-def _process(path: Path, reading: Reading) -> tuple[pl.DataFrame, Machine | None]:
-    frame, gpus = sorted_by_id(join_by_id(long_frames(path, reading))), _gpus(path, reading)
+def _process(path: Path, context: ReadContext) -> tuple[pl.DataFrame, Machine | None]:
+    frame, gpus = sorted_by_id(join_by_id(long_frames(path, context))), _gpus(path, context)
     if AGENT not in frame or not gpus:
         return without_bookkeeping(frame), None
     agent = frame[AGENT].str.to_lowercase()

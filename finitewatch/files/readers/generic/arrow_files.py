@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from finitewatch.files.readers.capture import Capture, Machine, Reading
+from finitewatch.files.readers.capture import Capture, Machine, ReadContext
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.files import GZIP, Head, blocks
 from finitewatch.files.readers.generic.own_columns import OwnColumns
@@ -24,16 +24,16 @@ def recognises(head: Head) -> bool:
     return head.bytes.startswith((_PARQUET, _FILE, _STREAM))
 
 
-def read(path: Path, reading: Reading) -> Capture:
-    return Capture(Machine(), _tables(path, reading))
+def read(path: Path, context: ReadContext) -> Capture:
+    return Capture(Machine(), _tables(path, context))
 
 
-def _tables(path: Path, reading: Reading) -> Iterator[pa.Table]:
-    own, rows, reported = OwnColumns(path, reading), 0, 0
+def _tables(path: Path, context: ReadContext) -> Iterator[pa.Table]:
+    own, rows, reported = OwnColumns(path, context), 0, 0
     try:
         with ExitStack() as stack:
             file: IO[bytes] = stack.enter_context(path.open("rb"))
-            progress = reading.progress
+            progress = context.progress
             if file.read(2) == GZIP:  # these formats are read from their end
                 file = stack.enter_context(tempfile.TemporaryFile())
                 file.writelines(blocks(path, progress))

@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
-from finitewatch.files.readers.capture import Capture, Machine, Reading
+from finitewatch.files.readers.capture import Capture, Machine, ReadContext
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.files import Head
 from finitewatch.files.readers.generic.own_columns import OwnColumns
@@ -24,12 +24,12 @@ def recognises(head: Head) -> bool:
     return _START.match(head.text) is not None
 
 
-def read(path: Path, reading: Reading) -> Capture:
-    return Capture(Machine(), _tables(path, reading))
+def read(path: Path, context: ReadContext) -> Capture:
+    return Capture(Machine(), _tables(path, context))
 
 
-def _tables(path: Path, reading: Reading) -> Iterator[pa.Table]:
-    own, records = OwnColumns(path, reading), _records(JsonStream(path, reading.progress))
+def _tables(path: Path, context: ReadContext) -> Iterator[pa.Table]:
+    own, records = OwnColumns(path, context), _records(JsonStream(path, context.progress))
     while batch := list(islice(records, _RECORDS_PER_TABLE)):
         lines, rows = zip(*batch, strict=True)
         keys = list(dict.fromkeys(key for row in rows for key in row))

@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
-from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.counter_names import canonical, names_problem
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.text.numbers import CellError, Notation, are_numbers, typed
@@ -14,9 +14,9 @@ from finitewatch.protocol import kernel_records
 
 
 class OwnColumns:
-    def __init__(self, path: Path, reading: Reading) -> None:
-        self._path, self._reading = path, reading
-        self._notation = Notation(reading.decimal, likely_point=True)
+    def __init__(self, path: Path, context: ReadContext) -> None:
+        self._path, self._context = path, context
+        self._notation = Notation(context.decimal, likely_point=True)
         self._left_out: set[str] = set()
         self._counters: set[str] = set()
 
@@ -35,7 +35,7 @@ class OwnColumns:
         """A column that has had a number stays, so that a word in it is an error."""
         is_undecided = name not in self._left_out and name not in self._counters
         if is_undecided and name not in kernel_records.QUANTITIES and holds_only_words():
-            self._reading.remark(f"{self._path}: column {name} holds no numbers, and is left out")
+            self._context.remark(f"{self._path}: column {name} holds no numbers, and is left out")
             self._left_out.add(name)
         return name in self._left_out
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
-from finitewatch.files.readers.capture import Capture, Machine, Reading
+from finitewatch.files.readers.capture import Capture, Machine, ReadContext
 from finitewatch.files.readers.files import Head
 from finitewatch.files.readers.generic.own_columns import OwnColumns
 from finitewatch.files.readers.text.csv_file import Chunk, CsvFile
@@ -18,12 +18,12 @@ def recognises(head: Head) -> bool:
     return head.header(KERNEL) is not None
 
 
-def read(path: Path, reading: Reading) -> Capture:
-    return Capture(Machine(), _tables(path, reading))
+def read(path: Path, context: ReadContext) -> Capture:
+    return Capture(Machine(), _tables(path, context))
 
 
-def _tables(path: Path, reading: Reading) -> Iterator[pa.Table]:
-    file, own = CsvFile(path, (KERNEL,), reading, TEXT_COLUMNS), OwnColumns(path, reading)
+def _tables(path: Path, context: ReadContext) -> Iterator[pa.Table]:
+    file, own = CsvFile(path, (KERNEL,), context, TEXT_COLUMNS), OwnColumns(path, context)
     names = own.column_names(file.header.cells, file.header.line)
     for chunk in file.chunks():
         table = {name: chunk.text(i) for i, name in names.items() if name in TEXT_COLUMNS}

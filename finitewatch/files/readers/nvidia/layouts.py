@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.files import Header, find_header, numbered_lines, split
 from finitewatch.files.readers.nvidia.metrics import metric_name
@@ -46,11 +46,11 @@ def is_table(header: Header) -> bool:
     return header.has("ID") or header.has("Invocations", "Metric Name")
 
 
-def rows_of(path: Path, reading: Reading) -> Iterator[Row]:
+def rows_of(path: Path, context: ReadContext) -> Iterator[Row]:
     """Runs may have been joined into one file, each with its header."""
     layout: _Table | _Transposed | None = None
     messages: list[str] = []
-    for number, line in numbered_lines(path, reading.progress):
+    for number, line in numbered_lines(path, context.progress):
         if line.startswith(("==", '"==')):
             if "==ERROR==" in line or "==WARNING== No kernels" in line:
                 messages.append(f"{path}:{number}: ncu said: {line.strip()[:200]}")
@@ -64,14 +64,14 @@ def rows_of(path: Path, reading: Reading) -> Iterator[Row]:
         if not line.endswith("\n") and layout:
             if line.count('"') % 2:
                 raise ReadError(f"{path}:{number}: a quote is never closed; is the file cut short?")
-            reading.note_missing_newline(path, number)
+            context.note_missing_newline(path, number)
         if layout:
             yield from layout.rows(number, line)
     if layout is None:
         cause = "ncu wrote no table. Was it run with --csv, and did it profile a kernel?"
         raise ReadError("\n".join([f"{path}:1: {cause}", *messages[:_MAX_MESSAGES]]))
     for message in messages[:_MAX_MESSAGES]:
-        reading.remark(message)
+        context.remark(message)
 
 
 def _labelled(cell: str) -> Metric:

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from finitewatch.files.readers.capture import Capture, Machine, Reading, to_tables
+from finitewatch.files.readers.capture import Capture, Machine, ReadContext, to_tables
 from finitewatch.files.readers.counter_names import names_problem
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.files import Head
@@ -43,14 +43,14 @@ def recognises(head: Head) -> bool:
     return header is not None and (layouts.is_table(header) or head.header("ID") is not None)
 
 
-def read(path: Path, reading: Reading) -> Capture:
-    launches, known, cells = _collect(layouts.rows_of(path, reading))
+def read(path: Path, context: ReadContext) -> Capture:
+    launches, known, cells = _collect(layouts.rows_of(path, context))
     if not launches:
         raise ReadError(f"{path}:1: there is a header but no launch under it")
     for launch in launches:
         if not launch.kernel:
             raise ReadError(f"{path}:{launch.line}: the kernel has no name")
-    counters = _counters(path, len(launches), known, _numbers(path, known, cells, reading))
+    counters = _counters(path, len(launches), known, _numbers(path, known, cells, context))
     if not counters:
         raise ReadError(f"{path}:{launches[0].line}: there is no metric; is the file cut short?")
     ids = [int(digits) if (digits := _digits(launch.id)) else None for launch in launches]
@@ -60,10 +60,10 @@ def read(path: Path, reading: Reading) -> Capture:
     ).with_columns(*counters, pl.lit("device").alias(TIME_SOURCE))
     machine = _machine(launches[0], records)
     if any(len({each.facts.get(key) for each in launches} - {None}) > 1 for key in ("cc", "model")):
-        reading.remark(f"{path} has launches on different GPUs, so it names none and has no roof")
+        context.remark(f"{path} has launches on different GPUs, so it names none and has no roof")
         machine = Machine()
     if not launches[0].id:
-        records = _expand_summary(path, records.drop(DISPATCH), launches, reading)
+        records = _expand_summary(path, records.drop(DISPATCH), launches, context)
     return Capture(machine, to_tables([records]))
 
 
@@ -90,7 +90,7 @@ def _collect(rows: Iterable[Row]) -> tuple[list[Launch], list[Metric], pl.DataFr
 
 
 def _numbers(
-    path: Path, known: list[Metric], cells: pl.DataFrame, reading: Reading
+    path: Path, known: list[Metric], cells: pl.DataFrame, context: ReadContext
 ) -> pl.DataFrame:
     """Cells of words, such as a cache's configuration, are left out."""
     cells = cells.with_columns(
@@ -103,11 +103,11 @@ def _numbers(
     is_number = are_numbers(cells["text"])
     unavailable = (cells["text"].str.to_lowercase() == "n/a").sum()
     if unavailable:
-        reading.remark(f"{path}: {unavailable} cells read n/a, and count as absent")
+        context.remark(f"{path}: {unavailable} cells read n/a, and count as absent")
     is_kept = is_number.fill_null(cells["text"] != "") | has_unit.gather(cells["metric"])
     cells = cells.filter(is_kept & (cells["text"].str.to_lowercase() != "no data"))
     try:
-        plain = Notation(reading.decimal).plain(cells["text"])
+        plain = Notation(context.decimal).plain(cells["text"])
     except CellError as error:
         line, _, metric, _ = cells.row(error.row)
         raise ReadError(f"{path}:{line}: metric {known[metric].name}: {error}") from None
@@ -134,14 +134,14 @@ def _counters(path: Path, size: int, known: list[Metric], cells: pl.DataFrame) -
 
 
 def _expand_summary(
-    path: Path, records: pl.DataFrame, launches: list[Launch], reading: Reading
+    path: Path, records: pl.DataFrame, launches: list[Launch], context: ReadContext
 ) -> pl.DataFrame:
     counts = [int(_digits(launch.invocations) or 1) for launch in launches]
     if sum(counts) * records.width > _MAX_SUMMARISED_CELLS:
         raise ReadError(
             f"{path}:1: the summary stands for {sum(counts)} launches, too many to read"
         )
-    reading.remark(f"{path} is a summary, so each launch has its kernel's averages")
+    context.remark(f"{path} is a summary, so each launch has its kernel's averages")
     return records[np.repeat(np.arange(len(launches)), counts)]
 
 

@@ -13,7 +13,7 @@ import polars as pl
 
 from finitewatch.agent.kernels.events import Kernel, Operator, from_event
 from finitewatch.agent.kernels.records import Record, records_by_kernel, records_of_events
-from finitewatch.files.readers.capture import Capture, Machine, Reading, to_tables
+from finitewatch.files.readers.capture import Capture, Machine, ReadContext, to_tables
 from finitewatch.files.readers.counter_names import is_nvidia_counter, names_problem
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.files import Head
@@ -38,8 +38,8 @@ def recognises(head: Head) -> bool:
     return head.text.lstrip()[:1] in ("{", "[") and _MARKS.search(head.text) is not None
 
 
-def read(path: Path, reading: Reading) -> Capture:
-    stream, trace = JsonStream(path, reading.progress), _Trace()
+def read(path: Path, context: ReadContext) -> Capture:
+    stream, trace = JsonStream(path, context.progress), _Trace()
     if stream.peek() == "[":
         _read_events(stream, trace)
     else:
@@ -54,7 +54,7 @@ def read(path: Path, reading: Reading) -> Capture:
                 stream.value()
     if stream.peek():
         raise stream.error("more follows the trace; save each trace in a file of its own")
-    frames = [_frame(path, records) for records in _records(path, trace, reading) if records]
+    frames = [_frame(path, records) for records in _records(path, trace, context) if records]
     if not frames:
         raise ReadError(f"{path}:1: the trace holds no kernel and no operator")
     return Capture(_machine(trace), to_tables(frames))
@@ -91,16 +91,16 @@ def _add_event(event: dict[str, Any], trace: _Trace) -> None:
             trace.operators.append(operator)
 
 
-def _records(path: Path, trace: _Trace, reading: Reading) -> list[list[Record]]:
+def _records(path: Path, trace: _Trace, context: ReadContext) -> list[list[Record]]:
     if trace.ranges:
-        reading.remark(f"{path}: the launches that have counters have no durations")
+        context.remark(f"{path}: the launches that have counters have no durations")
         return [trace.ranges, records_by_kernel([], trace.kernels)]
     if not trace.kernels:
-        reading.remark(f"{path} has no GPU kernels, so its records are operators on the host")
+        context.remark(f"{path} has no GPU kernels, so its records are operators on the host")
         return records_of_events(trace.operators, [], on_device=False)
     records = records_by_kernel(trace.operators, trace.kernels)
     if not any(kernel_records.FLOPS in record for record in records):
-        reading.remark(
+        context.remark(
             f"{path}: no kernel could be joined to the shapes of an operator, so there are no "
             "FLOPs or bytes. Record with record_shapes=True, outside CUDA graphs."
         )

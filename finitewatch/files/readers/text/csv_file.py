@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from finitewatch.files.readers import files
-from finitewatch.files.readers.capture import Reading
+from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.decimal import Decimal
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.text.numbers import CellError, Notation, are_numbers, typed
@@ -41,7 +41,7 @@ class Chunk:
 
 class CsvFile:
     def __init__(
-        self, path: Path, keys: Sequence[str], reading: Reading, text: Sequence[str] = ()
+        self, path: Path, keys: Sequence[str], context: ReadContext, text: Sequence[str] = ()
     ) -> None:
         """The header is the first line with one of the columns `keys`, which hold text."""
         head = files.Head(path)
@@ -49,16 +49,16 @@ class CsvFile:
         if header is None:
             cause = f"found no header with a {keys[0]} column"
             raise ReadError(f"{path}:1: {cause if head.text.strip() else 'the file is empty'}")
-        self.path, self.header, self._reading = path, header, reading
+        self.path, self.header, self._context = path, header, context
         self.key = header.find(*keys) or 0
         self._text = {self.key} | {i for name in text if (i := header.find(name)) is not None}
         is_comma_separated = header.delimiter == ","
-        self._infers_types = is_comma_separated and reading.decimal is not Decimal.COMMA
-        self._notation = Notation(reading.decimal, likely_point=is_comma_separated)
+        self._infers_types = is_comma_separated and context.decimal is not Decimal.COMMA
+        self._notation = Notation(context.decimal, likely_point=is_comma_separated)
 
     def chunks(self) -> Iterator[Chunk]:
         is_empty = True
-        for chunk in self._chunks(self._reading):
+        for chunk in self._chunks(self._context):
             is_empty = False
             yield chunk
         if is_empty:
@@ -69,7 +69,7 @@ class CsvFile:
         if all(_is_numeric(array) for array in found):
             return found
         cells = self._stacked(chunk, columns)
-        rest = (self._stacked(other, columns) for other in self._chunks(Reading()))
+        rest = (self._stacked(other, columns) for other in self._chunks(ReadContext()))
         rows = len(chunk.lines)
         try:
             plain = self._notation.plain(cells, lambda: rest)
@@ -104,9 +104,9 @@ class CsvFile:
         text = chunk.as_text()
         return pl.Series(pa.chunked_array([part for i in columns for part in text[i].chunks]))
 
-    def _chunks(self, reading: Reading) -> Iterator[Chunk]:
+    def _chunks(self, context: ReadContext) -> Iterator[Chunk]:
         line = self.header.line + 1
-        pieces = files.text_blocks(self.path, reading.progress, _BLOCK_BYTES)
+        pieces = files.text_blocks(self.path, context.progress, _BLOCK_BYTES)
         for block in files.whole_lines(self._below_header(pieces), quoted=True):
             lines = range(line, line + block.count(b"\n") + (not block.endswith(b"\n")))
             columns = self._parse_with_arrow(block, infer=self._infers_types)
@@ -117,7 +117,7 @@ class CsvFile:
                 yield from self._parse_by_rows(block, line)
             line = lines.stop
             if not block.endswith(b"\n"):
-                reading.note_missing_newline(self.path, line - 1)
+                context.note_missing_newline(self.path, line - 1)
 
     def _below_header(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
         first = next(pieces, b"").split(b"\n", self.header.line)
