@@ -59,7 +59,7 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Sample:
     seconds: float
     memory_mib: float
-    children_mib: float  # the process that paints rooflines
+    children_mib: float  # the process that draws rooflines
     series: int
     files: int
     disk_mib: float

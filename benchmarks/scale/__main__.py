@@ -121,7 +121,7 @@ class Run:
     def memory(self) -> None:
         many, few = self._standard, ingest(self._batches, self._records // 10)
         under("peak memory", many.peak_mb, 500, "MB")
-        under("  with the process that paints", many.peak_mb + many.children_mb, 500, "MB")
+        under("  with the process that draws", many.peak_mb + many.children_mb, 500, "MB")
         ratio = many.peak_mb / few.peak_mb
         show("  against a tenth of the records", f"{ratio:.2f}x", "within 1.1x", ratio <= 1.1)
 

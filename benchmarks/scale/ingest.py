@@ -14,7 +14,7 @@ class Ingest:
     per_cpu_second: float
     per_second: float
     peak_mb: float
-    children_mb: float  # the process that paints rooflines
+    children_mb: float  # the process that draws rooflines
     history_bytes: float  # per record
 
 

@@ -69,3 +69,9 @@ def test_links_between_pages_lead_somewhere():
                 headings = re.findall(r"^#+ (.+)", target.read_text(), re.M)
                 words = (re.sub(r"[^\w -]", "", heading.lower()) for heading in headings)
                 assert anchor in [each.replace(" ", "-") for each in words]
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(names) > 40
+    assert [name for name in names if not (ROOT / "finitewatch" / name).is_file()] == []

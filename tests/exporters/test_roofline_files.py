@@ -15,7 +15,7 @@ class Rig(Offline):
         super().__init__()
         self.snapshots = holder_of(self.snapshot())
         self.drawing = SimpleNamespace(
-            paint=lambda report, _: json.loads(report)["job_id"].encode()
+            draw=lambda report, _: json.loads(report)["job_id"].encode()
         )
         self.files = RooflineFiles(
             root,

@@ -41,7 +41,7 @@ class DrawingProcess:
     def close(self) -> None:
         self._closed = True
         if child := self._child:
-            child[0].kill()  # makes a running `paint` release the lock
+            child[0].kill()  # makes a running `draw` release the lock
         with self._lock:
             self._end_child()
 
