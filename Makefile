@@ -1,6 +1,9 @@
 PYTHON ?= python3
+VENV ?= .venv
+# The build for the CPU. The default build brings gigabytes of CUDA libraries.
+TORCH ?= torch==2.13.0+cpu
 .DEFAULT_GOAL := help
-.PHONY: help demo test gpu bench bench-watching bench-analyze bench-soak test-install dashboards lint format clean
+.PHONY: help demo test test-quick gpu bench bench-watching bench-analyze bench-soak test-install dashboards lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -8,51 +11,65 @@ help: ## List these targets
 demo: .venv-demo/installed ## Run the daemon and a job that overflows (ARGS="--duration 5")
 	.venv-demo/bin/finitewatch demo $(ARGS)
 
-test: .venv/installed ## Run the tests (ARGS="tests/metrics/formula -x")
-	.venv/bin/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+test: $(VENV)/installed ## Run all tests (ARGS="tests/metrics/formula -x")
+	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-quick: $(VENV)/installed ## Run the unit tests, in under a minute
+	$(VENV)/bin/python -m pytest -n 2 --quick $(ARGS)
 
 gpu: ## Run every GPU check and benchmark in PYTHON, which needs finitewatch and PyTorch for the GPU
 	PYTHON=$(PYTHON) bash benchmarks/gpu/all.sh
 
-bench: .venv/installed ## Measure one daemon against its targets (ARGS="stages client")
-	.venv/bin/python -m benchmarks.scale $(ARGS)
+bench: $(VENV)/installed ## Measure one daemon against its targets (ARGS="stages client")
+	$(VENV)/bin/python -m benchmarks.scale $(ARGS)
 
-bench-watching: .venv/installed ## Measure the cost of a watched step, census and nan_to_num
-	.venv/bin/python benchmarks/tensors.py
-	.venv/bin/python benchmarks/step.py
-	.venv/bin/python benchmarks/step.py --modes eager --ways capture hooks detect_anomaly deep --rounds 2 --turns 20
-	.venv/bin/python benchmarks/outage.py
+bench-watching: $(VENV)/installed ## Measure the cost of a watched step, census and nan_to_num
+	$(VENV)/bin/python benchmarks/tensors.py
+	$(VENV)/bin/python benchmarks/step.py
+	$(VENV)/bin/python benchmarks/step.py --modes eager --ways capture hooks detect_anomaly deep --rounds 2 --turns 20
+	$(VENV)/bin/python benchmarks/outage.py
 
-bench-analyze: .venv/installed ## Measure analyze with AMD's panels (needs ../shared/captures)
-	.venv/bin/python benchmarks/analyze.py ../shared/captures
+bench-analyze: $(VENV)/installed ## Measure analyze with AMD's panels (needs ../shared/captures)
+	$(VENV)/bin/python benchmarks/analyze.py ../shared/captures
 
-bench-soak: .venv/installed ## Soak the daemon with 10,000 jobs for 10 minutes (ARGS="--seconds 40")
-	.venv/bin/python benchmarks/soak.py $(ARGS)
+bench-soak: $(VENV)/installed ## Soak the daemon with 10,000 jobs for 10 minutes (ARGS="--seconds 40")
+	$(VENV)/bin/python benchmarks/soak.py $(ARGS)
 
 test-install: ## Install the last commit from a wheel and from git, and run each demo
 	bash .ci/try-install $(PYTHON)
 
-dashboards: .venv/installed ## Write the Grafana dashboards' JSON from their source in grafana/
-	.venv/bin/python -m grafana
+dashboards: $(VENV)/installed ## Write the Grafana dashboards' JSON from their source in grafana/
+	$(VENV)/bin/python -m grafana
 
-lint: .venv/installed ## Check style, types and the layers of imports
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy
-	.venv/bin/lint-imports
+lint: $(VENV)/installed ## Check style, types and the layers of imports
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 
-format: .venv/installed ## Format the code, and fix what ruff can
-	.venv/bin/ruff format .
-	.venv/bin/ruff check --fix .
+format: $(VENV)/installed ## Format the code, and fix what ruff can
+	$(VENV)/bin/ruff format .
+	$(VENV)/bin/ruff check --fix .
 
 clean: ## Remove the virtual environments
-	rm -rf .venv .venv-demo
+	rm -rf $(VENV) .venv-demo
 
-.venv/installed: EXTRAS = [test,lint]
-%/installed: pyproject.toml
+# Installs the checkout with EXTRAS. The last line compiles it as a wheel's install would:
+# under PYTHONDONTWRITEBYTECODE, every process would otherwise compile it again.
+define install
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11+ is needed: make PYTHON=python3.11 ...")'
-	$(PYTHON) -m venv $*
-	$*/bin/python -m pip install --quiet --editable '.$(EXTRAS)'
-	@# As a wheel's install does. Under PYTHONDONTWRITEBYTECODE each process would compile it anew.
-	$*/bin/python -m compileall -q finitewatch
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.$(EXTRAS)'
+	$(@D)/bin/python -m compileall -q finitewatch
+endef
+
+.venv-demo/installed: pyproject.toml
+	$(install)
+	@touch $@
+
+$(VENV)/installed: EXTRAS = [test,lint]
+$(VENV)/installed: pyproject.toml
+	$(install)
+	$(@D)/bin/python -m pip install --quiet '$(TORCH)' 'triton>=3.6,<4' || \
+		echo "pip found no $(TORCH), so the tests that need PyTorch will skip. See CONTRIBUTING.md."
 	@touch $@

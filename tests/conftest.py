@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import shutil
 from contextlib import closing
@@ -21,18 +22,34 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000)
 
 ROOT = Path(__file__).parent.parent
-_SLOW_FOLDERS = ("cluster", "deploy", "end_to_end", "pytorch")  # first, so that none ends alone
+# These folders run first, so that no worker is left alone with a long file at the end.
+_SLOW_FOLDERS = ("cluster", "deploy", "end_to_end", "launch", "pytorch")
+_SLOW_FIXTURES = {"captures", "daemon", "program", "serve"}
+_NEEDS_TORCH = "needs PyTorch; CONTRIBUTING.md says how to install it"
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="also run the tests that need a GPU")
+    parser.addoption("--quick", action="store_true", help="run only the unit tests")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--gpu"):
-        config.hook.pytest_deselected(items=[item for item in items if "gpu" in _marks(item)])
-        items[:] = [item for item in items if "gpu" not in _marks(item)]
+    for item in items if importlib.util.find_spec("torch") is None else ():
+        if "torch" in _marks(item) or "forks" in item.fixturenames:
+            item.add_marker(pytest.mark.skip(_NEEDS_TORCH))
+    config.hook.pytest_deselected(items=[item for item in items if not _is_wanted(config, item)])
+    items[:] = [item for item in items if _is_wanted(config, item)]
     items.sort(key=lambda item: item.path.parent.name not in _SLOW_FOLDERS)
+
+
+def _is_wanted(config, item):
+    if "gpu" in _marks(item):
+        return config.getoption("--gpu")
+    return not config.getoption("--quick") or not (
+        item.path.parent.name in _SLOW_FOLDERS
+        or _SLOW_FIXTURES.intersection(item.fixturenames)
+        or "slow" in _marks(item)
+    )
 
 
 def _marks(item):
@@ -40,9 +57,21 @@ def _marks(item):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """CI installs everything, so a skip there is a fault."""
+def pytest_make_collect_report(collector):
+    """A test file that imports PyTorch is skipped where that is not installed."""
     report = yield
+    if report.failed and "No module named 'torch'" in str(report.longrepr):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, _NEEDS_TORCH)
+    return _unless_skipped_in_ci(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _unless_skipped_in_ci((yield))
+
+
+def _unless_skipped_in_ci(report):
+    """CI installs everything, so a skip there is a fault."""
     if report.skipped and os.environ.get("CI"):
         report.outcome = "failed"
         report.longrepr = f"a test may not skip in CI: {report.longrepr[2]}"
@@ -85,9 +114,9 @@ def forks():
 @pytest.fixture(scope="module")
 def daemon(tmp_path_factory):
     """One real daemon for all the tests of a file."""
-    from tests.rig.daemon_process import DaemonWithoutPictures
+    from tests.rig.daemon_process import DaemonProcess
 
-    process = DaemonWithoutPictures(tmp_path_factory.mktemp("daemon")).start()
+    process = DaemonProcess(tmp_path_factory.mktemp("daemon")).start()
     yield process
     process.kill()
 

@@ -16,7 +16,7 @@ def send(daemon, *arguments):
 
 @pytest.mark.parametrize(("name", "records"), [("mixbench_mi200", 167), ("vcopy_mi200", 3)])
 def test_a_real_capture_gives_the_expected_roofline(captures, serve, name, records):
-    folder, daemon = captures / "amd" / name, serve()
+    folder, daemon = captures / "amd" / name, serve(draws=True)
     assert send(daemon, folder)[0]["records"] == records
     assert daemon.metrics().by("kernel_records_total", "job_id", "node") == {
         (name, "node0"): records

@@ -12,7 +12,7 @@ from tests.rig.waiting import eventually
 
 
 def test_kernel_names_stay_with_their_points_when_one_level_is_invalid(serve):
-    daemon = serve()
+    daemon = serve(draws=True)
     with Client(daemon.endpoint, job_id="a/roofline") as client:
         client.send(
             {

@@ -221,7 +221,7 @@ def test_the_level_holds_for_libraries_too(logged):
 
 def test_systemd_hears_of_readiness_life_reloads_and_the_end(systemd, serve, monkeypatch):
     monkeypatch.setenv("WATCHDOG_USEC", "2000000")
-    daemon = serve()
+    daemon = serve(draws=True)
     for message in ("READY=1", "WATCHDOG=1", "WATCHDOG=1"):
         until(systemd, message)
     assert reload(daemon)

@@ -14,9 +14,7 @@ class Rig(Offline):
     def __init__(self, root, max_bytes=1 << 30):
         super().__init__()
         self.snapshots = holder_of(self.snapshot())
-        self.drawing = SimpleNamespace(
-            draw=lambda report, _: json.loads(report)["job_id"].encode()
-        )
+        self.drawing = SimpleNamespace(draw=lambda report, _: json.loads(report)["job_id"].encode())
         self.files = RooflineFiles(
             root,
             self.snapshots,

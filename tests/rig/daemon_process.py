@@ -12,6 +12,11 @@ import pyarrow as pa
 from tests.rig.samples import Samples
 from tests.rig.waiting import eventually
 
+_WITHOUT_DRAWING = (
+    "from finitewatch.cli import app; app.tune_for_daemon(); "
+    "from finitewatch.exporters.roofline_files import RooflineFiles; "
+    "RooflineFiles._draw = lambda *_: None; app.main()"
+)
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -29,9 +34,18 @@ def finitewatch(*arguments, **options):
 
 
 class DaemonProcess:
-    program = ("-m", "finitewatch")
-
-    def __init__(self, folder, *, pack=None, config="", listen="tcp://127.0.0.1:0", data_dir=None):
+    def __init__(
+        self,
+        folder,
+        *,
+        pack=None,
+        config="",
+        listen="tcp://127.0.0.1:0",
+        data_dir=None,
+        draws=False,
+    ):
+        """Without `draws` it writes no `latest.svg`, which takes longer than most tests' jobs."""
+        self.program = ("-m", "finitewatch") if draws else ("-c", _WITHOUT_DRAWING)
         self.data_dir = data_dir or folder / "data"
         self.endpoint, self._http = listen, "127.0.0.1:0"
         self._log = folder / "daemon.log"
@@ -98,14 +112,3 @@ class DaemonProcess:
         status, body = self.get(f"/api/v1/jobs/{quote(job_id, safe='')}/{route}")
         assert status == 200, body
         return body
-
-
-class DaemonWithoutPictures(DaemonProcess):
-    """It writes no `latest.svg`, which for a test's short job takes longer than the job."""
-
-    program = (
-        "-c",
-        "from finitewatch.cli import app; app.tune_for_daemon(); "
-        "from finitewatch.exporters.roofline_files import RooflineFiles; "
-        "RooflineFiles._draw = lambda *_: None; app.main()",
-    )

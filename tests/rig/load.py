@@ -6,15 +6,15 @@ import threading
 from itertools import cycle
 
 from finitewatch import Client
-from tests.rig.daemon_process import finitewatch
+from tests.rig.commands import invoke
 from tests.rig.waiting import eventually
 
 ROWS = 10  # in a batch, of which the first is NaN
 
 
 def rows_of(daemon, sql):
-    answer = finitewatch("query", "--url", daemon.url, "--format", "json", sql)
-    assert (answer.returncode, answer.stderr) == (0, "")
+    answer = invoke("query", "--url", daemon.url, "--format", "json", sql)
+    assert (answer.exit_code, answer.stderr) == (0, "")
     return json.loads(answer.stdout)["rows"]
 
 

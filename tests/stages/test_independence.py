@@ -19,6 +19,8 @@ from finitewatch.stages.pipeline import Pipeline
 from finitewatch.stages.policy import Policy
 from tests.rig.offline import Script, advance, catalog_of, scrape
 
+pytestmark = pytest.mark.slow
+
 CATALOG = catalog_of("""
 metrics:
   ratio: {expr: hits / misses, max: 10}

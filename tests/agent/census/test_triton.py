@@ -10,6 +10,8 @@ import torch
 from finitewatch.agent.census import on_gpu
 from finitewatch.agent.census.formats import FORMATS
 
+pytestmark = pytest.mark.slow
+
 triton = pytest.importorskip("triton")
 
 TARGETS = [(("cuda", 90, 32), "cubin"), (("hip", "gfx942", 64), "hsaco")]

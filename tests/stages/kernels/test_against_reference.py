@@ -14,6 +14,8 @@ from tests.rig import reference
 from tests.rig.offline import Offline
 from tests.rig.strategies import FLOATS, INTEGERS, SENTINEL, formulas
 
+pytestmark = pytest.mark.slow
+
 PER_RECORD = {
     name: FUNCTIONS[name]
     for name in FUNCTIONS.keys() - {"AVG", "SUM", "STD", "MEDIAN", "QUANTILE", "CONCAT"}
