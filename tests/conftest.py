@@ -20,6 +20,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 # As in the commands: idle threads spin, and collections walk the many objects of formulas.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000)
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # skips Inductor's trial compilations
 
 ROOT = Path(__file__).parent.parent
 # These folders run first, so that no worker is left alone with a long file at the end.

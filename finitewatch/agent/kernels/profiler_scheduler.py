@@ -26,8 +26,9 @@ _FREE_SECONDS = 0.05
 _FIRST_SHARE = 0.01  # of the job's time so far, which a costlier first window may take
 _MAX_OPEN_SECONDS = 2.0
 _MIN_PAUSE_SECONDS = 10.0
-_PAUSE_PER_OPEN_SECOND = 20
-_PAUSE_PER_SPENT_SECOND = 200
+# Windows cover at most 1% of the job's time, and opening and reading them takes at most 0.1%.
+_PAUSE_PER_OPEN_SECOND = 100
+_PAUSE_PER_SPENT_SECOND = 1000
 _CLOSE_WAIT_SECONDS = 10.0
 # Only one tool at a time can have CUPTI or the ROCm tracer.
 _OTHER_PROFILERS = (
