@@ -1,15 +1,14 @@
 """Inspects the job's stack frames, to find call sites and local variables."""
 
-import inspect
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import torch
 
-from finitewatch.agent.pytorch.nested import tensors_in
+from finitewatch.agent.pytorch.frame_variables import variables_of
+from finitewatch.agent.pytorch.nested import some_tensors_in
 
 _DEPTH = 12
 _OURS = str(Path(__file__).parents[1]) + "/"  # the `agent` package
@@ -33,17 +32,6 @@ def find(file: str, function: str) -> FrameType | None:
     return next(
         (f for f, code in codes if (code.co_filename, code.co_name) == (file, function)), None
     )
-
-
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    variables = frame.f_locals
-    found = dict(variables)
-    # Before Python 3.13 the frame caches `f_locals`, which would keep the job's tensors alive.
-    is_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_copy and sys.gettrace() is None:
-        for name in found.keys() & frame.f_code.co_varnames:
-            del variables[name]
-    return found
 
 
 def job_frames(most: int = _DEPTH) -> list[FrameType]:
@@ -78,7 +66,7 @@ def losses_in(frames: list[FrameType], since: int) -> list[torch.Tensor]:
         for value in variables_of(frame).values():
             if not issubclass(type(value), torch.Tensor | dict | list | tuple):
                 continue
-            for _, tensor in tensors_in(value, depth=3):
+            for _, tensor in some_tensors_in(value, levels=1):
                 node = tensor.grad_fn
                 if node is not None and tensor.numel() == 1 and node._sequence_nr() >= since:
                     found[node._sequence_nr()] = tensor

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from finitewatch.agent.pytorch import frames
+from finitewatch.agent.pytorch.frame_variables import variables_of
 from finitewatch.agent.pytorch.names import unwrapped, walk
-from finitewatch.agent.pytorch.nested import tensors_in
+from finitewatch.agent.pytorch.nested import some_tensors_in
 from finitewatch.agent.pytorch.random_state import set_torch_states, torch_states
 from finitewatch.agent.pytorch.readable import local
 
@@ -28,9 +29,9 @@ def variables() -> dict[str, torch.Tensor]:
     """The tensors in the calling functions' variables, where a loop keeps its labels."""
     found: dict[str, torch.Tensor] = {}
     for frame in frames.job_frames():
-        for name, value in frames.variables_of(frame).items():
+        for name, value in variables_of(frame).items():
             if issubclass(type(value), torch.Tensor | Mapping | list | tuple) and name[:2] != "__":
-                for path, tensor in _data_in(value, depth=2):
+                for path, tensor in _data_in(some_tensors_in(value, levels=2)):
                     if tensor.nbytes <= _MAX_VARIABLE_BYTES:
                         found.setdefault(f"variable {name}{path} of {frame.f_code.co_name}", tensor)
     return found
@@ -87,8 +88,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return not is_special and (tensor.data_ptr() != 0 or not tensor.numel())
 
 
-def _data_in(value: Any, depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    for path, tensor in tensors_in(value, depth=depth):
+def _data_in(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    for path, tensor in tensors:
         plain = local(tensor)
         if plain.grad_fn is None and not isinstance(tensor, nn.Parameter) and is_plain(plain):
             yield path, plain

@@ -13,6 +13,7 @@ import torch
 from torch import fx, nn
 
 from finitewatch.agent.pytorch import frames
+from finitewatch.agent.pytorch.frame_variables import variables_of
 from finitewatch.agent.pytorch.readable import local
 from finitewatch.agent.pytorch.tracer import storage_of
 
@@ -137,7 +138,7 @@ class CompiledGraph(CopiedGraph):
         if frame is None:
             return Models({}, [])
         is_local = any(scope == "L" for scope, _ in self.roots)
-        scopes = {"L": frames.variables_of(frame) if is_local else {}, "G": frame.f_globals}
+        scopes = {"L": variables_of(frame) if is_local else {}, "G": frame.f_globals}
         roots = {(scope, name): scopes[scope].get(name) for scope, name in self.roots}
         modules = (path.follow(roots) for path in self._paths)
         return Models(roots, [module for module in modules if module is not None])
