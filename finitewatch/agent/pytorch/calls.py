@@ -40,8 +40,14 @@ class _Hook:
 
 
 class ModuleCalls:
-    def __init__(self, prober: Prober, on_gradient: Callable[[GradientTap, Any], None]) -> None:
+    def __init__(
+        self,
+        prober: Prober,
+        on_gradient: Callable[[GradientTap, Any], None],
+        on_too_many_items: Callable[[], None],
+    ) -> None:
         self._prober = prober
+        self._on_too_many_items = on_too_many_items
         self._on_gradient = on_gradient
         self.stack: list[Call] = []
         self.final_outputs = FinalOutputs(prober)
@@ -76,7 +82,7 @@ class ModuleCalls:
         )
         named = [*enumerate(args), *kwargs.items()] if kwargs else enumerate(args)
         for key, value in named:
-            for path, tensor in _activations_in(value):
+            for path, tensor in self._activations_in(value, in_objects=caller is None):
                 if not is_repeat:
                     self._activations.take_input(
                         call, caller, f"argument {key!r}{path}", tensor, into
@@ -93,7 +99,7 @@ class ModuleCalls:
         del self.stack[call.depth :]
         scope = self.stack[-1].scope if self.stack else None
         is_at_a_border = not (call.layer.is_safe_builtin and call.has_input_gradient and scope)
-        for path, tensor in _activations_in(output):
+        for path, tensor in self._activations_in(output):
             if not is_repeat:
                 self._activations.take_output(call, f"output{path}", tensor, into)
             may_add = is_at_a_border or tensor.dtype is torch.float16 or into.is_near_overflow
@@ -159,8 +165,10 @@ class ModuleCalls:
         into.graph[1:] = [weakref.ref(hook)]
         return tap
 
-
-def _activations_in(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    for path, tensor in tensors_in(value):
-        if not isinstance(tensor, torch.nn.Parameter):
-            yield path, unbatched(tensor)
+    def _activations_in(
+        self, value: Any, *, in_objects: bool = False
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        found = tensors_in(value, on_limit=self._on_too_many_items, in_objects=in_objects)
+        for path, tensor in found:
+            if not isinstance(tensor, torch.nn.Parameter):
+                yield path, unbatched(tensor)

@@ -66,7 +66,11 @@ class Watcher:
         )
         self._names = ModuleNames(parents, self._new_module)
         self._prober = Prober(self._weights.update_state, self._declared.has_probe)
-        self._calls = ModuleCalls(self._prober, self.guard.hook(self._gradient))
+        self._calls = ModuleCalls(
+            self._prober,
+            self.guard.hook(self._gradient),
+            lambda: self.note_doubt(blind_spots.TOO_MANY_ITEMS),
+        )
         self._gradients = GradientProbes(self._prober, self._weights, self._calls)
         self._tracer = OperatorTracer(
             self.guard.call, lambda: self._job.place(), self._declared.has_operator

@@ -8,6 +8,7 @@ GRAPH_UNSEEN = "a CUDA graph that was captured before watching began is not watc
 GRAPH_PARTIAL = "some tensors inside a CUDA graph are not watched"
 THREADED = "modules that run on other threads than the training loop's are not watched"
 OTHER_DEVICE = "only tensors on the CPU and on CUDA or ROCm devices are watched"
+TOO_MANY_ITEMS = "a module took or returned so many nested items that not all are watched"
 DEVICE_FAILED = "the GPU failed, and took the last counts with it; --deep reads them in time"
 
 # Why an origin is uncertain.
