@@ -565,7 +565,15 @@ def watches_itself():
     train(model, optimizer, loss_at)
 
 
+def _resend(number, _frame):
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
 def terminated(how):
+    handlers = {"resends": _resend, "exits at once": lambda *_: os._exit(0)}
+    if how in handlers:
+        signal.signal(signal.SIGTERM, handlers[how])
     model, optimizer = with_sgd(Net())
     train(model, optimizer, lambda step: model(batch()).square().mean(), 2)
     if how == "own handler" and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
@@ -582,6 +590,44 @@ def terminated(how):
         libc.pthread_mutex_lock(mutex)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(2)
+
+
+class Batch:
+    def __init__(self, x):
+        self.x = x
+
+
+class Unpacks(Net):
+    def forward(self, x):
+        while not torch.is_tensor(x):
+            x = x.x if isinstance(x, Batch) else x[-1]
+        return super().forward(x * 1)
+
+
+def nested_input(how):
+    model, optimizer = with_sgd(Unpacks())
+    wrap = {
+        "long": lambda x: [batch()] * 1000 + [x],
+        "deep": lambda x: [[[[[[[[x]]]]]]]],
+        "after numbers": lambda x: [list(range(100_000)), x],
+        "object": Batch,
+        "too long": lambda x: [[]] * 20_000 + [x],
+    }[how]
+    train(model, optimizer, lambda step: model(wrap(batch(bad=step == 3))).square().mean(), 5)
+
+
+def keeps_its_locals(rate="0.1"):
+    settings = locals()
+    model, optimizer = with_sgd(Net())
+    for step in range(4):
+        optimizer.zero_grad()
+        loss = 0
+        for _ in range(2):
+            loss = loss + model(batch()).square().mean()
+        loss.backward()
+        optimizer.step()
+        rate = step
+        print(settings)
 
 
 def watcher_breaks():

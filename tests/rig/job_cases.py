@@ -84,6 +84,11 @@ LOOPS = [
     case("loss_module", DAMAGE, 2, "input"),
     case("masked_from_the_start", "loss_stays_invalid", 0, "forward", "softmax", "softmax"),
     case("transformer", DAMAGE, 4, "forward", "layers.1.linear2"),
+    *(
+        case(f"nested_input,{how}", DAMAGE, 3, "input")
+        for how in ("long", "deep", "after numbers", "object")
+    ),
+    case("nested_input,too long", DAMAGE, 3, "forward", "", doubts=BLIND),
     case("resumes,once", DAMAGE, 1003, "input"),
     case("resumes,step", DAMAGE, 1030, "input"),
 ]
@@ -123,4 +128,5 @@ HEALTHY = [
     "logs_a_nan",
     "gradient_penalty",
     "leaves_no_garbage",
+    "keeps_its_locals",
 ]

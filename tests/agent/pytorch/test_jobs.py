@@ -101,7 +101,11 @@ def test_watch_does_the_same_from_code(forks, daemon):
 
 
 @pytest.mark.parametrize(
-    ("how", "code"), [("plain", -signal.SIGTERM), ("stuck", -signal.SIGTERM), ("own handler", 0)]
+    ("how", "code"),
+    [
+        *((how, -signal.SIGTERM) for how in ("plain", "stuck", "resends")),
+        *((how, 0) for how in ("own handler", "exits at once")),
+    ],
 )
 def test_sigterm_ends_the_job_as_before_and_what_was_pending_arrives(watch, how, code):
     report, result = watch("terminated", how)

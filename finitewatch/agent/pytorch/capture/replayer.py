@@ -1,6 +1,6 @@
 """`finitewatch replay`, inside the job: replaces one step with the captured step, then exits."""
 
-import os
+import posix
 import sys
 import time
 from collections import deque
@@ -141,7 +141,7 @@ class Replayer(StepHooks):
         deadline = time.monotonic() + _MAX_WAIT_SECONDS
         while self._plan_path.exists() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        os._exit(0)
+        posix._exit(0)  # `os._exit` is wrapped, and would wait for this very call
 
     @property
     def _has_same_ranks(self) -> bool:
