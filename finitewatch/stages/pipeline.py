@@ -116,8 +116,8 @@ class Pipeline:
             its_messages = [message for message in messages if message.type is record_type]
             evidence |= yield from stage.process(state, self._totals, its_messages)
         self._totals.merge()
-        notices = detect(state.incidents, messages, evidence, self._policy.thresholds)
-        state.count("incidents:failed", sum(each.cause == "set_aside" for each in notices))
+        notices, failed = detect(state.incidents, messages, evidence, self._policy.thresholds)
+        state.count("incidents:failed", failed)
         self._findings.discard({message.source.job_id for message in messages})
         yield from notices
 

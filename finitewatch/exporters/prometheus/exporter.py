@@ -160,7 +160,7 @@ def _daemon_counts(snapshot: Snapshot) -> Iterator[Family]:
     )
     yield counter(
         "incident_rule_failures",
-        "Times that the incident rules failed on a job's batch.",
+        "Times that an incident rule failed on a job's batch.",
         [],
         single("incidents:failed"),
     )

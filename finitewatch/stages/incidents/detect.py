@@ -25,10 +25,11 @@ def detect(
     messages: Sequence[Message],
     evidence: Mapping[int, Evidence],
     thresholds: Thresholds,
-) -> list[Notice]:
-    """Returns a notice for each incident that has opened or has become critical."""
+) -> tuple[list[Notice], int]:
+    """Returns notices of new or newly critical incidents, and how many times a rule failed."""
     before: dict[str, set[tuple[str, bool]]] = {}
     failures: dict[str, Notice] = {}
+    failed = 0
     for message in messages:
         job_id = message.source.job_id
         state = states.get(job_id) or states.setdefault(job_id, IncidentState())
@@ -38,13 +39,13 @@ def detect(
         if message.sender in state.ranks:
             state.ranks[message.sender].heard_at = message.uptime
         its_evidence = evidence.get(message.number, _NO_EVIDENCE)
-        try:
-            for rule in RULES:
+        for rule in RULES:
+            try:
                 rule(state, message, its_evidence, thresholds)
-        except Exception as error:
-            # To raise would stop the daemon, and again each time that it replayed this entry.
-            text = f"the incident rules could not handle a batch: {error!r:.500}"
-            failures[job_id] = Notice(job_id, "", "set_aside", text)
+            except Exception as error:
+                # To raise would stop the daemon, and again each time that it replayed this entry.
+                text = f"the incident rules could not handle a batch: {error!r:.500}"
+                failures[job_id], failed = Notice(job_id, "", "set_aside", text), failed + 1
     notices = list(failures.values())
     for job_id, known in before.items():
         if changed := {incident_id for incident_id, _ in _severities(states[job_id]) - known}:
@@ -52,7 +53,7 @@ def detect(
                 if each["incident_id"] in changed:
                     text = f"{each['severity']} incident {each['incident_id']}: {each['summary']}"
                     notices.append(Notice(job_id, "", "incident", text))
-    return notices
+    return notices, failed
 
 
 def _severities(state: IncidentState) -> set[tuple[str, bool]]:

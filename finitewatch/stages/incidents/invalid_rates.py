@@ -30,6 +30,9 @@ class SeriesKind(StrEnum):
     MASK = "mask"  # -Inf alone
 
 
+_OFTEN_INVALID = (SeriesKind.METRIC, SeriesKind.MASK)  # in healthy jobs
+
+
 @dataclass(slots=True)
 class InvalidCount:
     """The invalid records of one series in one batch."""
@@ -78,9 +81,8 @@ class InvalidRates:
 
     def add(self, invalid: InvalidCount, now: float, thresholds: Thresholds) -> None:
         """Call this before `count` for the same batch."""
-        if invalid.key not in self.series and len(self.series) >= _MAX_SERIES:
-            del self.series[next(iter(self.series))]
-        series = self.series.pop(invalid.key, None) or _Series(invalid.kind)
+        if (series := self.series.pop(invalid.key, None) or self._new_series(invalid)) is None:
+            return
         self.series[invalid.key] = series  # so that the series clean for longest is the first
         if invalid.group not in series.groups:
             if earlier := self.seen.get(invalid.group):
@@ -90,6 +92,25 @@ class InvalidRates:
         series.past_invalid += _expire(series.window, now, thresholds)
         before = self._seen(series) + invalid.clean_before
         _append(series.window, now, invalid.records, before, thresholds)
+
+    def _new_series(self, invalid: InvalidCount) -> _Series | None:
+        """At the limit, a mask or a metric is evicted before any series that has had NaN or +Inf.
+
+        A mask or a metric that is new to a full table may have been evicted earlier, so its past is
+        unknown. It is taken to have been invalid all along, or steady masks would look like a rise.
+        """
+        if len(self.series) < _MAX_SERIES:
+            return _Series(invalid.kind)
+        often_invalid = (key for key, each in self.series.items() if each.kind in _OFTEN_INVALID)
+        evicted = next(often_invalid, None)
+        if invalid.kind not in _OFTEN_INVALID:
+            del self.series[evicted or next(iter(self.series))]
+            return _Series(invalid.kind)
+        if evicted is None:
+            return None
+        del self.series[evicted]
+        past = self.seen.get(invalid.group, 0) + invalid.clean_before
+        return _Series(invalid.kind, past_invalid=past)
 
     def add_records(self, records: int, now: float, thresholds: Thresholds) -> None:
         _expire(self.records, now, thresholds)
@@ -103,7 +124,7 @@ class InvalidRates:
             return Rate(0, 0.0, 0.0)
         records, past = sum(map(_INVALID, series.window)), series.window[0][2]
         share = records / max(records, self._seen(series) - past)
-        if series.kind in (SeriesKind.COUNTER, SeriesKind.TENSOR):
+        if series.kind not in _OFTEN_INVALID:
             usual = series.past_invalid / past if past else 0.0
         else:
             usual = (

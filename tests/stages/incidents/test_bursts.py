@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from finitewatch.stages.incidents import detect
 from tests.rig.offline import Offline
 from tests.stages.incidents.test_divergence import send, steps
 
@@ -113,6 +114,30 @@ def test_steady_minus_infinity_is_a_mask_until_nan_joins_it():
     run.tensors([observed(step, neginf=64, nan=1) for step in range(50, 60)])
     [incident] = run.incidents()
     assert (incident["severity"], incident["origin"]["step"]) == ("critical", 50)
+
+
+@pytest.mark.parametrize("masks", [1100, 5000])
+def test_more_steady_masks_than_are_tracked_stay_quiet_and_hide_no_nan(masks):
+    run = Offline()
+    for step in range(6):
+        rows = [observed(step, neginf=6, module=f"mask.{n}") for n in range(masks)]
+        run.tensors([observed(step), *rows])
+    assert verdicts(run) == []
+    for step in range(6, 16):
+        run.tensors([observed(step, nan=1), *(row | {"step": step} for row in rows[:1100])])
+    [incident] = run.incidents()
+    assert (incident["severity"], incident["origin"]["module"]) == ("critical", "logits")
+    assert [each["name"] for each in incident["series"]] == ["logits"]
+
+
+def test_each_failure_of_a_rule_is_counted_and_the_other_rules_still_run(monkeypatch):
+    monkeypatch.setattr(detect, "RULES", (lambda *_: 1 / 0, *detect.RULES))
+    run = Offline()
+    run.send(power(5))
+    run.send(power(5))
+    scraped = run.metrics()
+    assert scraped.total("incident_info") == 1
+    assert scraped.total("incident_rule_failures_total") == 2
 
 
 def test_minus_infinity_in_a_tensor_that_was_finite_counts():
