@@ -5,6 +5,10 @@ turns in random order, a few steps at a time, so that a machine whose speed drif
 A way's figure is its wall time over the plain job's, for all steps after the first four. The
 interval holds 95% of that ratio when the rounds, and the pairs of turns in each, are resampled.
 
+Both jobs keep the memory that they free, as PyTorch does on a GPU. By default glibc returns large
+blocks at random times, and their page faults make a step slower, by an amount that varies by more
+than the cost to be measured.
+
 The daemon is a real one on this machine. The profiler's windows go by the clock, so a job that
 runs half of the time pays for twice its share of them.
 
@@ -13,6 +17,7 @@ runs half of the time pays for twice its share of them.
 
 import argparse
 import contextlib
+import os
 import random
 import re
 import subprocess
@@ -22,6 +27,7 @@ from pathlib import Path
 
 WAYS = ("run", "no_profile", "capture", "hooks", "detect_anomaly", "deep")
 MODES = ("eager", "compiled", "blocks", "reduce_overhead", "graphed", "fsdp2")
+KEEP_MEMORY = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}"}
 FAILURES = "is off|cannot|not watched|plain PyTorch|Traceback"
 
 
@@ -49,7 +55,8 @@ def start(way, mode, options, endpoint, folder, log):
         run = [sys.executable, "-m", "finitewatch", "run", "--to", endpoint]
         command = [*run, *flags[way], "--", *command]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-    return subprocess.Popen([*command, options.size, mode, way], **pipes, text=True)
+    command += [options.size, mode, way]
+    return subprocess.Popen(command, **pipes, text=True, env=os.environ | KEEP_MEMORY)
 
 
 def ask(process, steps):
@@ -123,7 +130,7 @@ if __name__ == "__main__":
     parser.add_argument("--size", choices=["small", "125m", "1b"], default="small")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:2])
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:1])
-    parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--turns", type=int, default=50, help="of each job in a round")
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--turns", type=int, default=100, help="of each job in a round")
     parser.add_argument("--steps", type=int, default=1, help="in a turn")
     compare(parser.parse_args())

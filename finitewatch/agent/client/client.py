@@ -40,6 +40,8 @@ class Client:
     docs/reference/python.md.
     """
 
+    _POLLS = True
+
     def __init__(
         self,
         endpoint: str | None = None,
@@ -86,7 +88,9 @@ class Client:
         )
         if key_file or server_key_file:  # a bad argument raises; a bad environment is only logged
             read_client_keys(*key_files)
-        self._options = Options(endpoint, source, block, buffer_bytes, close_timeout, key_files)
+        self._options = Options(
+            endpoint, source, block, buffer_bytes, close_timeout, key_files, self._POLLS
+        )
         self._start_lock = threading.RLock()
         self._sender: Sender | None = None
         self._start()
@@ -157,6 +161,8 @@ class Client:
 
 class InternalClient(Client):
     """The client of finitewatch's own commands and probes, with methods that are not public."""
+
+    _POLLS = False  # it times no launches
 
     def __init__(
         self, *args: Any, world_size: int | None = None, imported: bool = False, **options: Any

@@ -44,6 +44,9 @@ class Options:
     buffer_bytes: int
     close_timeout: float
     key_files: tuple[str | Path | None, str | Path | None]
+    # Whether the thread wakes ten times a second to look for timed launches, which are added
+    # without waking it. Each waking takes the GIL, and a core, from the job.
+    polls: bool
 
 
 class Sender:
@@ -75,7 +78,10 @@ class Sender:
             self._give_up(error)
 
     def send(self, table: pa.Table) -> bool:
-        return self._outbox.put(table, wait=self._options.block)
+        is_complete = self._outbox.put(table, wait=self._options.block)
+        if not self._options.polls:
+            self._wake()
+        return is_complete
 
     def stats(self) -> Stats:
         if self._outbox.is_closed:
@@ -222,7 +228,9 @@ class Sender:
                 self._outbox.is_empty or self._time_left() <= 0
             ):
                 return
-            link.wait(min(LINGER_SECONDS, self._time_left()))
+            is_idle = not self._options.polls and self._outbox.is_empty
+            pause = self._tensor_rows_due_at - now if is_idle else LINGER_SECONDS
+            link.wait(min(pause, self._time_left()))
 
     def _say_goodbye(self, link: Link) -> None:
         self._outbox.close()
