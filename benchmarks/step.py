@@ -2,7 +2,7 @@
 
 A round starts the same job twice, as fresh processes: plain, and in one of the ways. The two take
 turns in random order, a few steps at a time, so that a machine whose speed drifts slows both alike.
-A way's figure is its wall time over the plain job's, for all steps after the first four. The
+A way's figure is its wall time over the plain job's, for all steps after the warm-up. The
 interval holds 95% of that ratio when the rounds, and the pairs of turns in each, are resampled.
 
 Both jobs keep the memory that they free, as PyTorch does on a GPU. By default glibc returns large
@@ -28,6 +28,7 @@ from pathlib import Path
 WAYS = ("run", "no_profile", "capture", "hooks", "detect_anomaly", "deep")
 MODES = ("eager", "compiled", "blocks", "reduce_overhead", "graphed", "fsdp2")
 KEEP_MEMORY = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}"}
+WARM_STEPS = 12  # enough for the first profiler window, which also loads the profiler
 FAILURES = "is off|cannot|not watched|plain PyTorch|Traceback"
 
 
@@ -76,7 +77,7 @@ def one_round(way, mode, options, endpoint, chance):
         pairs, peaks = [], [0, 0]
         try:
             for job in jobs:
-                ask(job, 4)
+                ask(job, WARM_STEPS)
             for job in jobs:
                 [parameters], _ = answer(job), answer(job)
             for _ in range(options.turns):

@@ -592,6 +592,32 @@ def terminated(how):
     time.sleep(2)
 
 
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(8)
+        self.mlp = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+        self.keep = 1.0
+
+    def forward(self, x):
+        return x + (self.mlp(self.norm(x)).square() * self.keep + self.keep).sqrt()
+
+
+def builtins_in_a_block(phase):
+    """Healthy steps do not process such calls at all."""
+    model, optimizer = with_sgd(nn.Sequential(nn.Linear(8, 8), Residual(), Residual()))
+
+    def loss_at(step):
+        if step == 3 and phase == "forward":
+            model[2].norm.bias.data.fill_(1)
+            model[2].mlp[0].weight.data.fill_(3e38)
+        if step == 3 and phase == "backward":
+            model[1].keep = 0.0
+        return model(batch()).square().mean()
+
+    train(model, optimizer, loss_at, 5)
+
+
 class Batch:
     def __init__(self, x):
         self.x = x

@@ -45,6 +45,8 @@ LOOPS = [
     case("between_builtins,model,300000", DAMAGE, 3, "backward", "wide"),
     case("between_builtins,loss,300000", DAMAGE, 3, "backward"),
     case("between_builtins,penalty,8", DAMAGE, 3, "backward", "wide"),
+    case("builtins_in_a_block,forward", DAMAGE, 3, "forward", "2.mlp.0"),
+    case("builtins_in_a_block,backward", DAMAGE, 3, "backward", "1"),
     case("gradient_overflows", DAMAGE, 3, "backward", "stack.1"),
     *(case(f"deep_stack,{n}", DAMAGE, 2, "forward", str(n)) for n in (0, 22, 42, 88)),
     case("accumulation", DAMAGE, 3, "forward", "blocks.0.root", "root"),

@@ -15,11 +15,12 @@ from finitewatch.agent.pytorch.activations import ActivationProbes
 from finitewatch.agent.pytorch.final_outputs import FinalOutputs
 from finitewatch.agent.pytorch.nested import tensors_in
 from finitewatch.agent.pytorch.prober import Prober
-from finitewatch.agent.pytorch.readable import unbatched
+from finitewatch.agent.pytorch.readable import readable, unbatched
 from finitewatch.agent.pytorch.wrapping import uncompiled
 from finitewatch.agent.steps.probes import Call, GradientTap, Layer, Pass
 
 _MAX_TAPS = 100_000
+_SMALL = 1e8  # a magnitude below which `Pass.is_near_overflow` stays false
 
 
 class _Hook:
@@ -111,6 +112,7 @@ class ModuleCalls:
             elif scope and tensor.requires_grad:
                 self.untapped[call.layer] = scope
         self._activations.end_call(call, into)
+        self._prober.read_ahead = None
 
     def add_finished(self, layer: Layer, given: Any, output: Any, into: Pass) -> None:
         """Processes a call of a built-in module that `DeferredCalls` has noted."""
@@ -119,6 +121,22 @@ class ModuleCalls:
             self.leave(call, output, into, is_repeat=False)
         if output is None and call.scope:
             self.untapped[layer] = call.scope
+
+    def is_uneventful(self, call: Call, output: Any) -> bool:
+        """Whether a custom inner module has returned one tensor that is far from an overflow."""
+        is_plain = type(output) is torch.Tensor and output.dtype is not torch.float16
+        if not (is_plain and call.depth and call.scope is call.layer and self.stack[-1:] == [call]):
+            return False
+        if (values := readable(output)) is None or not self._prober.answers_at_once(values):
+            return False
+        reading = self._prober.readings.take(values)
+        self._prober.read_ahead, counts = (values, reading), reading.counts
+        return counts is not None and not counts.invalid and counts.abs_max < _SMALL
+
+    def skip_finished(self, layers: list[Layer]) -> None:
+        """Keeps only what `add_finished` would have kept of the calls in an uneventful module."""
+        self.entered.update(layer for layer in layers if layer.model_id)
+        self.untapped.update(dict.fromkeys(layers, self.stack[-1].layer))
 
     def unwind(self, call: Call, into: Pass) -> None:
         del self.stack[call.depth :]

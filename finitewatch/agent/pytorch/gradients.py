@@ -29,7 +29,7 @@ class GradientProbes:
         self._is_first = False
         self._first: tuple[Probe, torch.Tensor] | None = None
         self._is_first_followed = False
-        self._deferred: dict[WeightSlot, Probe] = {}
+        self._deferred: dict[WeightSlot, int] = {}  # the order of each one's probe
         self._has_left_graph = False
         self.has_compiled_code = False
         self._doubt: str | None = None
@@ -82,13 +82,16 @@ class GradientProbes:
         may_defer = expects_update and not is_at_risk and ProbeKind.GRADIENT not in into.kinds
         pairs, already_read = [], []
         for slot, values in self._weights.gradients():
-            kind = ProbeKind.REDUCED_GRADIENT if slot.hooked else ProbeKind.WEIGHT_GRADIENT
-            probe = self._probe(kind, slot)
-            probe.order = prober.next_order()
             is_builtin = slot.layer is not None and slot.layer.is_safe_builtin
-            if may_defer and (is_builtin or probe.doubt) and prober.answers_at_once(values):
-                self._deferred[slot] = probe
-            elif probe.doubt and self._has_left_graph and not slot.hooked:
+            if (
+                may_defer
+                and (is_builtin or self._doubt_of(slot))
+                and prober.answers_at_once(values)
+            ):
+                self._deferred[slot] = prober.next_order()
+                continue
+            probe = self._final_probe(slot, prober.next_order())
+            if probe.doubt and self._has_left_graph and not slot.hooked:
                 already_read.append((probe, values))
             else:
                 pairs.append((probe, values))
@@ -99,7 +102,9 @@ class GradientProbes:
         if self._deferred and ProbeKind.WEIGHT in into.kinds:
             deferred, self._deferred = self._deferred, {}
             pairs = [
-                (deferred[s], values) for s, values in self._weights.gradients() if s in deferred
+                (self._final_probe(slot, deferred[slot]), values)
+                for slot, values in self._weights.gradients()
+                if slot in deferred
             ]
             self._prober.take_many(pairs, into)
 
@@ -120,7 +125,16 @@ class GradientProbes:
     def _probe(self, kind: ProbeKind, slot: WeightSlot) -> Probe:
         # A built-in module only propagates a bad gradient, so blame the code that used its output.
         layer = slot.layer and self._calls.untapped.get(slot.layer, slot.layer)
+        label = f"gradient of {slot.name}"
+        return Probe(kind, "backward", layer, label, slot, doubt=self._doubt_of(slot))
+
+    def _final_probe(self, slot: WeightSlot, order: int) -> Probe:
+        """For `.grad` after the backward pass, which in a distributed job has been reduced."""
+        kind = ProbeKind.REDUCED_GRADIENT if slot.hooked else ProbeKind.WEIGHT_GRADIENT
+        probe = self._probe(kind, slot)
+        probe.order = order
+        return probe
+
+    def _doubt_of(self, slot: WeightSlot) -> str | None:
         is_hidden = self.has_compiled_code and slot.layer not in self._calls.entered
-        doubt = blind_spots.NOT_RERUN if is_hidden else None
-        doubt = self._doubt or doubt
-        return Probe(kind, "backward", layer, f"gradient of {slot.name}", slot, doubt=doubt)
+        return self._doubt or (blind_spots.NOT_RERUN if is_hidden else None)

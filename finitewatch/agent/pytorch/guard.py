@@ -34,7 +34,7 @@ class Guard:
         self._lock = threading.RLock()  # each device has a thread for its backward pass
         self.is_busy = self.is_off = False
         self.is_recording_graph = False
-        self.before_each: Callable[[], None] = lambda: None
+        self.before_each: Callable[[Callable[..., Any]], None] = lambda _method: None
 
     @uncompiled
     def call(self, method: Callable[..., Any], *args: Any) -> Any:
@@ -56,7 +56,7 @@ class Guard:
                     if was_recording:  # keep the watcher's operators out of the profile
                         torch.autograd._enable_record_function(False)
                     with DisableTorchFunction(), _DisableTorchDispatch(), _DisableFuncTorch():
-                        self.before_each()
+                        self.before_each(method)
                         return method(*args)
                 finally:
                     if was_recording or self._profiler.is_open:

@@ -29,6 +29,7 @@ class Prober:
         self.answers_at_once = self.readings.answers_at_once
         self._waiting: deque[tuple[Probe, Pass]] = deque()
         self.order = 0
+        self.read_ahead: tuple[torch.Tensor, Reading] | None = None  # earlier in the same event
         self.trace: Callable[[torch.Tensor], Cause | None] | None = None
         # While a CUDA graph is captured, probes go to this function instead of their pass.
         self.record: Callable[[Probe], None] | None = None
@@ -37,7 +38,9 @@ class Prober:
         self.gradients: list[Reading] = []
 
     def take(self, probe: Probe, tensor: torch.Tensor, into: Pass) -> Probe:
-        if self.trace is None or self.record:
+        if self.read_ahead is not None and self.read_ahead[0] is tensor:
+            reading = self.read_ahead[1]
+        elif self.trace is None or self.record:
             reading = self.readings.take(tensor)
         else:  # --deep synchronises anyway, and counts read now survive a device-side assert
             reading = Reading(dtype_name(tensor), count_tensor(tensor))

@@ -122,7 +122,7 @@ class Watcher:
             is_in_compiled_code=lambda: self._graphs.running is not None,
         )
         self.deferred = DeferredCalls()
-        self.guard.before_each = self._process_deferred_calls
+        self.guard.before_each = self._before_event
         self.exits = ExitHandler(self._finish)
 
     def configure(self, options: Options, model: Any) -> None:
@@ -160,6 +160,10 @@ class Watcher:
         return call
 
     def leave(self, call: Call, output: Any) -> None:
+        if self.deferred.may_be_dropped and self._calls.is_uneventful(call, output):
+            self._calls.skip_finished([layer for layer, _, _ in self._take_deferred_calls()])
+        else:
+            self._process_deferred_calls()
         if call.layer in self._job.loop_modules:
             return
         is_repeat = is_in_autograd()
@@ -300,12 +304,22 @@ class Watcher:
             is_repeat or self._prober.trace or self._job.passes.current.is_near_overflow
         )
         self.deferred.thread = self._job.thread if may_defer else None
+        self.deferred.may_skip = bool(may_defer) and not (
+            self._job.passes.current.kinds or self._declared.patterns
+        )
+
+    def _before_event(self, event: Callable[..., Any]) -> None:
+        """An event may change the state that deferred calls need. `leave` handles them itself."""
+        if self.deferred.thread is not None and event != self.leave:
+            self._process_deferred_calls()
 
     def _process_deferred_calls(self) -> None:
-        """Runs before every event, since an event may change the state that deferred calls need."""
-        if self.deferred.thread is not None and self._job.is_on_own_thread:
-            for layer, given, output in self.deferred.take():
-                self._calls.add_finished(layer, given, output, self._job.passes.current)
+        for layer, given, output in self._take_deferred_calls():
+            self._calls.add_finished(layer, given, output, self._job.passes.current)
+
+    def _take_deferred_calls(self) -> list[tuple[Layer, Any, Any]]:
+        has_any = self.deferred.thread is not None and self._job.is_on_own_thread
+        return self.deferred.take() if has_any else []
 
     def _note_model(self, module: Any, layer: Layer) -> None:
         self._weights.note_call(layer)

@@ -160,6 +160,8 @@ class WeightProbes:
         """Updates the slot's state from the probe's counts. Returns whether the damage is new."""
         slot, counts = probe.subject, probe.counts
         before = slot.state
+        if before is _State.FINITE and into.damaged == 0 and not (self._damaged or counts.invalid):
+            return False
         if not counts.invalid:
             is_reused = slot.is_buffer and before is _State.EXEMPT
             slot.state = _State.EXEMPT if is_reused else _State.FINITE

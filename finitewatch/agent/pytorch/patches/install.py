@@ -46,8 +46,11 @@ def _patch_modules(session: Session) -> None:
     def _(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(self, *args, **kwargs)
-        if (deferred := session.deferred) is not None and deferred.accepts(self, args, kwargs):
-            return deferred.note(self, args[0], original(self, *args))
+        if (deferred := session.deferred) is not None:
+            if deferred.accepts(self, args, kwargs):
+                return deferred.note(self, args[0], original(self, *args))
+            if deferred.skips(self):
+                return original(self, *args, **kwargs)
         call = session.enter(self, args, kwargs)
         if call is None:
             return original(self, *args, **kwargs)
