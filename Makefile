@@ -26,7 +26,7 @@ bench: $(VENV)/installed ## Measure one daemon against its targets (ARGS="stages
 bench-watching: $(VENV)/installed ## Measure the cost of a watched step, census and nan_to_num
 	$(VENV)/bin/python benchmarks/tensors.py
 	$(VENV)/bin/python benchmarks/step.py
-	$(VENV)/bin/python benchmarks/step.py --modes eager --ways capture hooks detect_anomaly deep --rounds 2 --turns 20
+	$(VENV)/bin/python benchmarks/step.py --modes eager --ways capture hooks detect_anomaly deep --rounds 1 --turns 20
 	$(VENV)/bin/python benchmarks/outage.py
 
 bench-analyze: $(VENV)/installed ## Measure analyze with AMD's panels (needs ../shared/captures)
