@@ -67,6 +67,7 @@ def ask(slurm, *arguments):
     return json.loads(done.stdout)
 
 
+@pytest.mark.torch
 def test_srun_shows_up_under_slurms_job_id_with_both_ranks(slurm):
     done = slurm.run("srun", "-n2", "finitewatch", "run", "--", sys.executable, "-c", TRAINING)
 

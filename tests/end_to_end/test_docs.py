@@ -29,6 +29,7 @@ def test_the_python_examples_deliver_their_records(serve, page, records):
     assert (job["records"], job["state"]) == (records, "ended")
 
 
+@pytest.mark.torch
 def test_the_example_of_watching_finds_its_bad_input(serve):
     daemon = serve()
     environ = os.environ | {"FINITEWATCH_ENDPOINT": daemon.endpoint}

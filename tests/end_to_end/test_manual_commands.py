@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import typer.main
 
 from finitewatch.cli.app import make_app
@@ -25,6 +26,7 @@ def commands_of(page):
     return [line.partition("  #")[0].strip() for line in blocks.replace("\\\n", "").splitlines()]
 
 
+@pytest.mark.torch
 def test_the_commands_run_as_they_are_written(daemon, captures, program, tmp_path):
     program("curl"), program("openssl")
     (tmp_path / "workloads" / "app").mkdir(parents=True)

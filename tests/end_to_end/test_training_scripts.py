@@ -61,6 +61,7 @@ def test_deep_names_the_operator_the_line_and_the_counts(training, daemon, forks
         assert {key: origin[key] for key in truth["counts"]} == truth["counts"]
 
 
+@pytest.mark.torch
 def test_deep_reaches_spawned_ranks_and_gives_a_bad_input_no_line(training, daemon):
     name = "ddp_one_bad_rank.py"
     options = ["--to", daemon.endpoint, "--job-id", "spawned", "--deep"]
