@@ -12,6 +12,13 @@
 set -euo pipefail
 : "${SLURM_JOB_ID:?submit this with sbatch}" "${1:?name the command to run after the script}"
 
+# A job that submits its successor passes on the address and keys of a daemon that is about to end.
+if [ -n "${FINITEWATCH_DAEMON_OF_JOB:-}" ]; then
+    unset FINITEWATCH_{DAEMON_OF_JOB,ENDPOINT,KEY_FILE,SERVER_KEY_FILE,URL,TOKEN_FILE}
+fi
+if [[ ${FINITEWATCH_JOB_SCOPE:-} == *"\"FINITEWATCH_JOB_ID\": \"${FINITEWATCH_JOB_ID:-}\""* ]]; then
+    unset FINITEWATCH_JOB_ID # that job's id
+fi
 if [ -n "${FINITEWATCH_ENDPOINT:-}" ]; then
     exec srun finitewatch run -- "$@"
 fi
@@ -52,6 +59,7 @@ fi
 export FINITEWATCH_ENDPOINT=tcp://${FINITEWATCH_HOST:-$(uname -n)}:${BASH_REMATCH[1]}
 export FINITEWATCH_KEY_FILE=$keys/job.key FINITEWATCH_SERVER_KEY_FILE=$keys/daemon.pub
 export FINITEWATCH_URL=${BASH_REMATCH[2]} FINITEWATCH_TOKEN_FILE=$keys/http.token
+export FINITEWATCH_DAEMON_OF_JOB=$SLURM_JOB_ID
 
 # At the time limit, or on scancel, Slurm signals every process. This script must survive that, to
 # wait for the daemon's last commit.

@@ -1,12 +1,14 @@
 """The `finitewatch` command. Each subcommand imports what it needs when it runs."""
 
 import io
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from finitewatch.agent.client.identity import drop_inherited
 from finitewatch.cli.analyze import analyze
 from finitewatch.cli.ceilings import ceilings
 from finitewatch.cli.check import check
@@ -44,6 +46,7 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for kernel names in an ASCII locale
+    drop_inherited(os.environ)
     if sys.argv[1:2] in (["analyze"], ["roofline"], ["send"]):
         tune_libraries()
     elif sys.argv[1:2] == ["serve"]:

@@ -14,8 +14,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from finitewatch.agent import options
+from finitewatch.agent.client.identity import MADE_UP_JOB_ID, launcher_fields
 from finitewatch.agent.launch import process
-from finitewatch.agent.launch.environment import job_environment, spans_machines
+from finitewatch.agent.launch.environment import (
+    job_environment,
+    rendezvous_id,
+    scoped_to_job,
+    spans_machines,
+)
 from finitewatch.cli.daemon_options import unset_key_variables
 from finitewatch.cli.terminal import fail, say
 from finitewatch.protocol.endpoints import check_endpoint
@@ -34,7 +40,8 @@ def run(
         list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: torchrun train.py")
     ],
     job_id: Annotated[
-        str | None, typer.Option(help="The job's name.", show_default="Slurm's, or host and pid")
+        str | None,
+        typer.Option(help="The job's name.", show_default="its launcher's, or host and pid"),
     ] = None,
     to: Annotated[
         str | None,
@@ -76,14 +83,15 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Watch an unmodified PyTorch job and its child processes. Exits as the job does."""
+    """Watch an unmodified PyTorch or JAX job and its child processes. Exits as the job does."""
     mask = process.block_signals()
     from finitewatch.agent.client.client import InternalClient
-    from finitewatch.agent.client.identity import launcher_fields
 
     logging.getLogger("finitewatch").setLevel(logging.ERROR)  # leave the terminal to the job
+    made_up_id = f"{socket.gethostname()}-{os.getpid()}"
     if job_id is None:
-        job_id = launcher_fields(os.environ, socket.gethostname(), os.getpid())["job_id"]
+        as_worker = {"TORCHELASTIC_RUN_ID": rendezvous_id(os.environ, command) or "", **os.environ}
+        job_id = launcher_fields(as_worker, socket.gethostname(), os.getpid())["job_id"]
     with ExitStack() as stack:
         try:
             if deep_steps is not None:
@@ -113,9 +121,14 @@ def run(
             unset_key_variables()
             endpoint, client = daemon.endpoint, InternalClient(daemon.endpoint, job_id=job_id)
             say(f"finitewatch: {reason}, so job {job_id} has one of its own at {daemon.url}")
+        its_own = {"FINITEWATCH_JOB_ID": job_id}
+        if daemon is not None:
+            its_own["FINITEWATCH_ENDPOINT"] = endpoint
         variables = {
             "FINITEWATCH_ENDPOINT": endpoint,
-            "FINITEWATCH_JOB_ID": job_id,
+            **its_own,
+            **scoped_to_job(os.environ, its_own),
+            MADE_UP_JOB_ID: job_id if job_id == made_up_id and daemon is None else None,
             options.DEEP: deep_steps or ("0-" if deep else None),
             options.PROFILE: None if profile else "0",
             options.EXPECT: "\n".join(patterns) or None,
@@ -174,7 +187,7 @@ def _print_findings(daemon: "StandaloneDaemon", job_id: str) -> None:
     snapshot = daemon.snapshots.caught_up(timeout_seconds=10)
     if job_id in snapshot.findings:
         say(f"\nfinitewatch: {explanation(list_incidents(snapshot, job_id))}")
-    elif job_id in snapshot.jobs and snapshot.jobs[job_id].records:
+    elif job_id in snapshot.jobs and (job := snapshot.jobs[job_id]).records + job.tensor_records:
         say(f"finitewatch: job {job_id} had no incident")
     else:
-        say("finitewatch: saw no PyTorch training in this job")
+        say("finitewatch: saw no PyTorch or JAX model in this job")

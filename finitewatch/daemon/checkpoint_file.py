@@ -1,6 +1,6 @@
 """The stages' state at one position of the journal, as a ZIP file.
 
-state.json      {"format_version": 1}
+state.json      {"format_version": 2}
 ledger.json     jobs, senders, incidents and counts, as in stages/checkpoint/schema.py
 <table>.arrow   each table of totals, as an Arrow IPC file
 """
@@ -16,6 +16,7 @@ import polars as pl
 from finitewatch.history.manifest import Manifest, newer_version_message
 from finitewatch.stages.checkpoint import schema
 from finitewatch.stages.checkpoint.convert import from_json, to_json
+from finitewatch.stages.checkpoint.migrate import migrated
 from finitewatch.stages.state import State
 from finitewatch.storage import StoreError
 
@@ -37,10 +38,10 @@ def read_state(path: Path) -> State:
     try:
         with zipfile.ZipFile(path) as archive:
             version = json.loads(archive.read("state.json"))["format_version"]
-            if version != schema.VERSION:
-                raise StoreError(newer_version_message(path, version))
+            if version not in range(1, schema.VERSION + 1):
+                raise StoreError(newer_version_message(path, version, schema.VERSION))
             tables = {name: pl.read_ipc(archive.read(f"{name}.arrow")) for name in schema.TABLES}
-            return from_json(archive.read("ledger.json"), tables)
+            return from_json(migrated(archive.read("ledger.json"), version), tables)
     except (zipfile.BadZipFile, KeyError, ValueError, EOFError, NotImplementedError) as error:
         raise StoreError(
             f"{path} is damaged ({error!s:.200}). Move it away to start with history whole, and "

@@ -62,10 +62,10 @@ def read_manifest(path: Path) -> Manifest | None:
         ) from None
 
 
-def newer_version_message(path: Path, version: object) -> str:
+def newer_version_message(path: Path, version: object, known: int = FORMAT_VERSION) -> str:
     return (
         f"{path} has format version {version!r:.20}, and this finitewatch reads version "
-        f"{FORMAT_VERSION}. Upgrade it, or choose another --data-dir."
+        f"{known}. Upgrade it, or choose another --data-dir."
     )
 
 

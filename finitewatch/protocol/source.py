@@ -18,6 +18,10 @@ from finitewatch.protocol.limits import MAX_ID_CHARS, MAX_NAME_CHARS
 
 Variable = int | float | str
 
+# Slurm's requeues and torchrun's restarts both keep the job id, so `attempt` counts both: restart 3
+# of requeue 2 is attempt 2003. Each node counts its own restarts, so only the requeues agree.
+ATTEMPTS_PER_REQUEUE = 1000
+
 _SMALL_FRAME_BYTES = 1024
 
 

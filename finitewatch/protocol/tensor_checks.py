@@ -52,7 +52,7 @@ def _is_good(row: records.Row) -> bool:
         if value is None:
             continue
         if name in _UPPER_BOUNDS:
-            is_good = 0 <= value < _UPPER_BOUNDS[name]
+            is_good = 0 <= (abs(value) if name in records.SIGNED else value) < _UPPER_BOUNDS[name]
         elif name in records.ALLOWED_TEXT:
             is_good = value in records.ALLOWED_TEXT[name]
         else:
@@ -97,6 +97,8 @@ def _column_problem(name: str, column: pa.ChunkedArray) -> str:
         return f"must be {'int64' if name in records.COUNTS else 'float64'}, not {dtype!s:.80}"
     if name in records.NUMBERS and pc.all(pc.is_finite(column)).as_py() is False:
         return "must be finite"
+    if name in records.SIGNED:
+        return ""
     low, high = (end or 0 for end in pc.min_max(column).as_py().values())
     if low < 0 or (name in records.COUNTS and high > records.MAX_COUNT):
         return "may not be negative" if low < 0 else "must be below 2**48"

@@ -21,6 +21,9 @@ class Record(StrEnum):
     TENSOR = "tensor"
     OBSERVED = "observed"
     BLIND_SPOT = "blind_spot"
+    CALLS = "calls"  # of a model outside training; with a role, one call that returned NaN or +Inf
+    LEAD_UP = "lead_up"  # a step shortly before a fault
+    GROWTH = "growth"  # a finite magnitude that is far above its own past
 
 
 class Role(StrEnum):
@@ -31,15 +34,33 @@ class Role(StrEnum):
     COUNTED = "counted"  # only adds to the totals
 
 
+class KnownCause(StrEnum):
+    """The values of `cause`: what else the agent knows about an origin."""
+
+    BAD_FROM_START = "bad_from_start"  # it reads a weight that was never finite
+    UNTRAINED_WEIGHT = "untrained_weight"  # no optimizer has it, as in a moving average
+    CHANGED_GRADIENTS = "changed_gradients"  # finite after the backward pass, but not at the update
+    GRADIENT_NORM = "gradient_norm"  # of finite gradients
+    UPDATE_WITH_EPS = "update_with_eps"  # by an optimizer that has an eps
+    UNWRITTEN_CACHE = "unwritten_cache"  # it reads a tensor that has NaN in healthy calls too
+    OVERFLOW = "overflow"
+
+
 TEXT = (
     *("record", "role", "step_source", "phase", "model", "module", "module_type", "tensor"),
     *("dtype", "op", "file", "note", "damaged_buffers", "capture"),
+    *("cause", "parameter", "batch_rows"),
 )
 COUNTS = (
     *("turn", "step", "order", "elements", *KINDS, "line"),
     *("fault_turn", "fault_step", "bad_losses", "skips", "damaged", "only_buffers"),
+    *("calls", "optimizer_steps", "since_step"),
 )
-NUMBERS = ("abs_max", "headroom", "loss_scale", "seconds", "profiled_seconds")
+NUMBERS = (
+    *("abs_max", "headroom", "loss_scale", "seconds", "profiled_seconds"),
+    *("loss", "gradient_norm", "usual", "unix_time"),
+)
+SIGNED = ("loss",)
 TYPES = (
     dict.fromkeys(TEXT, pa.string())
     | dict.fromkeys(COUNTS, pa.int64())
@@ -51,7 +72,10 @@ REQUIRED = {
     Record.TENSOR: ("phase",),
     Record.OBSERVED: ("phase", "module"),
     Record.BLIND_SPOT: ("note",),
+    Record.CALLS: ("calls",),
+    Record.GROWTH: ("step", "since_step", "tensor", "abs_max", "usual"),
 }
+_WITHOUT_TURNS = (Record.OBSERVED.value, Record.CALLS.value)
 
 
 def to_tensor_table(rows: Sequence[Row]) -> pa.Table:
@@ -85,14 +109,14 @@ def is_evidence(row: Row) -> bool:
     -Inf alone does not count, or attention masks would fill the room that is reserved for faults.
     """
     return row.get("fault_turn") is not None or (
-        row["record"] == Record.OBSERVED and bool(row["nan"] or row["posinf"])
+        row["record"] in _WITHOUT_TURNS and bool(row.get("nan") or row.get("posinf"))
     )
 
 
 def evidence_rows(table: pa.Table) -> pa.ChunkedArray | None:
     """`is_evidence` for each row of a table, or None if no row is evidence."""
     names = table.column_names
-    is_observed = pc.equal(table["record"], Record.OBSERVED.value)
+    is_observed = pc.is_in(table["record"], pa.array(_WITHOUT_TURNS))
     found = table["fault_turn"].is_valid() if "fault_turn" in names else pc.and_(is_observed, False)
     for name in {"nan", "posinf"}.intersection(names):
         found = pc.or_(found, pc.and_(is_observed, pc.greater(table[name].fill_null(0), 0)))

@@ -1,15 +1,19 @@
 """Explains a job's incidents in plain words, for the person on call."""
 
-import shlex
 from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
 from typing import Any
 
+from finitewatch.reports.advice import advice
 from finitewatch.reports.roofline.captions import counted
-from finitewatch.stages.incidents.summary import counts_of, layer, where, who
+from finitewatch.stages.incidents.summary import counts_of, layer, step_of, where, who
 
 Json = Mapping[str, Any]
 
 _RANKS_NAMED = 3
+_STEPS_SHOWN = 4
+_LAST_TIME = 2**33  # a job's clock can say anything
+_COUNTING = {"inferred": " (inferred from the job's loop)", "call": " (counted from 0)"}
 _DOUBTS = {
     "tie": "Several ranks went wrong at the same point.",
     "gap": "The record of a rank's first invalid tensor has not arrived.",
@@ -19,18 +23,35 @@ _DOUBTS = {
 }
 
 
-def _has_low_headroom(job: Json) -> bool:
-    return bool(job["headroom"] and job["headroom"]["is_low"])
+def early_warning(job: Json) -> str:
+    """What may overflow soon in a job that is still finite, or nothing."""
+    if growth := (job["training"] or {}).get("growth"):
+        return _growth_in_words(growth)
+    is_low = job["headroom"] and job["headroom"]["is_low"]
+    return _headroom_in_words(job["headroom"]) if is_low else ""
 
 
 def severity_key(job: Json) -> tuple[int, bool, bool]:
     """A sort key for the API's list of jobs, with the most severe first."""
     severity = {"critical": 0, "warning": 1}.get(job["severity"], 2)
-    return severity, job["incident_state"] != "open", not _has_low_headroom(job)
+    return severity, job["incident_state"] != "open", not early_warning(job)
 
 
 def headline(job: Json) -> str:
-    return job["summary"] or (_headroom_in_words(job["headroom"]) if _has_low_headroom(job) else "")
+    return job["summary"] or early_warning(job)
+
+
+def _growth_in_words(growth: Json) -> str:
+    place, steps = growth["tensor"], max(1, growth["step"] - growth["since_step"])
+    if place.startswith("output") and layer(growth):
+        place = f"{place} of {layer(growth)}"
+    rank = "" if growth["rank"] is None else f" on rank {growth['rank']}"
+    rate = growth["ratio"] ** (1 / steps) - 1
+    return (
+        f"The {place} has grown {growth['ratio']:.3g} times{rank}, from {growth['usual']:.3g} at "
+        f"step {growth['since_step']} to {growth['abs_max']:.3g} at step {growth['step']}, "
+        f"which is {rate:.1%} a step."
+    )
 
 
 def _headroom_in_words(headroom: Json) -> str:
@@ -53,16 +74,23 @@ def details(incident: Json) -> Iterator[tuple[str, str]]:
     origin = incident["origin"]
     node = None if origin["rank"] is None else origin["node"]  # `who` names it otherwise
     machine = ", ".join(filter(None, (node, origin["gpu_uuid"])))
-    counting = " (counted from 0)" if origin["step_source"] == "inferred" else ""
-    when = "" if origin["step"] is None else f", step {origin['step']}{counting}"
+    counting = _COUNTING.get(origin["step_source"], "")
+    when = "" if origin["step"] is None else f", {step_of(origin)}{counting}"
     attempt = f", attempt {incident['attempt']}" if incident["attempt"] else ""
     yield "Began", f"{who(origin)}{machine and f' ({machine})'}{when}{attempt}"
+    if (seconds := origin.get("unix_time")) is not None and seconds < _LAST_TIME:
+        time = datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        updates = origin["optimizer_steps"]
+        count = f", after {counted(updates, 'optimizer step')} of this process" if updates else ""
+        yield "Began", f"at {time}{count}"
     if origin["tensor"] or origin["module"]:
         model = f", in {origin['model']}" if origin["model"] and origin["module"] else ""
         yield "Began", _tensor(origin) + model
     if origin["op"]:
         line = f" at {origin['file']}:{origin['line']}" if origin["file"] else ""
         yield "Began", f"{origin['op']}{line}"
+    if origin.get("batch_rows"):
+        yield "Batch", f"{origin['batch_rows']} returned NaN or +Inf"
     yield "First seen", incident["first_seen"]
     for doubt in origin["doubts"]:
         yield "Uncertain", _DOUBTS.get(doubt, doubt)
@@ -90,68 +118,24 @@ def details(incident: Json) -> Iterator[tuple[str, str]]:
     if capture := origin.get("capture"):
         yield "Capture", f"{capture} on {origin['node']}"
     if incident["last_clean_step"] is not None:
-        yield "Last clean", f"step {incident['last_clean_step']}"
-    yield from (("What to do", text) for text in _advice(incident))
-
-
-def _advice(incident: Json) -> Iterator[str]:
-    origin, clean = incident["origin"], incident["last_clean_step"]
-    if incident["state"] == "recovered":
-        yield "Nothing tonight: the job has recovered."
-    elif incident["weights_damaged"]:
-        stop = "Stop the job: it cannot recover. " if incident["state"] == "open" else ""
-        resume = (
-            "Start afresh"
-            if clean is None
-            else f"Resume from a checkpoint of step {clean} or earlier"
+        yield "Last clean", step_of(origin | {"step": incident["last_clean_step"]})
+    steps = incident.get("lead_up", [])
+    for step in steps[: max(0, len(steps) - _STEPS_SHOWN + 1)][:1] + steps[1 - _STEPS_SHOWN :]:
+        values = (
+            f"{k.replace('_', ' ')} {v:.4g}"
+            for k, v in step.items()
+            if k != "step" and v is not None
         )
-        yield f"{stop}{resume}; `finitewatch scan` tells whether a checkpoint is finite."
-    elif incident["reason"] == "divergence" and incident["severity"] == "critical":
-        yield "The job has stopped learning, but its weights are finite and worth saving."
-    if likely := _likely_cause(origin):
-        yield likely
-    if capture := origin.get("capture"):
-        command = f"finitewatch replay {shlex.quote(capture)} -- COMMAND..."
-        yield f"To run the step again and see whether it recurs: {command}"
-    elif (
-        origin["tensor"]
-        and not origin["op"]
-        and not origin.get("note")
-        and origin["phase"] != "input"
-    ):
-        first = max(0, origin["step"] - 1)
-        steps = f"{first}-{origin['step']}" if origin["step"] else "0"
-        yield f"For the operator and the line, run it again with --deep-steps {steps}."
-
-
-def _likely_cause(origin: Json) -> str | None:
-    phase, is_half = origin["phase"], origin["dtype"] == "float16"
-    if origin["metric"]:
-        return "The job's quarantined records have every value, with its kernel and cause."
-    if origin["tensor"] is None or {"received", "blind_spot"}.intersection(origin["doubts"]):
-        return None
-    if phase == "input":
-        return f"Look at the data that {who(origin)} loaded for step {origin['step']}."
-    if phase == "optimizer":
-        hint = "Adam's default eps is 0 in float16: keep the weights in float32."
-        return "The gradients were finite. " + (
-            hint if is_half else "Check the learning rate and eps."
-        )
-    if is_half and not origin["nan"]:
-        return "That is likely a float16 overflow, past 65,504. Use bfloat16 or float32 there."
-    if phase == "backward":
-        return "Look for sqrt, log, pow or a norm at 0: their values are finite, their slopes not."
-    if phase == "loss":
-        return "The model's outputs were fine. Look at the labels, and for log(0) or x/0."
-    return (
-        "Look for 0/0, log or sqrt of a negative number, an overflow, or a row that is all masked."
-    )
+        yield "Before", f"step {step['step']}: {', '.join(values) or 'nothing was measured'}"
+    yield from (("What to do", text) for text in advice(incident))
 
 
 def notes(report: Json) -> Iterator[tuple[str, str]]:
     training, headroom = report["training"] or {}, report["headroom"]
     if headroom and headroom["is_low"]:
         yield "Headroom", f"Low: {_headroom_in_words(headroom)}"
+    if growth := training.get("growth"):
+        yield "Warning", _growth_in_words(growth)
     if training.get("skipped_steps"):
         yield "Skipped", f"{counted(training['skipped_steps'], 'step')}, for non-finite gradients"
     totals: dict[str, dict[str, int]] = {}

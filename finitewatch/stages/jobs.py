@@ -109,7 +109,8 @@ class JobRegistry:
         self.jobs[source.job_id] = replace(
             job, last_ns=at_ns, attempt=attempt, idle_since_ns=uptime_ns
         )
-        sender.heard_ns = uptime_ns
+        # A sender that is heard after a restart is part of it, whatever its own node has counted.
+        sender.heard_ns, sender.attempt = uptime_ns, attempt
         if sender.state is not Liveness.ENDED:  # a resent batch can arrive after the goodbye
             ended = envelope.type is MessageType.GOODBYE
             self._set_liveness(sender, Liveness.ENDED if ended else Liveness.RUNNING, uptime_ns)

@@ -103,6 +103,20 @@ groups:
           description: "`finitewatch explain {{ $labels.job_id }}` names the tensor."
           runbook: docs/alerts.md#finitewatchlowheadroom
 
+      - alert: FinitewatchMagnitudeGrowing
+        expr: |
+          max by (job_id, module, tensor) (finitewatch_growth_ratio)
+          unless on (job_id) finitewatch_job_info{state!="running"}
+          unless on (job_id) finitewatch_job_info{severity="critical"}
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Job {{ $labels.job_id }}: the {{ $labels.tensor }}{{ with $labels.module }} in {{ . }}{{ end }} is
+            {{ $value | printf "%.3g" }} times its own past, and still finite.
+          description: "`finitewatch explain {{ $labels.job_id }}` gives the trend."
+          runbook: docs/alerts.md#finitewatchmagnitudegrowing
+
       - alert: FinitewatchRankSilent
         expr: max by (job_id) (finitewatch_silent_senders) > 0
         for: 1m

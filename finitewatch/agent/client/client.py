@@ -64,6 +64,7 @@ class Client:
             raise ValueError(f"buffer_bytes must be {_MIN_BUFFER_BYTES} or more")
         if not 0 <= close_timeout <= 86_400:
             raise ValueError("close_timeout must be from 0 to 86400 seconds")
+        identity.drop_inherited(os.environ)
         given = {
             "job_id": None if job_id is None else str(job_id),
             "attempt": attempt,

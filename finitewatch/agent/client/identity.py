@@ -3,14 +3,34 @@
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
 from finitewatch.protocol.fields import FieldError
-from finitewatch.protocol.source import Ceilings
+from finitewatch.protocol.source import ATTEMPTS_PER_REQUEUE, Ceilings
 
-_REQUEUE_STRIDE = 1000
+# JSON: the id of a Slurm job, and the variables that were set for that job alone.
+JOB_SCOPE = "FINITEWATCH_JOB_SCOPE"
+# The job id that `finitewatch run` made up, which a launcher inside the job may improve on.
+MADE_UP_JOB_ID = "FINITEWATCH_MADE_UP_JOB_ID"
+
+
+def drop_inherited(environ: MutableMapping[str, str]) -> None:
+    """Removes the variables of the Slurm job that submitted this one. `sbatch` passes all on."""
+    own, theirs = environ.get("SLURM_JOB_ID"), job_scope(environ)
+    if own and theirs.get("SLURM_JOB_ID", own) != own:
+        del environ[JOB_SCOPE]
+        for name, value in theirs.items():
+            if environ.get(name) == value:
+                del environ[name]
+
+
+def job_scope(environ: Mapping[str, str]) -> dict[str, str]:
+    try:
+        return dict(json.loads(environ.get(JOB_SCOPE, "{}")))
+    except (TypeError, ValueError):
+        return {}
 
 
 def launcher_fields(environ: Mapping[str, str], hostname: str, pid: int) -> dict[str, Any]:
@@ -22,17 +42,22 @@ def launcher_fields(environ: Mapping[str, str], hostname: str, pid: int) -> dict
         return next((int(text) for text in texts if re.fullmatch("[0-9]{1,9}", text)), None)
 
     run_id = first("TORCHELASTIC_RUN_ID")
+    run_id = None if run_id == "none" else run_id
+    given_id = first("FINITEWATCH_JOB_ID")
+    if (integer("WORLD_SIZE") or 1) > (integer("LOCAL_WORLD_SIZE") or 1):  # on several nodes
+        address, port = first("MASTER_ADDR"), first("MASTER_PORT")
+        run_id = run_id or (address and port and f"{address}-{port}")
+        given_id = None if run_id and given_id == first(MADE_UP_JOB_ID) else given_id
     pod_job = _pod_job(environ, hostname)
     in_kubernetes = "KUBERNETES_SERVICE_HOST" in environ
     return {
-        "job_id": first("FINITEWATCH_JOB_ID", "SLURM_JOB_ID")
+        "job_id": given_id
+        or first("SLURM_JOB_ID")
         or (first("JOB_NAME") if in_kubernetes else None)
         or (pod_job if in_kubernetes else None)
-        or (None if run_id == "none" else run_id)
+        or run_id
         or f"{hostname}-{pid}",
-        # Slurm's requeues and torchrun's restarts both keep the job id, so the attempt counts both:
-        # restart 3 of requeue 2 is attempt 2003.
-        "attempt": (integer("SLURM_RESTART_COUNT") or 0) * _REQUEUE_STRIDE
+        "attempt": (integer("SLURM_RESTART_COUNT") or 0) * ATTEMPTS_PER_REQUEUE
         + (integer("TORCHELASTIC_RESTART_COUNT") or 0),
         "node": first("SLURMD_NODENAME", "NODE_NAME") or hostname,
         "rank": integer("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "JOB_COMPLETION_INDEX"),
@@ -48,13 +73,13 @@ def _pod_job(environ: Mapping[str, str], hostname: str) -> str | None:
     return match[1] if match else None
 
 
-def gpu_fields() -> dict[str, str]:
-    """The current GPU, if the job has initialised CUDA in PyTorch. Never initialises CUDA."""
+def gpu_fields(index: int | None = None) -> dict[str, str]:
+    """A GPU, by default the current one, if the job has initialised CUDA. Never initialises it."""
     torch: Any = sys.modules.get("torch")
     try:
         if torch is None or not torch.cuda.is_initialized():
             return {}
-        device = torch.cuda.get_device_properties(torch.cuda.current_device())
+        device = torch.cuda.get_device_properties(index)
         prefix = "" if torch.version.hip else "GPU-"
         return {"gpu_model": device.name, "gpu_uuid": f"{prefix}{device.uuid}"}
     except (AttributeError, RuntimeError):

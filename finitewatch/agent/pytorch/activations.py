@@ -72,6 +72,8 @@ class ActivationProbes:
                 return
         if call not in probe.subject:
             call.outputs.append(probe)
+            if not call.depth and call.layer.is_model:
+                into.outputs.append(probe)
         if probe in self._held and not self._may_defer(call, tensor, into):
             if self._final_outputs.hold(probe, tensor, into):
                 del self._held[probe]
@@ -99,7 +101,7 @@ class ActivationProbes:
             tensor.requires_grad  # autograd keeps most of these alive anyway
             and call.depth
             and layer.is_safe_builtin
-            and not (layer.takes_masks or into.is_near_overflow or self._prober.trace)
+            and not (layer.takes_masks or into.reads_everything or self._prober.trace)
             and tensor.dtype is not torch.float16
             and len(self._held) < _MAX_HELD
         )

@@ -114,6 +114,11 @@ class ModuleCalls:
         self._activations.end_call(call, into)
         self._prober.read_ahead = None
 
+    def tap_gradients(self, gradients: Any, into: Pass) -> None:
+        """For the results of `autograd.grad` that the loss will use, as in a gradient penalty."""
+        for _, tensor in self._activations_in(gradients):
+            self._tap(tensor, self.stack[-1].scope if self.stack else None, into, may_add=True)
+
     def add_finished(self, layer: Layer, given: Any, output: Any, into: Pass) -> None:
         """Processes a call of a built-in module that `DeferredCalls` has noted."""
         with torch.enable_grad():

@@ -7,8 +7,8 @@ from types import FrameType
 
 import torch
 
-from finitewatch.agent.pytorch.frame_variables import variables_of
 from finitewatch.agent.pytorch.nested import some_tensors_in
+from finitewatch.agent.steps.frame_variables import variables_of
 
 _DEPTH = 12
 _OURS = str(Path(__file__).parents[1]) + "/"  # the `agent` package

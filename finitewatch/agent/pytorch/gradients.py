@@ -5,19 +5,23 @@ model's output (the first gradient of the pass), and the gradients of the weight
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from finitewatch.agent.census.counts import Reading
 from finitewatch.agent.pytorch.calls import ModuleCalls
+from finitewatch.agent.pytorch.gradient_norms import GradientNorms
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import readable
 from finitewatch.agent.pytorch.weights import WeightProbes, WeightSlot
 from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import GradientTap, GraphResult, Layer, Pass, Probe, ProbeKind
+from finitewatch.protocol.tensor_records import KnownCause
 
 _LARGE = 1 << 20  # elements
+_NORM, _FIGURE = "norm of the gradients", "gradient_norm"
 _LEAVING = "gradient that leaves compiled code"
 
 
@@ -26,6 +30,7 @@ class GradientProbes:
         self._prober = prober
         self._weights = weights
         self._calls = calls
+        self._norms = GradientNorms(prober)
         self._is_first = False
         self._first: tuple[Probe, torch.Tensor] | None = None
         self._is_first_followed = False
@@ -33,6 +38,8 @@ class GradientProbes:
         self._has_left_graph = False
         self.has_compiled_code = False
         self._doubt: str | None = None
+        self._is_clipped = False  # by PyTorch's function, since the last update
+        self._job_changes_them = False  # with its own code, so a deferred read would be too late
 
     def begin_backward(self, doubt: str | None) -> None:
         self._doubt = doubt
@@ -79,7 +86,8 @@ class GradientProbes:
         if self._first is not None and (is_at_risk or not self._is_first_followed):
             prober.take(*self._first, into)
         self._first, self._is_first, self._deferred = None, False, {}
-        may_defer = expects_update and not is_at_risk and ProbeKind.GRADIENT not in into.kinds
+        may_defer = expects_update and not (is_at_risk or self._job_changes_them)
+        may_defer = may_defer and ProbeKind.GRADIENT not in into.kinds
         pairs, already_read = [], []
         for slot, values in self._weights.gradients():
             is_builtin = slot.layer is not None and slot.layer.is_safe_builtin
@@ -98,15 +106,55 @@ class GradientProbes:
         prober.take_many(already_read, into, only_if=prober.gradients[:])
         prober.take_many(pairs, into)
 
-    def after_update(self, into: Pass) -> None:
-        if self._deferred and ProbeKind.WEIGHT in into.kinds:
-            deferred, self._deferred = self._deferred, {}
+    def take_norm(self, norm: Any, into: Pass) -> None:
+        """PyTorch is about to clip the gradients, which would spread one NaN over all of them."""
+        if (values := readable(norm)) is None:
+            return
+        self._job_changes_them |= not self._is_clipped and self._are_changed()
+        self._is_clipped, cause = True, KnownCause.GRADIENT_NORM
+        probe = Probe(ProbeKind.CHANGED_GRADIENT, "optimizer", None, _NORM, known_cause=cause)
+        reading = self._prober.take(probe, values, into).reading
+        self._prober.add(Probe(ProbeKind.FIGURE, "optimizer", None, _FIGURE, reading=reading), into)
+        if probe.counts.invalid:
+            self._read_deferred(into, None)
+
+    def after_update(self, optimizer: Any, into: Pass) -> None:
+        """Reads the new weights, and then the gradients that may explain a bad one."""
+        is_clipped, self._is_clipped = self._is_clipped, False
+        are_changed = not is_clipped and self._are_changed()
+        self._job_changes_them |= are_changed
+        order = self._prober.next_order()
+        weights = self._weights.check_updated(optimizer, self._prober, into)
+        if not is_clipped:
+            self._norms.measure(optimizer, into)
+        has_damage = ProbeKind.WEIGHT in into.kinds
+        if has_damage and self._deferred:
+            self._read_deferred(into, blind_spots.READ_LATE if self._job_changes_them else None)
+        elif has_damage or (self._job_changes_them and weights and weights[0].counts is None):
+            cause = KnownCause.CHANGED_GRADIENTS
+            first = Probe(ProbeKind.CHANGED_GRADIENT, "optimizer", None, "", known_cause=cause)
             pairs = [
-                (self._final_probe(slot, deferred[slot]), values)
+                (
+                    replace(first, label=f"gradient of {slot.name}", subject=slot, order=order),
+                    values,
+                )
                 for slot, values in self._weights.gradients()
-                if slot in deferred
             ]
-            self._prober.take_many(pairs, into)
+            self._prober.take_many(pairs, into, only_if=weights)
+
+    def _are_changed(self) -> bool:
+        return self._weights.were_gradients_used(or_weights_changed=False)
+
+    def _read_deferred(self, into: Pass, doubt: str | None) -> None:
+        deferred, self._deferred = self._deferred, {}
+        pairs = [
+            (self._final_probe(slot, deferred[slot]), values)
+            for slot, values in (self._weights.gradients() if deferred else ())
+            if slot in deferred
+        ]
+        for probe, _ in pairs:
+            probe.doubt = probe.doubt or doubt
+        self._prober.take_many(pairs, into)
 
     def _resolve_first(self, later: list[Reading] | None, into: Pass) -> None:
         """Decides whether to read the deferred first gradient, from the gradients that follow it.

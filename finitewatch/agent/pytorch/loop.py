@@ -1,8 +1,11 @@
 """Follows the training loop: begins passes, closes turns, and sends each when its counts are in."""
 
+import itertools
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -14,8 +17,11 @@ from finitewatch.agent.pytorch.passes import PassTracker
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.reporter import Reporter
 from finitewatch.agent.pytorch.weights import WeightProbes
+from finitewatch.agent.steps.numbering import StepNumbering
+from finitewatch.agent.steps.places import Place, place_of
 from finitewatch.agent.steps.probes import Pass, ProbeKind
-from finitewatch.agent.steps.step_records import Row, StepRecordBuilder
+from finitewatch.agent.steps.rows import Row
+from finitewatch.agent.steps.step_records import StepRecordBuilder
 from finitewatch.agent.steps.turns import MAX_PASSES, Turn
 
 _EVALUATION_SECONDS = 1.0
@@ -51,16 +57,37 @@ class TrainingLoop(PassTracker):
         self._was_updated = self._is_held = False
         self._frames: list[FrameType] = []  # the latest pass's frames, which may hold its loss
         self._frames_since = self._loss_searches = 0
+        self.steps = StepNumbering()
+        self._serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._next_serial = itertools.count()
+        self._update: Place | None = None  # of this turn's latest update
+        self._optimizer_steps = self._steps_before = 0  # in all, and before this turn
+        self._learning_rate = 0.0
+        self._last_turn: Turn | None = None  # until the weights that are written after it are read
+        self._is_call = False  # the current pass is an evaluation between two steps
+        self._has_trained = self._has_abandoned = False
 
     @property
     def may_have_optimizer(self) -> bool:
         return not self._knows_all_optimizers or bool(self._optimizers())
 
+    @property
+    def is_serving(self) -> bool:
+        """Whether the process has shown no sign of training."""
+        return not (self._has_trained or self._is_held or self._optimizers())
+
+    @property
+    def is_in_call(self) -> bool:
+        """Whether the current pass will be reported as a call as soon as it ends."""
+        return self._is_call or self.is_serving
+
     def begin_pass(self, *, in_training_mode: bool = False, index: int = 0) -> None:
         """`index` distinguishes the passes inside one CUDA graph replay, which share a site."""
-        turns, site = self.turns, frames.site_of(frames.job_frames()) + index
-        self._reporter.follow_rank()
-        if turns.recurs(site) and not self._is_held:
+        turns, steps, stack = self.turns, self.steps, frames.job_frames()
+        site, place = frames.site_of(stack) + index, () if steps.has_trainer else place_of(stack)
+        if self._update and not self._is_held and steps.begins_step(self._update, place):
+            self._close(len(turns.passes))  # some optimizer has not stepped in this iteration
+        elif turns.recurs(site) and not self._is_held:
             is_full = len(turns.passes) >= MAX_PASSES and not self._optimizers()
             if turns.has_backward and (is_full or self._has_used_gradients(or_weights=True)):
                 self._close(len(turns.passes))
@@ -72,34 +99,60 @@ class TrainingLoop(PassTracker):
             self.report()
         self._prober.clear_triggers()
         is_training = turns.begins_training(site) or (in_training_mode and bool(self._stepped))
-        if torch.is_grad_enabled() if is_training else not turns.step:
+        if torch.is_grad_enabled() if is_training else not steps.has_turns:
             prober = self._prober
             self._profiler.at_pass(
                 is_training=is_training, probes=prober.order, devices=prober.readings.devices
             )
         last = turns.passes[-1] if turns.passes else None
         follows = bool(last and (last.graph or last.follows_a_model) and not last.has_backward)
+        has_gradients = torch.is_grad_enabled()
+        self._is_call = not (has_gradients or turns.passes) and steps.is_between_steps(place)
+        self._check_untrained(is_evaluating=self._is_call)
+        if not has_gradients:
+            steps.finder.note_pass_without_gradients(place, in_training_mode=in_training_mode)
+        elif not turns.is_training:
+            steps.foresee(place)
         new = turns.add(
             Pass(
-                site, self._prober.order, in_training_mode=in_training_mode, follows_a_model=follows
+                *(site, self._prober.order),
+                in_training_mode=in_training_mode,
+                follows_a_model=follows,
+                place=place,
+                step=steps.of_evaluation(place),
+                is_survey=self._record_builder.trends.wants_survey,
             )
         )
         for optimizer in self._optimizers():
             self._weights.add_optimizer(optimizer)
         if self._weights.has_new:
             self._weights.check_new(self._prober, new)
+        self._reporter.follow(self._prober.readings.devices)
         if not self._frames:
             self._frames_since = torch.autograd._get_sequence_nr()
 
     def end_forward(self) -> None:
         self._profiler.after_forward()
-        if self.current.graph and self.current.in_training_mode:
+        if self.is_serving and self.current.callee is not None and self._is_only_serving():
+            self.add_served(self.turns.take(len(self.turns.passes)))
+        elif self._is_call and not (self._is_held or self.turns.is_training):
+            self._close_calls(len(self.turns.passes))
+        elif self.current.graph and self.current.in_training_mode:
             self._frames = frames.job_frames()
         # A good time for host work: the GPU is busy, even in a job that synchronises every step.
         self.report(is_between_passes=False)
 
+    def add_served(self, passes: list[Pass]) -> None:
+        for each in passes:
+            each.in_training_mode = False
+        self._frames = []
+        self._closed.append(Turn(passes, 0, "", is_evaluation=True, is_serving=True))
+        if not self.turns.passes:
+            self._on_close()
+        self._prober.seal()
+
     def before_loss(self) -> None:
-        turns, self._frames = self.turns, []
+        turns, self._frames, self._has_trained = self.turns, [], True
         may_close = turns.has_backward and not self._is_held
         if may_close and self._has_used_gradients(or_weights=False):
             self._close(turns.before_new_micro_batch())
@@ -110,6 +163,7 @@ class TrainingLoop(PassTracker):
     def end_backward(self) -> None:
         self._weights.forget_checks()
         self.turns.note_backward()
+        self._has_trained = True
         if not self._optimizers():
             self._profiler.close()
         if not self._is_held:
@@ -123,6 +177,8 @@ class TrainingLoop(PassTracker):
 
     def note_step(self, optimizer: Any, *, has_updated: bool) -> None:
         self._was_updated |= has_updated
+        if id(optimizer) not in self._stepped or has_updated:  # a scaler reports a step twice
+            self._note_update(optimizer)
         self._stepped.add(id(optimizer))
         self._profiler.close()
 
@@ -133,14 +189,15 @@ class TrainingLoop(PassTracker):
                 self._close(len(self.turns.passes))
             else:
                 self._stepped.clear()
+                self._update = None
 
     def set_step(self, step: int) -> None:
-        turns = self.turns
-        is_next = turns.step_source == "job" and turns.is_training and step != turns.step
+        turns, steps = self.turns, self.steps
+        is_next = steps.source == "job" and turns.is_training and step != steps.upcoming
         if is_next or (turns.has_backward and self._has_used_gradients(or_weights=True)):
             self._search_for_loss()
             self._close(len(turns.passes))
-        turns.step, turns.step_source = step, "job"
+        steps.state(step)
 
     def report(self, *, is_between_passes: bool = True) -> None:
         self._prober.poll(is_between_passes=is_between_passes)
@@ -152,18 +209,20 @@ class TrainingLoop(PassTracker):
         self._search_for_loss()
         self._close_skipped_turns(is_final=True)
         self._close(len(self.turns.passes), is_last=True)
+        self._check_untrained(is_evaluating=False)
         self._prober.seal()
         for _ in range(_DRAIN_POLLS):  # not a deadline, since one poll may run a long rerun
             if not self._closed:
                 break
             time.sleep(0.001)
             self.report()
+        self._reporter.send_tensor_records(self._record_builder.last_records())
 
     def abandon(self) -> None:
         """Sends the counts that have arrived, without touching a device that may have failed."""
         turns, self._frames = self.turns, []
         if passes := turns.take(len(turns.passes)):
-            self._closed.append(Turn(passes, turns.step, turns.step_source, is_last=True))
+            self._closed.append(Turn(passes, self.steps.upcoming, self.steps.source, is_last=True))
         while self._closed:
             self._send_next()
 
@@ -196,15 +255,43 @@ class TrainingLoop(PassTracker):
         is_due = now - self._flushed_at >= _EVALUATION_SECONDS
         if is_due or not len(turns.passes) % _EVALUATION_PASSES:
             self._flushed_at = now
-            if count := turns.evaluation_passes():
-                passes = turns.take(count)
-                self._closed.append(Turn(passes, turns.step, turns.step_source, is_evaluation=True))
-            self._prober.seal()
+            self._close_calls(turns.evaluation_passes())
+
+    def _close_calls(self, count: int) -> None:
+        if count:
+            passes, steps = self.turns.take(count), self.steps
+            turn = Turn(passes, passes[-1].step, steps.source, is_evaluation=True)
+            self._closed.append(replace(turn, optimizer_steps=self._optimizer_steps))
+        self._prober.seal()
+
+    def _is_only_serving(self) -> bool:
+        """A server may forget `no_grad` and `eval`. Its graphs are then freed with no backward."""
+        self._has_abandoned |= any(each.graph and each.is_abandoned for each in self.turns.passes)
+        is_trainable = any(each.graph and each.in_training_mode for each in self.turns.passes)
+        return self._has_abandoned or not is_trainable
+
+    def _note_update(self, optimizer: Any) -> None:
+        self._optimizer_steps += 1
+        if type(rate := next((each.get("lr") for each in optimizer.param_groups), None)) is float:
+            self._learning_rate = rate
+        if not self.steps.has_trainer:
+            if optimizer not in self._serials:
+                self._serials[optimizer] = next(self._next_serial)
+            self._update = place_of(frames.job_frames())
+            self.steps.finder.note_update(self._serials[optimizer], self._update)
+
+    def _check_untrained(self, *, is_evaluating: bool) -> None:
+        last, self._last_turn = self._last_turn, None
+        if last is not None:
+            between = Pass(None, self._prober.order)
+            self._weights.check_untrained(self._prober, between, is_evaluating=is_evaluating)
+            if between.elements or between.pending_probes:
+                self._closed.append(replace(last, passes=[between], is_evaluation=True))
 
     def _close(self, count: int, *, is_last: bool = False) -> None:
         if not count:
             return
-        turns, was_updated = self.turns, False
+        turns, was_updated, update = self.turns, False, None
         is_whole = count == len(turns.passes)
         if is_whole:
             # Outside `functional_call` a module holds weights that the job does not train.
@@ -216,18 +303,26 @@ class TrainingLoop(PassTracker):
         if is_whole or any(each.has_backward for each in turns.passes[:count]):
             was_updated, self._was_updated, self.awaits_scaler = self._was_updated, False, False
             self._stepped.clear()
-            self.was_last_updated = was_updated
+            self.was_last_updated, update, self._update = was_updated, self._update, None
         now, self._loss_searches = time.monotonic(), 0
         seconds, self._closed_at = now - self._closed_at, now
-        self._closed.append(
-            Turn(
-                *(turns.take(count), turns.step, turns.step_source, was_updated),
-                is_last=is_last,
-                seconds=seconds,
-                profiled_seconds=self._profiler.take_seconds(),
-                doubt=self.doubt,
-            )
+        passes = turns.take(count)
+        trained = [each for each in passes if each.is_reached and each.graph]
+        trained = trained or [each for each in passes if each.graph and each.in_training_mode]
+        step = self.steps.number([each.place for each in trained or passes[-1:]], update)
+        turn = Turn(
+            *(passes, step, self.steps.source, was_updated),
+            is_last=is_last,
+            is_serving=self.is_serving,
+            seconds=seconds,
+            profiled_seconds=self._profiler.take_seconds(),
+            doubt=self.doubt,
+            optimizer_steps=self._steps_before,
+            learning_rate=self._learning_rate,
         )
-        turns.step += 1
+        self._closed.append(turn)
+        self._steps_before = self._optimizer_steps
+        if is_whole:
+            self._last_turn = replace(turn, passes=[], seconds=0.0, profiled_seconds=0.0)
         self._prober.seal()
         self.report()

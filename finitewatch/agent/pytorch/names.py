@@ -5,6 +5,7 @@ Modules and parameters are referenced only weakly.
 
 import re
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ _BOUNDED = (
     *(nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity, nn.Flatten),
     *(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
 )
+_MAX_COPIES = 65_536
 _DIVIDING = ("distance", "loss", "transformer")
 
 
@@ -44,6 +46,18 @@ class ModuleParents:
 
     def __init__(self) -> None:
         self._parents = _ByIdentity()
+        self._copies: deque[Callable[[], nn.Module | None]] = deque(maxlen=_MAX_COPIES)
+
+    def note_copy(self, module: nn.Module) -> None:
+        """A copy's children are set without the hook that calls `note`."""
+        for child in vars(module).get("_modules", {}).values():
+            if child is not None:
+                self.note(module, child)
+        self._copies.append(weakref.ref(module))
+
+    def take_copies(self) -> list[nn.Module]:
+        copies = (self._copies.popleft()() for _ in range(len(self._copies)))
+        return [each for each in copies if each is not None]
 
     def note(self, parent: nn.Module, child: nn.Module) -> None:
         # Keep the first parent: `layers[:2]` makes a new container at each call.
@@ -81,6 +95,14 @@ class ModuleNames:
 
     def outermost(self, module: nn.Module) -> nn.Module:
         return self._parents.outermost(module)
+
+    def add_copies(self) -> None:
+        for copy in reversed(self._parents.take_copies()):  # a parent is restored last
+            if self._layers.get(copy) is None:
+                self.add_model(self._parents.outermost(copy))
+
+    def known(self, module: nn.Module) -> Layer | None:
+        return self._layers.get(module)  # type: ignore[no-any-return]
 
     def add_model(self, outermost: nn.Module) -> None:
         model, is_model = _class_of(outermost).__name__, _has_parameters(outermost)

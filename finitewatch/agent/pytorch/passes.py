@@ -38,6 +38,13 @@ class PassTracker(ABC):
     def take_loss(self, value: Any) -> None:
         self.current.has_loss = True
         self.take(ProbeKind.LOSS, "loss", "loss", value)
+        for _, tensor in tensors_in(value):  # a census has only the magnitude
+            if (
+                (loss := readable(tensor)) is not None
+                and loss.numel() == 1
+                and not loss.is_complex()
+            ):
+                self.take(ProbeKind.FIGURE, "loss", "negative loss", loss.detach().clamp(max=0))
 
     @abstractmethod
     def begin_pass(self, *, in_training_mode: bool = False) -> None:

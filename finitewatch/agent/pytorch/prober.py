@@ -10,12 +10,13 @@ from finitewatch.agent.census.counts import Counts, Reading, headroom
 from finitewatch.agent.census.of_torch import count_tensor
 from finitewatch.agent.census.readings import Readings
 from finitewatch.agent.census.torch_layouts import dtype_name
-from finitewatch.agent.steps.probes import Cause, MinHeadroom, Pass, Probe, ProbeKind
+from finitewatch.agent.steps.probes import Cause, MinHeadroom, Pass, Probe, ProbeKind, Series
 
 _KEPT_PER_PASS = 512
 _POLL_EVERY = 4096
 _NO_COUNTS = Counts()
 _LOSSES = (ProbeKind.LOSS, ProbeKind.INFERRED_LOSS)
+_NOT_COUNTED = (ProbeKind.INFERRED_LOSS, ProbeKind.CHANGED_GRADIENT)
 _HAVE_HEADROOM = (ProbeKind.ACTIVATION, ProbeKind.WEIGHT)  # a scaler keeps gradients near the limit
 
 
@@ -121,8 +122,9 @@ class Prober:
 
     def _accumulate(self, probe: Probe, into: Pass) -> None:
         counts, kind = probe.counts, probe.kind
-        if kind is ProbeKind.SCALE:
-            into.loss_scale = counts.abs_max
+        if kind is ProbeKind.FIGURE:
+            if not counts.invalid:
+                into.figures[probe.label] = counts.abs_max
             return
         if kind is ProbeKind.COPY:
             if counts.invalid:
@@ -133,7 +135,7 @@ class Prober:
         into.elements += probe.elements
         is_new = kind is not ProbeKind.WEIGHT or self._on_weight(probe, into)
         if counts.nan or counts.posinf or counts.neginf:
-            if kind is not ProbeKind.INFERRED_LOSS:
+            if kind not in _NOT_COUNTED:
                 into.totals[probe.phase] = counts.plus(into.totals.get(probe.phase, Counts()))
             if is_new and self._is_declared(probe):
                 if len(into.declared) < _KEPT_PER_PASS or kind not in into.declared_kinds:
@@ -146,9 +148,13 @@ class Prober:
                 into.kinds.add(kind)
         elif kind in _HAVE_HEADROOM:
             ratio = headroom(counts.abs_max, probe.reading.dtype)
-            least = into.min_headroom
+            least, is_weight = into.min_headroom, kind is ProbeKind.WEIGHT
+            if ratio is not None and probe.layer and not (is_weight and probe.subject.is_buffer):
+                into.magnitudes[Series(probe.layer, probe.label, is_weight)] = counts.abs_max
             if ratio is not None and (least is None or ratio < least.headroom):
                 name = probe.layer.name if probe.layer else None
                 into.min_headroom = MinHeadroom(
                     ratio, counts.abs_max, probe.reading.dtype, name, probe.label
                 )
+        elif kind in _LOSSES and probe.elements == 1:
+            into.figures["loss"] = counts.abs_max

@@ -16,6 +16,7 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from finitewatch.agent.options import Options
 from finitewatch.agent.pytorch.deferred_calls import DeferredCalls
 from finitewatch.agent.pytorch.names import ModuleParents
+from finitewatch.agent.pytorch.serving.log import CallLog
 from finitewatch.agent.pytorch.wrapping import uncompiled
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Session:
         self.parents = ModuleParents()
         self.watcher: Watcher | None = None
         self.deferred: DeferredCalls | None = None
+        self.logs: dict[int, CallLog] = {}  # by thread, while a served model is running
         self._is_from_the_start = is_from_the_start
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._starting = threading.RLock()
@@ -74,6 +76,14 @@ class Session:
         compiler = set_eval_frame(None)
         try:
             self.parents.note(parent, child)
+        finally:
+            set_eval_frame(compiler)
+
+    @uncompiled
+    def add_copy(self, module: Any) -> None:
+        compiler = set_eval_frame(None)
+        try:
+            self.parents.note_copy(module)
         finally:
             set_eval_frame(compiler)
 
@@ -122,6 +132,7 @@ class Session:
                     self.options,
                     self.parents,
                     lambda: list(self._optimizers.values()),
+                    logs=self.logs,
                     knows_all_optimizers=self._is_from_the_start,
                 )
                 self.deferred = self.watcher.deferred

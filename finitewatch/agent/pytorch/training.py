@@ -70,6 +70,15 @@ class TrainingEvents:
         self._transformed = {}
         self.end_backward()
 
+    def made_gradients_with_graph(self, gradients: Any) -> None:
+        if self._job.is_on_own_thread and not self._job.is_in_backward:
+            self._calls.tap_gradients(gradients, self._job.passes.current)
+
+    def will_clip(self, norm: Any) -> None:
+        is_after_backward = self._job.passes.turns.has_backward and not self._job.is_in_backward
+        if self._job.is_on_own_thread and is_after_backward:
+            self._gradients.take_norm(norm, self._job.passes.current)
+
     def begin_backward(self, tensors: Any, gradients: Any) -> bool:
         is_foreign = not (self._job.is_on_own_thread or is_in_autograd())
         if self._job.has_trained and is_foreign:
@@ -120,8 +129,7 @@ class TrainingEvents:
                 self._job.loop_modules.update(call.layer for call in self._calls.stack)
                 self._calls.unwind(self._calls.stack[0], self._job.passes.current)
             if not self._job.is_recording:  # for a CUDA graph, this is done after each replay
-                self._weights.check_updated(optimizer, self._prober, self._job.passes.current)
-                self._gradients.after_update(self._job.passes.current)
+                self._gradients.after_update(optimizer, self._job.passes.current)
             self._job.passes.note_step(optimizer, has_updated=not self._is_scaler_stepping)
             self._job.passes.close_if_all_have_stepped()
 
@@ -147,7 +155,7 @@ class TrainingEvents:
 
     def scaler_updated(self, scale: Any) -> None:
         self._job.passes.awaits_scaler = self._is_loss_scaled = False
-        self._job.passes.take(ProbeKind.SCALE, "optimizer", "loss scale", scale)
+        self._job.passes.take(ProbeKind.FIGURE, "optimizer", "loss_scale", scale)
         self._job.passes.close_if_all_have_stepped()
 
     def _take_loss(self, loss: Any) -> None:

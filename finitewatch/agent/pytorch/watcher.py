@@ -6,13 +6,15 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._C import _functorch
 
 from finitewatch.agent.census.copies import Copier
 from finitewatch.agent.census.counts import Counts, Reading
+from finitewatch.agent.exits import ExitHandler
 from finitewatch.agent.kernels.profiler_scheduler import ProfilerScheduler
 from finitewatch.agent.memory import available_bytes
 from finitewatch.agent.options import Options
@@ -25,7 +27,6 @@ from finitewatch.agent.pytorch.compiled.calls import GraphCall, GraphCalls
 from finitewatch.agent.pytorch.compiled.graph import CompiledGraph
 from finitewatch.agent.pytorch.cuda_graphs import CudaGraphEvents
 from finitewatch.agent.pytorch.deferred_calls import DeferredCalls
-from finitewatch.agent.pytorch.exits import ExitHandler
 from finitewatch.agent.pytorch.gradients import GradientProbes
 from finitewatch.agent.pytorch.guard import Guard
 from finitewatch.agent.pytorch.loop import TrainingLoop
@@ -35,6 +36,8 @@ from finitewatch.agent.pytorch.position import JobPosition, is_in_autograd
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import unbatched
 from finitewatch.agent.pytorch.reporter import Reporter
+from finitewatch.agent.pytorch.serving.events import ServingEvents
+from finitewatch.agent.pytorch.serving.log import CallLog
 from finitewatch.agent.pytorch.tracer import OperatorTracer
 from finitewatch.agent.pytorch.training import TrainingEvents
 from finitewatch.agent.pytorch.weights import WeightProbes, WeightSlot
@@ -54,9 +57,11 @@ class Watcher:
         parents: ModuleParents,
         optimizers: Callable[[], list[Any]],
         *,
+        logs: Mapping[int, CallLog],
         knows_all_optimizers: bool,
     ) -> None:
-        self._options = options
+        self._options, self._logs = options, logs
+        self._has_own_steps = False  # the job calls `set_step`, which overrides a trainer
         self._reporter = Reporter(options)
         self.profiler = ProfilerScheduler(self._reporter, enabled=options.profile)
         self.guard = Guard(self._reporter, self.profiler, self._abandon)
@@ -121,6 +126,7 @@ class Watcher:
             note_doubt=self.note_doubt,
             is_in_compiled_code=lambda: self._graphs.running is not None,
         )
+        self.serving = ServingEvents(self._job, self._prober, self._names, self.profiler)
         self.deferred = DeferredCalls()
         self.guard.before_each = self._before_event
         self.exits = ExitHandler(self._finish)
@@ -137,8 +143,14 @@ class Watcher:
         self._job.loop.doubt = note
         self._reporter.blind_spot(note)
 
-    def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    def enter(
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call | CallLog | None:
         stack, is_repeat = self._calls.stack, is_in_autograd()
+        if not (stack and self._job.is_on_own_thread) and (
+            log := self._serve(module, args, kwargs)
+        ):
+            return log
         if not self._may_enter(module, is_repeat):
             return None
         self._calls.final_outputs.read()
@@ -149,10 +161,11 @@ class Watcher:
         if not (stack or is_repeat):
             if not (layer.is_model or _any_requires_grad((args, kwargs))):
                 return None  # a transform of the data
+            self._names.add_copies()
             self._job.passes.begin_pass(in_training_mode=module.training)
             if layer.is_model and not self._hooks.is_in_function:
                 name = call_name(f"{layer.model}.{layer.name}".rstrip("."))
-                given = self._hooks.at_batch(name, args, kwargs, self._job.loop.turns.step)
+                given = self._hooks.at_batch(name, args, kwargs, self._job.loop.steps.upcoming)
             self._note_model(module, layer)
         call = self._calls.enter(layer, args, kwargs, self._job.passes.current, is_repeat=is_repeat)
         call.args = None if given is args else given
@@ -170,11 +183,16 @@ class Watcher:
         self._calls.leave(call, output, self._job.passes.current, is_repeat=is_repeat)
         if not (call.depth or is_repeat):
             self._hooks.after_model()
+            self.serving.note_closely_watched(self._job.passes.current, output)
             self._job.passes.end_forward()
         self._allow_deferred_calls(is_repeat)
 
     def unwind(self, call: Call) -> None:
         self._calls.unwind(call, self._job.passes.current)
+        if not call.depth:
+            self._job.passes.current.has_raised = True
+            if self._job.loop.is_in_call and not self._job.is_recording:
+                self._job.passes.end_forward()
 
     def enter_function(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -184,13 +202,18 @@ class Watcher:
         if is_inside or not self._job.is_on_own_thread:
             return None
         self._hooks.is_in_function = True
-        return self._hooks.at_batch(call_name(name), args, kwargs, self._job.loop.turns.step)
+        return self._hooks.at_batch(call_name(name), args, kwargs, self._job.loop.steps.upcoming)
 
     def leave_function(self) -> None:
         self._hooks.is_in_function = False
 
     def enter_graph(self, graph: CompiledGraph, args: Sequence[Any]) -> GraphCall | None:
+        if (log := self._logs.get(threading.get_ident())) is not None:
+            log.doubt, self._gradients.has_compiled_code = blind_spots.NOT_RERUN, True
+            return None
         is_repeat, models = is_in_autograd(), graph.models()
+        if models.modules and self._job.is_outermost and self._job.loop.is_serving:
+            self._job.thread = threading.get_ident()
         if not self._may_enter(next(iter(models.modules), None), is_repeat):
             return None
         self._calls.final_outputs.read()
@@ -201,6 +224,7 @@ class Watcher:
                 return None  # a transform of the data, or the optimizer's update
             if graph.weights:
                 self._weights.add_optimizer(graph)
+            self._names.add_copies()
             with graph.showing_weights(args):
                 self._job.passes.begin_pass(
                     in_training_mode=any(each.training for each, _ in layers)
@@ -208,20 +232,19 @@ class Watcher:
             for module, layer in layers:
                 self._note_model(module, layer)
         self._hooks.at_compiled_code(self._job.passes.current)
-        may_rerun = torch.is_grad_enabled() or self._job.has_trained  # inference needs no copies
         return self._graphs.enter(
             graph,
             args,
             models.roots,
             has_model=bool(layers),
             is_repeat=is_repeat,
-            may_rerun=may_rerun,
         )
 
     def leave_graph(self, call: GraphCall, args: Sequence[Any], outputs: Any) -> None:
         is_repeat = is_in_autograd()
         self._graphs.leave(call, args, outputs, is_repeat=is_repeat)
         if not (call.call.depth or is_repeat):
+            self.serving.note_closely_watched(self._job.passes.current, outputs)
             self._job.passes.end_forward()
             if call.request.graph.takes_gradients and not call.exits:
                 self._job.has_trained = True
@@ -248,7 +271,19 @@ class Watcher:
 
     def set_step(self, step: int) -> None:
         self._calls.final_outputs.read()
+        self._has_own_steps, self._job.loop.steps.is_in_trainer_step = True, False
         self._job.loop.set_step(step)
+
+    def at_trainer_step(self, step: int, is_inside: bool) -> None:
+        if not self._has_own_steps:
+            self._calls.final_outputs.read()
+            steps = self._job.loop.steps
+            self._job.loop.set_step(step)
+            steps.has_trainer, steps.is_in_trainer_step = True, is_inside
+
+    def note_load(self) -> None:
+        if self._job.is_outermost and not self._job.is_recording:
+            self._weights.note_load()
 
     def switch_modes(self) -> None:
         """Turns `--deep` on or off. Runs outside the guard, which would undo the change."""
@@ -257,9 +292,8 @@ class Watcher:
             return
         if self._job.is_on_own_thread and not is_in_autograd():
             # A turn's end may be seen only when the next begins, so turn the mode on a turn early.
-            is_wanted = any(
-                n in self._options.deep for n in (turns.step, turns.step + turns.is_training)
-            )
+            step = self._job.loop.steps.upcoming
+            is_wanted = any(n in self._options.deep for n in (step, step + turns.is_training))
             tracer.switch(is_wanted and not (self.guard.is_off or self.guard.is_recording_graph))
             self._prober.trace = tracer.cause_of if tracer.is_on else None
 
@@ -276,6 +310,23 @@ class Watcher:
         self._job.passes.take(
             kind, phase, label, tensors, layer, graph.result(phase) if graph else None
         )
+
+    def _serve(self, module: Any, args: Any, kwargs: dict[str, Any]) -> CallLog | None:
+        """Begins a log for a served model, or else lets this thread's call be watched closely."""
+        if not self._job.loop.is_serving or self._job.is_recording or self._job.is_paused:
+            return None
+        if is_in_autograd() or not (layer := self._names.of(module, None)).is_model:
+            return None
+        is_plain = not (torch._C._len_torch_dispatch_stack() or _functorch.maybe_current_level())
+        needs_more = self._gradients.has_compiled_code or self._weights.has_new
+        prefers_log = is_plain and not (
+            needs_more or torch.is_grad_enabled() or self._options.replay
+        )
+        log = self.serving.enter(module, layer, args, kwargs, prefers_log=prefers_log)
+        if log is None:
+            self.serving.report()
+            self._job.thread = threading.get_ident()
+        return log
 
     def _may_enter(self, module: Any, is_repeat: bool) -> bool:
         """`is_repeat` marks activation checkpointing's second forward pass."""
@@ -301,7 +352,7 @@ class Watcher:
 
     def _allow_deferred_calls(self, is_repeat: bool) -> None:
         may_defer = self._calls.stack and not (
-            is_repeat or self._prober.trace or self._job.passes.current.is_near_overflow
+            is_repeat or self._prober.trace or self._job.passes.current.reads_everything
         )
         self.deferred.thread = self._job.thread if may_defer else None
         self.deferred.may_skip = bool(may_defer) and not (
@@ -324,8 +375,9 @@ class Watcher:
     def _note_model(self, module: Any, layer: Layer) -> None:
         self._weights.note_call(layer)
         if layer.is_model:
+            self._job.passes.current.callee = layer
             self._hooks.at_model(self._names.outermost(module), self._job.passes.current)
-        if torch._C._functorch.maybe_current_level() is not None:
+        if _functorch.maybe_current_level() is not None:
             self.training.note_transform()
         self._tracer.is_functional = self._job.passes.current.is_functional
 
@@ -369,6 +421,7 @@ class Watcher:
     def _new_module(self, module: Any, layer: Layer) -> None:
         self._weights.add_module(module, layer)
         self.deferred.add_module(module, layer)
+        self.serving.add_module(module, layer)
         if layer.doubt:
             self._reporter.blind_spot(layer.doubt)
         if any(
@@ -400,6 +453,7 @@ class Watcher:
             passes = self._job.loop.turns.passes
             if exit_code and passes:  # the job may have died of a NaN before it had a loss
                 self._hooks.before_update([Reading("", Counts(nan=1))], passes)
+            self.serving.report(waits=True)
             self._job.loop.drain()
 
         self.guard.call_last(drain)

@@ -1,7 +1,11 @@
-"""Probes parameters and buffers. Only a change from finite to invalid counts as damage."""
+"""Probes parameters and buffers. Only a change from finite to invalid counts as damage.
+
+A weight that no optimizer trains, such as a moving average, is usually written after the update. So
+it is read between the turns, and its damage belongs to the turn before.
+"""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
@@ -10,11 +14,13 @@ from typing import Any
 import torch
 from torch._C._functorch import is_gradtrackingtensor
 
+from finitewatch.agent.census.counts import Reading
 from finitewatch.agent.census.torch_layouts import version_of
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import readable, unbatched
+from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import Layer, Pass, Probe, ProbeKind
-from finitewatch.protocol.tensor_records import MAX_TEXT_CHARS
+from finitewatch.protocol.tensor_records import MAX_TEXT_CHARS, KnownCause
 
 _MAX_NAMED = 64
 
@@ -37,6 +43,9 @@ class WeightSlot:
     state: _State = _State.NEW
     stamp: tuple[int, int] | None = None  # the tensor's id and version at its last read
     hooked: int = 0  # the id of the parameter that has the gradient hook
+    is_trained: bool = False  # by an optimizer
+    is_written: bool = False  # its values have changed between two reads
+    abs_max: float | None = None
 
 
 @dataclass(slots=True)
@@ -57,6 +66,9 @@ class WeightProbes:
         self._modules: list[_Owner] = []
         self._optimizers: list[_Owner] = []
         self._damaged: set[WeightSlot] = set()
+        self._never_finite: dict[WeightSlot, Probe] = {}
+        self._untrained: list[_Owner] = []  # have such weights, in a job that has an optimizer
+        self._has_trained = False
         self._checked: set[WeightSlot] = set()  # since their last update
         # One gradient of the last backward pass. A change to it shows that the job has used them.
         self._sample_gradient: tuple[_Owner, object, int, int, int] | None = None
@@ -83,11 +95,40 @@ class WeightProbes:
         self.has_new = False
         self._check(prober, into, lambda slot, _: slot.stamp is None)
 
-    def check_updated(self, optimizer: Any, prober: Prober, into: Pass) -> None:
+    def note_load(self) -> None:
+        """What `load_state_dict` has written is a new weight, which may be bad from its start."""
+        for _, _, slot, tensor in self._tensors():
+            # A target network is loaded from the trained one all the time, and keeps its past.
+            is_copy = self._has_trained and not slot.is_trained
+            if slot.stamp != _id_and_version(tensor) and not is_copy:
+                slot.stamp, self.has_new = None, True
+
+    def check_updated(self, optimizer: Any, prober: Prober, into: Pass) -> list[Reading]:
         ids = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        self._checked |= self._check(
-            prober, into, lambda slot, tensor: id(tensor) in ids and _may_have_changed(slot, tensor)
-        )
+
+        def is_wanted(slot: WeightSlot, tensor: torch.Tensor) -> bool:
+            slot.is_trained |= id(tensor) in ids
+            return id(tensor) in ids and _may_have_changed(slot, tensor)
+
+        cause = KnownCause.UPDATE_WITH_EPS if "eps" in getattr(optimizer, "defaults", ()) else None
+        probes, self._has_trained = self._check(prober, into, is_wanted, cause=cause), True
+        self._checked.update(probe.subject for probe in probes)
+        return [probe.reading for probe in probes]
+
+    def check_untrained(self, prober: Prober, into: Pass, *, is_evaluating: bool) -> None:
+        """Before an evaluation reads them all, since a write through `.data` leaves no trace."""
+        unseen = set()
+
+        def is_wanted(slot: WeightSlot, tensor: torch.Tensor) -> bool:
+            if slot.is_trained or slot.is_buffer:
+                return False
+            if not (slot.is_written or _may_have_changed(slot, tensor)):
+                unseen.add(slot)
+            return is_evaluating or slot.is_written
+
+        cause = KnownCause.UNTRAINED_WEIGHT
+        for probe in self._check(prober, into, is_wanted, self._untrained, cause):
+            probe.doubt = blind_spots.WRITTEN_UNSEEN if probe.subject in unseen else None
 
     def check_rest(self, prober: Prober, into: Pass) -> None:
         checked, called, self._checked, self._called = self._checked, self._called, set(), set()
@@ -100,12 +141,19 @@ class WeightProbes:
         has_bad_loss = ProbeKind.LOSS in into.kinds  # a `.data` write changes no version
 
         def is_wanted(slot: WeightSlot, tensor: torch.Tensor) -> bool:
-            is_involved = has_bad_loss and slot.layer is not None and slot.layer.model_id in called
-            return (is_involved and not tensor.requires_grad) or (
-                slot not in checked and _may_have_changed(slot, tensor)
-            )
+            is_untrained = self._has_trained and not (slot.is_trained or slot.is_buffer)
+            if is_untrained and slot.layer is not None:
+                untrained.add(slot.layer)
+            if has_bad_loss and slot.layer is not None and slot.layer.model_id in called:
+                return slot not in checked
+            is_read_later = is_untrained and slot.is_written and slot.layer is not None
+            return not (slot in checked or is_read_later) and _may_have_changed(slot, tensor)
 
+        untrained: set[Layer] = set()
         self._check(prober, into, is_wanted)
+        self._untrained = (
+            [each for each in self._modules if each.layer in untrained] if untrained else []
+        )
 
     def forget_checks(self) -> None:
         self._checked.clear()
@@ -159,7 +207,12 @@ class WeightProbes:
     def update_state(self, probe: Probe, into: Pass) -> bool:
         """Updates the slot's state from the probe's counts. Returns whether the damage is new."""
         slot, counts = probe.subject, probe.counts
+        if probe.is_first_read:
+            slot.state = _State.NEW
+            self._damaged.discard(slot)
         before = slot.state
+        slot.is_written |= slot.abs_max not in (None, counts.abs_max)
+        slot.abs_max = counts.abs_max
         if before is _State.FINITE and into.damaged == 0 and not (self._damaged or counts.invalid):
             return False
         if not counts.invalid:
@@ -175,7 +228,20 @@ class WeightProbes:
             slot.state = _State.DAMAGED
             self._damaged.add(slot)
         self._note_damage(into)
+        self._note_never_finite(probe, into, is_new=before is _State.NEW)
         return before is _State.FINITE and slot.state is _State.DAMAGED
+
+    def _note_never_finite(self, probe: Probe, into: Pass, *, is_new: bool) -> None:
+        """-Inf alone is a mask, and a buffer that the job writes is a cache."""
+        slot, known = probe.subject, self._never_finite
+        is_bad = not (probe.counts.has_no_nan_or_posinf or self._is_declared(probe))
+        if is_new and is_bad:
+            known[slot] = probe
+        elif slot not in known:
+            return
+        elif not is_bad or (slot.is_buffer and probe.counts != known[slot].counts):
+            del known[slot]
+        into.never_finite = list(known.values())
 
     def _note_damage(self, into: Pass) -> None:
         into.damaged, into.damaged_buffers = len(self._damaged), None
@@ -184,21 +250,32 @@ class WeightProbes:
             into.damaged_buffers = names if len(names) <= MAX_TEXT_CHARS else None
 
     def _check(
-        self, prober: Prober, into: Pass, is_wanted: Callable[[WeightSlot, torch.Tensor], bool]
-    ) -> set[WeightSlot]:
+        self,
+        prober: Prober,
+        into: Pass,
+        is_wanted: Callable[[WeightSlot, torch.Tensor], bool],
+        owners: Sequence[_Owner] | None = None,
+        cause: KnownCause | None = None,
+    ) -> list[Probe]:
         self._damaged = {slot for slot in self._damaged if slot.owner() is not None}
+        self._never_finite = {s: p for s, p in self._never_finite.items() if s.owner() is not None}
         pairs = []
-        for _, _, slot, tensor in self._tensors():
+        for _, _, slot, tensor in self._tensors(owners):
             if is_wanted(slot, tensor) and (values := readable(tensor)) is not None:
-                slot.stamp = _id_and_version(tensor)
                 phase = "forward" if slot.is_buffer else "optimizer"
-                pairs.append((Probe(ProbeKind.WEIGHT, phase, slot.layer, slot.name, slot), values))
+                probe = Probe(
+                    ProbeKind.WEIGHT, phase, slot.layer, slot.name, slot, known_cause=cause
+                )
+                probe.is_first_read, slot.stamp = slot.stamp is None, _id_and_version(tensor)
+                pairs.append((probe, values))
         prober.take_many(pairs, into)
-        return {probe.subject for probe, _ in pairs}
+        return [probe for probe, _ in pairs]
 
-    def _tensors(self) -> Iterator[tuple[_Owner, object, WeightSlot, torch.Tensor]]:
+    def _tensors(
+        self, only: Sequence[_Owner] | None = None
+    ) -> Iterator[tuple[_Owner, object, WeightSlot, torch.Tensor]]:
         seen: set[int] = set()
-        for owners in (self._modules, self._optimizers):
+        for owners in (self._modules, self._optimizers) if only is None else ([*only],):
             owners[:] = [owner for owner in owners if owner.reference() is not None]
             for owner in owners:
                 for key, is_buffer, tensor in _tensors_of(owner):

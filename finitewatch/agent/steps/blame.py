@@ -19,6 +19,11 @@ class HealthyBaseline:
         self._masks: set[_Key] = set()  # never forgotten, since only some batches have padding
         self._others: set[_Key] = set()  # with NaN or +Inf, in the latest healthy turn
 
+    def sharing_masks(self) -> "HealthyBaseline":
+        other = HealthyBaseline()
+        other._masks = self._masks
+        return other
+
     def learn(self, found: Sequence[Probe]) -> None:
         self._others = {_key(probe) for probe in found if not probe.counts.has_no_nan_or_posinf}
         if len(self._masks) < _MAX_REMEMBERED:

@@ -31,6 +31,11 @@ OTHER_ROUNDING = (
 NOT_CONFIRMED = "compiled code was run again, but there was no time to confirm the result"
 INPUTS_CHANGED = "compiled code was run again after it had overwritten some of its inputs"
 UNNAMED_MODULE = "it began inside compiled code, in a module whose name is not known"
+AFTER_BAD_CALL = "a call outside training had just returned NaN or +Inf, and may be the source"
+OVERWRITTEN = "an earlier tensor of the call was invalid too, but may have been overwritten since"
+NOT_KEPT = "the call's tensors were too large to keep, and another thread's call was being watched"
+READ_LATE = "the gradients were read only after the job had changed them, as in clipping"
+WRITTEN_UNSEEN = "the weight was written through `.data`, perhaps in an earlier step"
 
 
 def not_rerun(reason: object) -> str:

@@ -12,7 +12,12 @@ from finitewatch.protocol.patterns import covers, matches
 
 _INPUT = "input"
 _ARGUMENTS = (_INPUT, "argument ")
-_OF_A_SLOT = (ProbeKind.WEIGHT, ProbeKind.WEIGHT_GRADIENT, ProbeKind.REDUCED_GRADIENT)
+_OF_A_SLOT = (
+    ProbeKind.WEIGHT,
+    ProbeKind.WEIGHT_GRADIENT,
+    ProbeKind.REDUCED_GRADIENT,
+    ProbeKind.CHANGED_GRADIENT,
+)
 
 
 class DeclaredPatterns:
@@ -22,7 +27,7 @@ class DeclaredPatterns:
     def has_probe(self, probe: Probe) -> bool:
         if not self.patterns:
             return False
-        if probe.kind in _OF_A_SLOT:
+        if probe.kind in _OF_A_SLOT and probe.subject is not None:
             return _has_name(self.patterns, probe.subject.name)
         if probe.kind is ProbeKind.GRADIENT:
             # A gradient that leaves the module is not covered, since it reaches other weights.

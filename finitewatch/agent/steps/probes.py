@@ -4,12 +4,15 @@ A GPU's counts arrive late, so a probe is added to its pass only when it has the
 the probes that found invalid values, and only totals of the others.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from finitewatch.agent.census.counts import Counts, Reading
+from finitewatch.agent.steps.places import Place
+from finitewatch.protocol.tensor_records import KnownCause
 
 _NEAR_OVERFLOW = 1e30
 _UNREAD = Reading("", Counts())
@@ -26,7 +29,8 @@ class ProbeKind(Enum):
     CONTRIBUTED = auto()  # this rank's input to a collective
     RECEIVED = auto()
     WEIGHT = auto()
-    SCALE = auto()  # the loss scale
+    CHANGED_GRADIENT = auto()  # read after the job has changed the gradients, or is their norm
+    FIGURE = auto()  # the magnitude of a scalar, such as the loss scale; its label says which
     COPY = auto()  # no tensor, but a flag that reads as invalid if a conditional copy was made
 
 
@@ -110,6 +114,9 @@ class Probe:
     graph_result: "GraphResult | None" = None  # if compiled code made the tensor
     argument_of: int | None = None  # the number of the compiled call that took the tensor as input
     doubt: str | None = None  # why the values may come from another module
+    known_cause: KnownCause | None = None
+    is_first_read: bool = False  # of a weight, since it was made or loaded
+    may_be_later: bool = False  # it was read after the call, which may have written it
 
     @property
     def counts(self) -> Counts:
@@ -126,6 +133,14 @@ class GraphResult(NamedTuple):
     call: int  # the number of the compiled call
     label: str  # the label of an output, or the phase for any other tensor
     graph: Any
+
+
+class Series(NamedTuple):
+    """A tensor whose largest magnitude is followed from step to step."""
+
+    layer: Layer | None
+    label: str
+    is_weight: bool = False
 
 
 class MinHeadroom(NamedTuple):
@@ -154,7 +169,9 @@ class Pass:
     min_headroom: MinHeadroom | None = None
     damaged: int | None = None  # how many weights and buffers are damaged; None if none was checked
     damaged_buffers: str | None = None  # their names, one per line, if only buffers are damaged
-    loss_scale: float | None = None
+    never_finite: list[Probe] | None = None  # those weights, if a check has changed the list
+    figures: dict[str, float] = field(default_factory=dict)  # by the label of a FIGURE probe
+    magnitudes: dict[Series, float] = field(default_factory=dict)
     pending_probes: int = 0  # whose counts have not arrived
     in_training_mode: bool = False
     follows_a_model: bool = False  # if so, the inputs may be the earlier model's outputs
@@ -169,11 +186,32 @@ class Pass:
     replayed: list[dict[Reading, Reading]] = field(default_factory=list)
     unread: list[Probe] = field(default_factory=list)  # large outputs, read only if the loss is bad
     recorded: list[Any] = field(default_factory=list)  # for `--capture`
+    place: Place = ()
+    began_at: float = field(default_factory=time.time)
+    is_survey: bool = False  # reads the tensors of built-in modules too
+    # For a call outside training:
+    callee: Layer | None = None  # the outermost module, if it is a model
+    outputs: list[Probe] = field(default_factory=list)
+    bad_rows: Callable[[], str | None] | None = None  # names the rows of the outputs with NaN
+    step: int = 0
+    has_raised: bool = False
+    is_fully_read: bool = True
+    doubt: str | None = None
 
     @property
     def is_near_overflow(self) -> bool:
         """True in float16, or for float32 values above 3e8. Only CPU counts arrive in time."""
         return self.min_headroom is not None and self.min_headroom.headroom < _NEAR_OVERFLOW
+
+    @property
+    def reads_everything(self) -> bool:
+        return self.is_survey or self.is_near_overflow
+
+    @property
+    def is_call(self) -> bool:
+        """Whether a model was called, but not to be trained."""
+        is_trained = self.is_reached or (self.graph and self.in_training_mode)
+        return self.callee is not None and not is_trained
 
     @property
     def is_abandoned(self) -> bool:

@@ -6,19 +6,18 @@ that a daemon that expects NaN in those buffers still learns the origin of the n
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from finitewatch.agent.census.counts import Counts, Reading
 from finitewatch.agent.steps import blind_spots
-from finitewatch.agent.steps.blame import HealthyBaseline, layer_to_blame
-from finitewatch.agent.steps.declared import without_propagated
-from finitewatch.agent.steps.probes import Cause, GraphResult, Layer, Probe, ProbeKind
+from finitewatch.agent.steps.blame import HealthyBaseline
+from finitewatch.agent.steps.call_records import CallRecordBuilder
+from finitewatch.agent.steps.causes import cause_columns, weight_read_by
+from finitewatch.agent.steps.found import take_found
+from finitewatch.agent.steps.probes import Pass, Probe, ProbeKind
+from finitewatch.agent.steps.rows import Row, doubt_of, tensor_row, totals_rows
+from finitewatch.agent.steps.trends import Trends
 from finitewatch.agent.steps.turns import Turn
-from finitewatch.protocol.tensor_records import KINDS, MAX_COUNT, Record, Role
-
-Row = dict[str, Any]
-_Reruns = dict[tuple[int, str], Cause | str]
+from finitewatch.protocol.tensor_records import MAX_COUNT, KnownCause, Record, Role
 
 _TRACED_TURNS = 2  # how many turns of a fault report single tensors, not only totals
 _GRADIENTS = {ProbeKind.WEIGHT_GRADIENT, ProbeKind.REDUCED_GRADIENT}
@@ -46,6 +45,10 @@ class StepRecordBuilder:
         self._turn = self._bad_losses = self._skips = self._damaged = 0
         self._buffers: str | None = None
         self._fault: _Fault | None = None
+        self._calls = CallRecordBuilder(self._baseline, on_healthy)
+        self._never_finite: list[Probe] = []
+        self._teachers: set[int | None] | None = None  # the sites of calls that every turn has
+        self.trends = Trends()
 
     @property
     def is_diverged(self) -> bool:
@@ -53,10 +56,54 @@ class StepRecordBuilder:
         return (self._damaged > 0 and self._buffers is None) or self._bad_losses > _TRACED_TURNS
 
     def records(self, turn: Turn) -> list[Row]:
-        found, declared = _take_found(turn)
+        had_damage = self._damaged > 0 and self._buffers is None
         for each in turn.passes:
             if each.damaged is not None:
                 self._damaged, self._buffers = each.damaged, each.damaged_buffers
+            if each.never_finite is not None:
+                self._never_finite = each.never_finite
+        found, declared = take_found(turn.passes)
+        has_new_damage = any(probe.kind is ProbeKind.WEIGHT for probe in found)
+        is_training = any(p.has_backward or (p.graph and p.in_training_mode) for p in turn.passes)
+        only_calls = turn.is_evaluation or (turn.is_last and not is_training)
+        if only_calls and (had_damage or turn.is_serving or not has_new_damage):
+            rows = self._call_records(turn, turn.passes, found) + totals_rows(turn.passes, [])
+        else:
+            rows = self._step_records(turn, found, declared)
+        for each in turn.passes:
+            each.outputs, each.bad_rows = [], None  # breaks the cycle probe -> tap -> pass
+        return rows
+
+    def last_records(self) -> list[Row]:
+        """A job that ends on a bad call gets a fault, since it may have died of that call."""
+        rows, origin = self._calls.healthy_records(), self._calls.latest
+        if origin is None or (self._fault is not None and not self._fault.is_only_buffers):
+            return rows
+        turn = {
+            "turn": self._turn,
+            "step": origin["step"],
+            "step_source": origin.get("step_source"),
+        }
+        fault = turn | {"fault_turn": self._turn, "fault_step": origin["step"]}
+        return [
+            *rows,
+            origin | fault | {"calls": int("calls" in origin)},
+            {"record": Record.STEP} | fault,
+        ]
+
+    def _call_records(self, turn: Turn, passes: Sequence[Pass], found: list[Probe]) -> list[Row]:
+        if self.is_diverged and not turn.is_serving:
+            return []
+        rows = []
+        ends = dict(zip(turn.passes, (each.first_order for each in turn.passes[1:]), strict=False))
+        for call in (each for each in passes if each.is_call):
+            end = ends.get(call, MAX_COUNT)
+            own = [p for p in found if call.first_order < p.order <= end and p.phase != "optimizer"]
+            when = None if turn.is_serving else {"step": call.step} | _source(turn)
+            rows += self._calls.records(call, own, self._never_finite, when)
+        return rows
+
+    def _step_records(self, turn: Turn, found: list[Probe], declared: list[Probe]) -> list[Row]:
         has_backward = any(each.has_backward for each in turn.passes)
         has_loss = any(each.has_loss for each in turn.passes)
         kinds = {probe.kind for probe in found}
@@ -66,18 +113,14 @@ class StepRecordBuilder:
         is_abandoned = is_abandoned and (has_backward or not (has_loss or turn.is_last))
         is_loss_finite = has_loss and not (is_abandoned or kinds & _LOSSES)
         unexpected = self._baseline.unexpected(found, is_loss_finite=is_loss_finite)
-        is_training = has_backward or any(each.in_training_mode for each in graphs)
-        # Evaluation at the end is not reported as a step, unless the job may have died of its NaN.
-        is_explained = self._fault is not None and not self._fault.is_only_buffers
-        is_idle = not is_training and (not unexpected or is_explained)
-        if turn.is_evaluation or (turn.is_last and is_idle):
-            return _totals(turn, [])
-
         has_bad_weights = self._damaged > 0 and self._buffers is None
         # A skipped update counts even if its invalid gradient was declared: the step is lost.
         gradients = [probe for probe in (*found, *declared) if probe.kind in _GRADIENTS]
-        is_skip = bool(gradients) and not (turn.was_updated or has_bad_weights)
-        has_bad_loss = bool(kinds & _LOSSES) or (is_abandoned and _has_nan_activation(unexpected))
+        # Clipping to an infinite norm zeroes the gradients, so that update is lost too.
+        is_zeroed = any(probe.known_cause is KnownCause.GRADIENT_NORM for probe in found)
+        is_skip = (is_zeroed or (bool(gradients) and not turn.was_updated)) and not has_bad_weights
+        has_activation = any(probe.kind is ProbeKind.ACTIVATION for probe in unexpected)
+        has_bad_loss = bool(kinds & _LOSSES) or (is_abandoned and has_activation)
         self._bad_losses = self._bad_losses + 1 if has_bad_loss else 0
         self._skips = self._skips + 1 if is_skip else 0
         has_new_damage = self._damaged > 0 and ProbeKind.WEIGHT in kinds
@@ -86,9 +129,14 @@ class StepRecordBuilder:
         is_cut_short = turn.is_last and not has_loss and bool(unexpected)
         is_step_ok = not (has_bad_loss or has_bad_weights or is_skip or has_sent or is_cut_short)
         is_healthy = is_step_ok and not has_new_damage
+        sites = {each.site for each in turn.passes if each.is_call}
+        self._teachers = sites if self._teachers is None else self._teachers & sites
+        after_bad_call, self._calls.latest, calls = self._calls.latest, None, []
         if is_healthy:
             self._baseline.learn(found)
             self._on_healthy(found)
+            passes = [each for each in turn.passes if not self._is_teacher(each, turn)]
+            calls = self._call_records(turn, passes, found)
         if is_step_ok and not self._damaged:
             self._fault = None
         elif (
@@ -110,11 +158,30 @@ class StepRecordBuilder:
             invalid = unexpected or found or gradients
             candidates = [] if is_healthy else self._origin_candidates(invalid)
             for probe, role in self._assign_roles(candidates):
-                note = (_doubt(probe) or turn.doubt) if role is Role.ORIGIN else None
-                rows.append(_row(probe, role, first_order) | {"note": note})
+                rows.append(tensor_row(probe, role, first_order))
+                if role in (Role.ORIGIN, Role.RECEIVED):
+                    rows[-1] |= _source(turn) | {"unix_time": turn.passes[0].began_at}
+                if role is Role.ORIGIN:
+                    harmless = [each for each in found if each not in unexpected]
+                    rows[-1] |= cause_columns(probe, harmless, self._never_finite)
+                    is_outside = after_bad_call and rows[-1]["phase"] in ("input", "loss")
+                    note = blind_spots.AFTER_BAD_CALL if is_outside else None
+                    rows[-1]["note"] = doubt_of(probe) or turn.doubt or note
+        rows = [row | shared for row in rows] + totals_rows(turn.passes, rows)
+        summary = self._summary(turn) | shared
+        if is_healthy and has_backward:
+            rows += self.trends.add(turn, summary)
+        elif self._fault is not None and self._fault.turn == self._turn:
+            fault = {name: shared[name] for name in ("fault_turn", "fault_step")}
+            rows += [row | fault for row in self.trends.lead_up()]
         self._turn += 1
-        rows = [row | shared for row in rows] + _totals(turn, rows)
-        return [*rows, self._summary(turn) | shared]
+        return [*calls, *rows, summary]
+
+    def _is_teacher(self, call: Pass, turn: Turn) -> bool:
+        """Another model that runs in every turn feeds the loss, which may mask its NaN."""
+        trained = {each.callee.model for each in turn.passes if each.callee and each.is_reached}
+        is_other_model = call.callee is not None and call.callee.model not in trained
+        return (is_other_model or call.in_training_mode) and call.site in (self._teachers or ())
 
     def _assign_roles(self, unexpected: list[Probe]) -> list[tuple[Probe, Role]]:
         fault = self._fault
@@ -133,13 +200,14 @@ class StepRecordBuilder:
                 if probe.kind is not ProbeKind.WEIGHT
             ]
         damage = next((probe for probe in unexpected if probe.kind is ProbeKind.WEIGHT), None)
+        if unexpected and fault.turn == self._turn:
+            damage = weight_read_by(unexpected[0], self._never_finite) or damage
         if damage is not None and not fault.has_damage:
             fault.has_damage = True
             reported.append((damage, Role.DAMAGE))
         return reported
 
     def _summary(self, turn: Turn) -> Row:
-        scales = [each.loss_scale for each in turn.passes if each.loss_scale is not None]
         row: Row = {
             "record": Record.STEP,
             "step_source": turn.step_source,
@@ -147,7 +215,7 @@ class StepRecordBuilder:
             "bad_losses": self._bad_losses,
             "skips": self._skips,
             "damaged": self._damaged,
-            "loss_scale": scales[-1] if scales else None,
+            **_figures(turn.passes),
             "seconds": turn.seconds,
             "profiled_seconds": turn.profiled_seconds,
         }
@@ -155,144 +223,17 @@ class StepRecordBuilder:
         return row | min(minima, key=lambda each: each.headroom)._asdict() if minima else row
 
 
-def _take_found(turn: Turn) -> tuple[list[Probe], list[Probe]]:
-    """Removes the turn's invalid probes, and returns the undeclared and the declared ones."""
-    found, declared = [], []
-    for each in turn.passes:
-        had_its_loss = each.is_reached or each.has_backward
-        found += [p for p in each.found if not (had_its_loss and p.kind is ProbeKind.INFERRED_LOSS)]
-        declared += each.declared
-        each.found, each.declared = [], []  # breaks the cycle probe -> tap -> pass
-    if declared:
-        found = without_propagated(found, declared)
-    _fill_recorded(turn, found)
-    _add_causes([probe for probe in found if probe.graph_result], turn)
-    if found:
-        reruns = {key: value for each in turn.passes for key, value in each.reruns.items()}
-        found = _without_harmless_arguments(found, reruns)
-        found += _found_by_reruns(turn, reruns, {probe.graph_result for probe in found})
-    return sorted(found, key=lambda probe: probe.order), declared
+def _source(turn: Turn) -> Row:
+    return {"step_source": turn.step_source, "optimizer_steps": turn.optimizer_steps}
 
 
-def _fill_recorded(turn: Turn, found: list[Probe]) -> None:
-    """Gives the probes of a CUDA graph's capture the counts of its worst replay.
-
-    Blame reads the counts of a probe's neighbours, and a replayed probe's neighbours are the probes
-    that were recorded during the capture.
-    """
-    replays = [readings for each in turn.passes for readings in each.replayed] if found else []
-    invalid = {probe.reading for probe in found}
-    worst = max(replays, key=lambda each: len(invalid.intersection(each.values())), default={})
-    for recorded, reading in worst.items():
-        recorded.counts = reading.counts
-
-
-def _without_harmless_arguments(found: list[Probe], reruns: _Reruns) -> list[Probe]:
-    """Drops invalid arguments of a compiled function that, by its rerun, did not cause the fault.
-
-    Such a function takes labels as well as the model's inputs, and may mask NaN in either.
-    """
-    kept = []
-    for probe in found:
-        call = probe.argument_of
-        results = () if call is None else (reruns.get((call, p)) for p in ("forward", "backward"))
-        cause = next((c for c in results if isinstance(c, Cause) and not c.is_declared), None)
-        if cause is None or cause.doubt or cause.op == "input":
-            kept.append(probe)
-        elif cause.reads_bad_input:
-            is_label = cause.phase == "loss"
-            kept.append(replace(probe, phase="loss") if is_label else probe)
-    return kept
-
-
-def _found_by_reruns(turn: Turn, reruns: _Reruns, known: set[GraphResult | None]) -> list[Probe]:
-    """Compiled outputs that were not read, as the loss was finite, but that a rerun found bad."""
-    found = []
-    for probe in (probe for each in turn.passes for probe in each.unread):
-        if (result := probe.graph_result) is not None and result not in known:
-            cause = reruns.get((result.call, result.label))
-            if isinstance(cause, Cause):
-                reading = Reading(cause.dtype, cause.counts)
-                found.append(replace(probe, reading=reading, cause=cause, doubt=cause.doubt))
-    return found
-
-
-def _add_causes(results: list[Probe], turn: Turn) -> None:
-    """Sets each probe's cause. A later rerun may find a cause that an earlier rerun missed."""
-    reruns = [each.reruns for each in turn.passes if each.reruns] if results else []
-    for probe in results:
-        assert probe.graph_result is not None
-        call, label, _ = probe.graph_result
-        keys = (call, label), (call, "backward" if probe.phase == "backward" else "forward")
-        found = [each[key] for key in keys for each in reruns if key in each]
-        causes = [each for each in found if isinstance(each, Cause)]
-        if not probe.counts.has_no_nan_or_posinf:
-            causes = [each for each in causes if not each.explains_only_neginf]
-        probe.cause = causes[0] if causes else None
-        if probe.cause is None or probe.cause.is_declared:
-            probe.doubt = next(
-                (each for each in found if isinstance(each, str)), blind_spots.NOT_RERUN
-            )
-        else:
-            probe.doubt = probe.cause.doubt
-
-
-def _doubt(probe: Probe) -> str | None:
-    layer = layer_to_blame(probe) if probe.phase in ("forward", "backward") else None
-    if probe.graph_result and probe.cause:
-        layer = probe.cause.layer
-    return probe.doubt or (layer.doubt if layer else None)
-
-
-def _has_nan_activation(unexpected: list[Probe]) -> bool:
-    return any(probe.kind is ProbeKind.ACTIVATION for probe in unexpected)
-
-
-def _row(probe: Probe, role: Role, first_order: int) -> Row:
-    layer, counts = layer_to_blame(probe), probe.counts
-    row: Row = {
-        "record": Record.TENSOR,
-        "role": role,
-        "order": max(0, probe.order - first_order),
-        "phase": probe.phase,
-        "tensor": probe.label,
-        "dtype": probe.reading.dtype,
-        "elements": probe.elements,
-    }
-    cause = None if probe.cause is None or probe.cause.is_declared else probe.cause
-    if cause is not None and role is Role.ORIGIN and probe.phase != "input":
-        line = {"op": cause.op, "file": cause.file, "line": cause.line}
-        is_earlier = cause.phase == "input" and not probe.graph_result
-        if is_earlier and probe.phase != "loss":  # a weight, written between turns
-            return row | line | _place(layer) | counts._asdict()
-        if is_earlier:  # such as a label, which was passed to no module
-            layer, row["tensor"] = None, "input"
-        else:
-            row |= line
-            if cause.phase != "optimizer":
-                layer, row["tensor"] = cause.layer, f"result of {cause.op}"
-        row |= {"phase": cause.phase, "dtype": cause.dtype, "elements": cause.elements}
-        counts = cause.counts
-    return row | _place(layer) | counts._asdict()
-
-
-def _place(layer: Layer | None) -> Row:
-    if layer is None or layer.name is None:
-        return {}
-    return {"module": layer.name, "module_type": layer.type, "model": layer.model}
-
-
-def _totals(turn: Turn, reported: list[Row]) -> list[Row]:
-    """Rows for the counts that `reported` lacks. A damage row may repeat the origin's counts."""
-    totals: dict[str, Counts] = {}
-    for each in turn.passes:
-        for phase, counts in each.totals.items():
-            totals[phase] = counts.plus(totals.get(phase, Counts()))
-    rows = []
-    for phase, counts in totals.items():
-        counted = [row for row in reported if row["phase"] == phase and row["role"] != Role.DAMAGE]
-        rest = {kind: getattr(counts, kind) - sum(row[kind] for row in counted) for kind in KINDS}
-        rest = {kind: min(count, MAX_COUNT) for kind, count in rest.items() if count > 0}
-        if rest:
-            rows.append({"record": Record.TENSOR, "role": Role.COUNTED, "phase": phase} | rest)
-    return rows
+def _figures(passes: Sequence[Pass]) -> Row:
+    """The loss is the mean of what the backward passes were given."""
+    figures = {name: value for each in passes for name, value in each.figures.items()}
+    losses = [
+        each.figures["loss"] * (-1 if each.figures.get("negative loss") else 1)
+        for each in passes
+        if "loss" in each.figures
+    ]
+    loss = sum(each / len(losses) for each in losses) if losses else None
+    return {"loss": loss} | {name: figures.get(name) for name in ("loss_scale", "gradient_norm")}

@@ -21,18 +21,19 @@ class Turn:
     step: int
     step_source: str
     was_updated: bool = False  # by an optimizer, with no scaler that might have skipped it
-    is_evaluation: bool = False  # passes between turns, which get no step number
+    is_evaluation: bool = False  # passes between turns, which train nothing
+    is_serving: bool = False  # an evaluation in a process that does not train
     is_last: bool = False
     seconds: float = 0.0
     profiled_seconds: float = 0.0
     doubt: str | None = None  # why any origin in this turn is uncertain
+    optimizer_steps: int = 0  # of this process, before this turn
+    learning_rate: float = 0.0
 
 
 class TurnSplitter:
     def __init__(self) -> None:
         self.passes: list[Pass] = []
-        self.step = 0
-        self.step_source = "inferred"
         self._sites: set[int | None] = set()
         self._training_site: int | None = None  # the site of a micro-batch's first trained pass
         self._micro_batch_counts: deque[int] = deque([1], maxlen=8)

@@ -8,7 +8,7 @@ from finitewatch.exporters.prometheus.labels import label, optional_label
 from finitewatch.stages.state import Snapshot
 
 _ORIGIN = ("rank", "node", "gpu_uuid", "step", "phase", "module", "metric", "kernel", "certain")
-_SERIES_PER_JOB = 4
+_SERIES_PER_JOB = 5
 _SUMMARY_CHARS = 512
 
 
@@ -55,6 +55,16 @@ def training_series(snapshot: Snapshot) -> Iterator[Family]:
             (job, optional_label(f.headroom["dtype"]), f.headroom["ratio"])
             for job, f in shown
             if f.headroom
+        ),
+    )
+    yield gauge(
+        "growth_ratio",
+        "How many times a layer's magnitude, or the gradient norm, is above its own past.",
+        ["job_id", "module", "tensor"],
+        (
+            (job, optional_label(growth["module"]), label(growth["tensor"]), growth["ratio"])
+            for job, state in training
+            if (growth := state["growth"])
         ),
     )
     for make, name, key, text in (

@@ -1,18 +1,18 @@
-"""Version 1 of the checkpoint: what is stored, under which key, and with which type.
+"""Version 2 of the checkpoint: what is stored, under which key, and with which type.
 
 Released daemons have written these keys, so none may change. A field's `alias` is its stored key,
 where that differs from the attribute of the live class. No field has a default and no unknown key
 is accepted, so a mismatch is an error and never a silent reset.
 
-To store something new, give the format a new version and convert the older JSON before it is
-validated. CONTRIBUTING.md lists the steps.
+To store something new, give the format a new version and convert the older JSON in
+`migrate.py`. CONTRIBUTING.md lists the steps.
 """
 
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-VERSION = 1
+VERSION = 2
 
 # Each is an Arrow table with the text column `_job` and the integer column `_first`.
 TABLES = ("window", "kernels", "nodes", "invalid", "causes", "absent", "tensors")
@@ -101,6 +101,7 @@ class Rank(Stored):
     spans: list[tuple[int, int, int, int]]
     episodes: list[str]
     forgotten_step: int
+    joined_at: float
 
 
 class Episode(Stored):
@@ -122,6 +123,7 @@ class Episode(Stored):
     first_damage: TensorInfo | None
     trail: list[TensorInfo]
     incident_id: str | None
+    lead_up: list[TensorInfo]
 
 
 class Burst(Stored):
@@ -179,6 +181,8 @@ class IncidentState(Stored):
     profiled_seconds: float
     observed_headroom: dict[str, TensorInfo]
     blind_spots: list[str]
+    past_senders: set[str]
+    growth: dict[str, TensorInfo]
 
 
 class State(Stored):

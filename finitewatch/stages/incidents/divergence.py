@@ -3,23 +3,23 @@
 Faults are related by their steps, and never by their time of arrival.
 """
 
-from finitewatch.protocol.limits import HEARTBEAT_SECONDS
 from finitewatch.protocol.messages import MessageType
 from finitewatch.stages.incidents.evidence import Evidence, Fault, Steps
-from finitewatch.stages.incidents.ranks import Episode, Rank, RankLocation
-from finitewatch.stages.incidents.state import MAX_RANKS, Incident, IncidentState
+from finitewatch.stages.incidents.ranks import Episode, Rank
+from finitewatch.stages.incidents.runs import rank_of
+from finitewatch.stages.incidents.state import Incident, IncidentState
 from finitewatch.stages.incidents.thresholds import Thresholds
 from finitewatch.stages.message import Message
 
 _KEPT_EPISODES = 4  # of each rank, besides its first in each incident
+_KEPT_LEAD_UP = 16
 _STOPPED = (130, 143)  # exit codes of SIGINT and SIGTERM: someone stopped the job
-_LIVE_SECONDS = 3 * HEARTBEAT_SECONDS
 
 
 def detect_divergence(
     state: IncidentState, message: Message, evidence: Evidence, thresholds: Thresholds
 ) -> None:
-    rank = _rank_of(state, message) if evidence.steps or evidence.faults else None
+    rank = rank_of(state, message) if evidence.steps or evidence.faults else None
     if rank is None:
         return
     if evidence.steps:
@@ -60,30 +60,6 @@ def detect_death(
                 _update_incident(state, message, episode, thresholds)
 
 
-def _rank_of(state: IncidentState, message: Message) -> Rank | None:
-    source = message.source
-    if message.sender not in state.ranks:
-        is_taken = (source.rank or 0) in state.rank_numbers
-        if state.ranks and (is_taken or source.attempt != state.attempt):
-            is_run_alive = any(
-                not rank.has_ended and message.uptime - rank.heard_at < _LIVE_SECONDS
-                for rank in state.ranks.values()
-            )
-            if is_run_alive and source.attempt < state.attempt:
-                return None  # a late message from before the restart
-            # A second rank 0 is not always a restart: in a sweep, each process is rank 0.
-            if not is_run_alive or source.attempt > state.attempt or (source.world_size or 1) > 1:
-                state.start_run()
-        if len(state.ranks) >= MAX_RANKS:
-            return None
-        state.ranks[message.sender] = Rank(RankLocation(source.rank, source.node, source.gpu_uuid))
-        state.rank_numbers.add(source.rank or 0)
-        state.attempt = source.attempt
-        state.world_size = max(state.world_size, source.world_size or 0)
-    state.ranks[message.sender].heard_at = message.uptime
-    return state.ranks[message.sender]
-
-
 def _note_steps(state: IncidentState, rank: Rank, steps: Steps) -> None:
     rank.add_spans(steps.spans)
     state.seconds += steps.seconds
@@ -116,6 +92,8 @@ def _merge_fault(
     episode.first_bad_loss_step = min(steps, default=None)
     for tensor in fault.tensors:
         episode.add_tensor(tensor)
+    if fault.lead_up:
+        episode.lead_up = fault.lead_up[-_KEPT_LEAD_UP:]
     return episode
 
 
@@ -139,7 +117,7 @@ def _update_incident(
     incident.first_step = min(starts)
     incident.last_step = max([episode.last_step, *(each.last_step for each in related)])
     incident.is_critical |= is_critical
-    incident.last_ns = message.at_ns
+    incident.last_ns, incident.attempt = message.at_ns, max(incident.attempt, state.attempt)
     for other in related[1:]:
         for member in state.members(other):
             incident.add(member)

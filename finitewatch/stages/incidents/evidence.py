@@ -35,6 +35,7 @@ class Fault:
     damaged: int
     least_scale: float | None
     tensors: list[TensorInfo]
+    lead_up: list[TensorInfo] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -49,3 +50,4 @@ class Evidence:
     # For the job's report:
     observed_headroom: dict[str, TensorInfo] = field(default_factory=dict)
     blind_spots: list[str] = field(default_factory=list)
+    growth: TensorInfo | None = None

@@ -1,4 +1,4 @@
-"""A rule that opens no incident: it keeps blind spots and headroom for the job's report."""
+"""A rule that opens no incident: it keeps blind spots, headroom and growth for the job's report."""
 
 from finitewatch.stages.incidents.evidence import Evidence
 from finitewatch.stages.incidents.state import IncidentState
@@ -10,8 +10,10 @@ _MAX_OBSERVED_HEADROOMS = 256
 
 
 def note_observations(
-    state: IncidentState, _message: Message, evidence: Evidence, _thresholds: Thresholds
+    state: IncidentState, message: Message, evidence: Evidence, _thresholds: Thresholds
 ) -> None:
+    if evidence.growth and message.sender in state.ranks:
+        state.growth[message.sender] = evidence.growth
     if evidence.blind_spots:
         notes = dict.fromkeys([*state.blind_spots, *evidence.blind_spots])
         state.blind_spots = list(notes)[:_MAX_BLIND_SPOTS]

@@ -45,6 +45,7 @@ class Episode:
     first_damage: TensorInfo | None = None
     trail: list[TensorInfo] = field(default_factory=list)
     incident_id: str | None = None
+    lead_up: list[TensorInfo] = field(default_factory=list)  # the steps before it, oldest first
 
     @property
     def is_received(self) -> bool:
@@ -93,6 +94,7 @@ class Rank:
     spans: list[Span] = field(default_factory=list)
     episodes: list[str] = field(default_factory=list)  # keys of the latest few
     forgotten_step: int = -1  # the last step of any episode that is no longer kept
+    joined_at: float = 0.0
 
     def add_spans(self, spans: list[Span]) -> None:
         joined: list[Span] = []

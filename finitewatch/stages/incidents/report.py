@@ -1,10 +1,11 @@
 """A job's training and incidents as JSON, which docs/reference/incidents.md describes."""
 
+import sys
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from finitewatch.protocol.tensor_records import KINDS, PHASES
+from finitewatch.protocol.tensor_records import KINDS, PHASES, KnownCause
 from finitewatch.stages.incidents.bursts import precedence
 from finitewatch.stages.incidents.ranks import Episode
 from finitewatch.stages.incidents.state import Burst, Incident, IncidentState
@@ -15,6 +16,7 @@ from finitewatch.stages.incidents.timelines import RankTimeline, timelines_of
 Json = dict[str, Any]
 
 _LISTED = 16
+_GROWTH_STEPS = 1000  # how long a warning lasts after the growth has stopped
 _TENSOR = (
     *("step", "phase", "model", "module", "module_type", "tensor", "dtype", "op", "file", "line"),
     *(*KINDS, "elements"),
@@ -22,6 +24,7 @@ _TENSOR = (
 _ORIGIN = (
     *("step_source", "rank", "node", "gpu_uuid", *_TENSOR),
     *("metric", "kernel", "cause", "note", "capture"),
+    *("parameter", "batch_rows", "optimizer_steps", "unix_time"),
 )
 
 
@@ -89,7 +92,18 @@ def _training(state: IncidentState) -> Json | None:
         "skipped_steps": state.skipped_steps,
         "profiled_share": share,
         "blind_spots": list(state.blind_spots),
+        "growth": _growth(state),
     }
+
+
+def _growth(state: IncidentState) -> Json | None:
+    found: list[Json] = []
+    for sender, tensor in state.growth.items():
+        rank, growth = state.ranks[sender], dict[str, Any](tensor)
+        if (rank.step or 0) - growth["step"] <= _GROWTH_STEPS:
+            ratio = min(growth["abs_max"] / growth["usual"], sys.float_info.max)
+            found.append({"ratio": ratio, "rank": rank.location.rank} | growth)
+    return max(found, key=lambda growth: growth["ratio"], default=None)
 
 
 def _headroom(state: IncidentState, thresholds: Thresholds) -> Json | None:
@@ -164,12 +178,14 @@ def _divergence(
     losses = [m.first_bad_loss_step for m in members if m.first_bad_loss_step is not None]
     evidence = _unique(name for member in members for name in member.evidence(thresholds))
     others = {m.location: m for m in reversed(members) if m.location != first.location}
+    origin = _origin(_first_of(first), [name for name, holds in doubts.items() if holds])
     return {
         "evidence": evidence or ["invalid_loss"],
-        "origin": _origin(_first_of(first), [name for name, holds in doubts.items() if holds]),
+        "origin": origin,
         "candidates": [_first_of(member) for member in tied[:_LISTED]] if len(tied) > 1 else [],
         "unheard_ranks": unheard,
-        "last_clean_step": step - 1 if step else None,
+        "last_clean_step": _last_clean_step(origin | {"step": step}),
+        "lead_up": list(first.lead_up),
         "last_step": incident.last_step,
         "first_invalid_loss_step": min(losses, default=None),
         "weights_damaged": any(member.damaged for member in members),
@@ -187,16 +203,19 @@ def _burst(burst: Burst, is_critical: bool) -> Json:
     tensors: list[Json] = sorted(burst.firsts.values(), key=precedence)
     tied = [tensor for tensor in tensors if precedence(tensor) == precedence(tensors[0])]
     tied.sort(key=lambda tensor: tensor["rank"] or 0)
-    first: Json = tied[0] | {"step_source": None if tied[0].get("step") is None else "job"}
+    first: Json = {"step_source": None if tied[0].get("step") is None else "job"} | tied[0]
     evidence = "derived_rise" if first["kind"] == "metric" else "invalid_records"
+    evidence = "invalid_output" if first.get("role") else evidence
+    doubts = {"tie": len(tied) > 1, "blind_spot": bool(first.get("note"))}
     return {
         "evidence": ["burst" if is_critical else "imported" if burst.imported else evidence],
-        "origin": _origin(first, ["tie"] if len(tied) > 1 else []),
+        "origin": _origin(first, [name for name, holds in doubts.items() if holds]),
         "candidates": [_pick(tensor, _ORIGIN) for tensor in tied[:_LISTED]]
         if len(tied) > 1
         else [],
         "unheard_ranks": 0,
-        "last_clean_step": first["step"] - 1 if first.get("step") else None,
+        "last_clean_step": _last_clean_step(first),
+        "lead_up": [],
         "last_step": None,
         "first_invalid_loss_step": None,
         "weights_damaged": None,
@@ -211,6 +230,11 @@ def _burst(burst: Burst, is_critical: bool) -> Json:
     }
 
 
+def _last_clean_step(origin: Json) -> int | None:
+    was_clean = origin.get("step") and origin.get("cause") != KnownCause.BAD_FROM_START
+    return origin["step"] - 1 if was_clean else None
+
+
 def _series(burst: Burst) -> list[Json]:
     return [
         {"name": key.partition(":")[2], "records": records, "usual_share": burst.usual[key]}
@@ -219,7 +243,8 @@ def _series(burst: Burst) -> list[Json]:
 
 
 def _first_of(episode: Episode) -> Json:
-    when = {"step": episode.first_step, "step_source": episode.step_source}
+    is_call = episode.first and episode.first.get("calls")
+    when = {"step": episode.first_step, "step_source": "call" if is_call else episode.step_source}
     return _pick((episode.first or {}) | when | asdict(episode.location), _ORIGIN)
 
 

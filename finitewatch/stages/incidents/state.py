@@ -72,6 +72,8 @@ class IncidentState:
     profiled_seconds: float = 0.0
     observed_headroom: dict[str, TensorInfo] = field(default_factory=dict)
     blind_spots: list[str] = field(default_factory=list)
+    past_senders: set[str] = field(default_factory=set)  # the ranks of the run before this one
+    growth: dict[str, TensorInfo] = field(default_factory=dict)  # the latest warning, by sender
 
     def members(self, incident: Incident) -> list[Episode]:
         return [self.episodes[key] for key in sorted(incident.members)]
@@ -110,7 +112,7 @@ class IncidentState:
         self.run, self.world_size = self.run + 1, 0
         self.ranks, self.rank_numbers, self.observed_headroom = {}, set(), {}
         self.episodes = {key: e for key, e in self.episodes.items() if e.incident_id}
-        self.rates, self.blind_spots = InvalidRates(), []
+        self.rates, self.blind_spots, self.growth = InvalidRates(), [], {}
         self.seconds = self.profiled_seconds = 0.0
 
     def open_incident(self, message: Message, reason: str, thresholds: Thresholds) -> Incident:

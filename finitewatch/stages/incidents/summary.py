@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from finitewatch.protocol.spelling import spell_counts
+from finitewatch.protocol.tensor_records import KnownCause
 
 Json = Mapping[str, Any]
 
@@ -20,8 +21,10 @@ _OUTCOMES = {
     "burst": "that became a burst",
     "imported": "it comes from an imported file",
     "derived_rise": "it used to be finite",
+    "invalid_output": "it reached the model's output",
     "invalid_records": "too few records are affected to page",
 }
+_BEFORE_THE_UPDATE = (KnownCause.CHANGED_GRADIENTS, KnownCause.GRADIENT_NORM)
 _CAUSES = {
     "zero_division": "divided by zero",
     "domain": "left its domain",
@@ -34,14 +37,22 @@ def summarise(incident: Json) -> str:
     outcome = _OUTCOMES[incident["evidence"][0]]
     if incident["state"] == "recovered":
         outcome = "the job has recovered"
-    when = "" if origin["step"] is None else f" at step {origin['step']}"
+    when = "" if origin["step"] is None else f" at {step_of(origin)}"
     if origin["metric"] is not None:
         verb = _CAUSES.get(origin["cause"], "arrived as NaN or Inf")
         event = f"{origin['metric']!r:.80} {verb} in kernel {origin['kernel']!r:.100}"
     else:
         event = f"{counts_of(origin) or 'NaN or Inf'} appeared {where(origin)}".strip()
+    if origin["cause"] == KnownCause.BAD_FROM_START:
+        event += f", which reads {origin['parameter']}, a weight that was never finite"
+    if origin["batch_rows"]:
+        event += f", for batch {origin['batch_rows']}"
     doubt = "" if origin["certain"] else " (origin uncertain)"
     return f"On {who(origin)}{when}, {event}{doubt}; {outcome}."
+
+
+def step_of(origin: Json) -> str:
+    return f"{'call' if origin['step_source'] == 'call' else 'step'} {origin['step']}"
 
 
 def who(origin: Json) -> str:
@@ -60,6 +71,10 @@ def where(origin: Json) -> str:
         return f"in the observed tensor {origin['module']!r:.100}"
     if phase == "input" or "blind_spot" in origin.get("doubts", ()):
         return f"in the {tensor}"
+    if origin.get("cause") in _BEFORE_THE_UPDATE:
+        return f"in the {tensor}, between the backward pass and the optimizer's update"
+    if origin.get("cause") == KnownCause.UNTRAINED_WEIGHT:
+        return f"in {tensor}, a weight that no optimizer trains"
     if phase == "optimizer":
         return f"in {tensor} after the optimizer's update"
     if module is None:

@@ -20,6 +20,7 @@ from finitewatch.protocol.tensor_records import (
 )
 from finitewatch.stages.incidents.evidence import Evidence, Fault, Steps
 from finitewatch.stages.tensors.many_rows import summarize_many
+from finitewatch.stages.tensors.rare_rows import RARE, add_rare_rows
 from finitewatch.stages.tensors.summary import (
     HEADROOM,
     MAX_SECONDS,
@@ -48,7 +49,14 @@ def summarize(table: pa.Table, expected: Sequence[str] = ()) -> Summary:
         faults=[_fault(turn, by_fault[turn]) for turn in sorted(by_fault)],
         blind_spots=[row["note"] for row in by_record[Record.BLIND_SPOT]],
     )
-    counted = [row for row in by_record[Record.TENSOR] if row.get("role") != Role.DAMAGE]
+    if not by_record.keys().isdisjoint(RARE):
+        add_rare_rows(evidence, (row for record in RARE for row in by_record[record]))
+    # The other rows repeat counts that a row of their turn, or of their call, already has.
+    counted = [
+        row
+        for row in by_record[Record.TENSOR]
+        if row.get("role") != Role.DAMAGE and row.get("calls") is None
+    ]
     return Summary(evidence, _counts(counted))
 
 

@@ -11,6 +11,7 @@ from finitewatch.protocol.tensor_records import KINDS, Record, Role
 from finitewatch.stages.incidents.evidence import Evidence, Fault, Steps
 from finitewatch.stages.incidents.expected import is_expected, without_expected_buffers
 from finitewatch.stages.incidents.invalid_rates import InvalidCount, SeriesKind
+from finitewatch.stages.tensors.rare_rows import RARE, add_rare_rows
 from finitewatch.stages.tensors.summary import (
     HEADROOM,
     MAX_SECONDS,
@@ -49,9 +50,13 @@ def summarize_many(table: pa.Table, expected: Sequence[str] = ()) -> Summary:
         _add_observed(evidence, observed.with_columns(pl.col(KINDS).fill_null(0)), expected)
     if (notes := parts.get((Record.BLIND_SPOT.value,))) is not None:
         evidence.blind_spots = notes["note"].head(_MAX_ITEMS).to_list()
+    for rare in (parts[record,] for record in RARE if (record,) in parts):
+        add_rare_rows(evidence, rare.head(_MAX_ITEMS).to_dicts())
     if observed is not None or (Record.TENSOR.value,) in parts:
         counted = frame.filter(pl.col("record").is_in([Record.TENSOR.value, Record.OBSERVED.value]))
-        counted = counted.filter(pl.col("role").ne_missing(Role.DAMAGE.value))
+        counted = counted.filter(
+            pl.col("role").ne_missing(Role.DAMAGE.value), pl.col("calls").is_null()
+        )
         sums = counted.group_by("phase").agg(pl.col(KINDS).cast(pl.Float64).sum()).sort("phase")
         counts = [
             (row["phase"], kind, row[kind])

@@ -50,7 +50,7 @@ def test_with_no_daemon_it_has_its_own_and_prints_the_findings(nowhere, tmp_path
 def test_a_daemon_of_its_own_comes_with_a_warning_among_many_tasks(nowhere):
     result = with_default(nowhere, "true", env=os.environ | {"SLURM_NTASKS": "8"})
     assert "several tasks" in result.stderr
-    assert "saw no PyTorch training" in result.stderr
+    assert "saw no PyTorch or JAX model" in result.stderr
 
 
 def test_the_default_daemon_is_used_if_it_answers(daemon):

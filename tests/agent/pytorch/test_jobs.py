@@ -61,7 +61,8 @@ def test_steady_missing_values_are_counted_and_not_blamed_for_a_later_fault(watc
 @pytest.mark.cpu_only
 def test_inference_is_counted_and_profiled_one_call_at_a_time(watch, daemon):
     report, result = watch("infers")
-    assert (result.returncode, report["incidents"]) == (0, [])
+    [origin] = (each["origin"] for each in report["incidents"])
+    assert (result.returncode, origin["step"], origin["phase"]) == (0, 7, "input")
     assert {"phase": "input", "kind": "nan", "count": 1} in report["tensor_invalid_values"]
     assert daemon.jobs()[report["job_id"]]["records"]
 

@@ -8,7 +8,7 @@ from torch import nn
 from finitewatch.agent.census.counts import Reading
 from finitewatch.agent.pytorch.reporter import Reporter
 from finitewatch.agent.steps.probes import Pass, Probe
-from finitewatch.agent.steps.step_records import Row
+from finitewatch.agent.steps.rows import Row
 from finitewatch.agent.steps.turns import Turn
 
 
@@ -44,9 +44,10 @@ class StepHooks:
 
 
 def origin_in(rows: Sequence[Row]) -> Row | None:
-    return next((row for row in rows if row.get("role") in ("origin", "received")), None)
+    of_faults = (row for row in rows if "fault_turn" in row)
+    return next((row for row in of_faults if row.get("role") in ("origin", "received")), None)
 
 
 def is_scaler_overflow(rows: Sequence[Row]) -> bool:
-    summary = rows[-1]
+    summary = rows[-1] if rows else {}
     return bool(summary.get("loss_scale") and not (summary["bad_losses"] or summary["damaged"]))

@@ -25,7 +25,7 @@ from finitewatch.agent.pytorch.names import unwrapped, walk
 from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.reporter import Reporter
 from finitewatch.agent.steps.probes import Pass
-from finitewatch.agent.steps.step_records import Row
+from finitewatch.agent.steps.rows import Row
 from finitewatch.agent.steps.turns import Turn
 
 _log = logging.getLogger("finitewatch")

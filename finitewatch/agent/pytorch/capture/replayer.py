@@ -22,7 +22,7 @@ from finitewatch.agent.pytorch.random_state import torch_states
 from finitewatch.agent.pytorch.readable import local
 from finitewatch.agent.pytorch.reporter import Reporter
 from finitewatch.agent.steps.probes import Pass, Probe, ProbeKind
-from finitewatch.agent.steps.step_records import Row
+from finitewatch.agent.steps.rows import Row
 from finitewatch.agent.steps.turns import Turn
 
 _MAX_GAPS = 8

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from finitewatch.agent.pytorch import frames
-from finitewatch.agent.pytorch.frame_variables import variables_of
 from finitewatch.agent.pytorch.names import unwrapped, walk
 from finitewatch.agent.pytorch.nested import some_tensors_in
 from finitewatch.agent.pytorch.random_state import set_torch_states, torch_states
 from finitewatch.agent.pytorch.readable import local
+from finitewatch.agent.steps.frame_variables import variables_of
 
 SCALARS = (bool, int, float, str)
 _MAX_VARIABLE_BYTES = 64 << 20  # a larger tensor is a data set, not a batch

@@ -29,6 +29,7 @@ from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import Call, Cause, GraphResult, Layer, Pass, Probe
 
 _MAX_CLONED_BYTES = 64 << 20  # of the inputs that a call overwrites
+_MAX_CLONED_STATE_BYTES = 16 << 10
 _FREE_SECONDS = 30.0  # the time allowed for reruns of each phase, plus a share of the job's time
 _SHARE = 0.005
 
@@ -97,7 +98,6 @@ class GraphCalls:
         *,
         has_model: bool,
         is_repeat: bool,
-        may_rerun: bool,
     ) -> GraphCall:
         """On the stack of module calls, the graph counts as code of the module that calls it."""
         layer = Layer(None, "compiled code", "", is_compiled=True, is_model=has_model)
@@ -132,14 +132,18 @@ class GraphCalls:
             stream=None,
         )
         first_node = torch.autograd._get_sequence_nr()
-        self.running = GraphCall(number, call, request, [*args] if may_rerun else None, first_node)
-        if self.running.inputs is not None and graph.mutated:
-            if sum(args[index].nbytes for index in graph.mutated) > _MAX_CLONED_BYTES:
-                self.running.doubt = blind_spots.INPUTS_CHANGED
-            else:
-                for index in graph.mutated:
-                    clone = args[index].detach().clone()
-                    self.running.inputs[index] = clone.requires_grad_(args[index].requires_grad)
+        inputs = [*args]
+        self.running = GraphCall(number, call, request, inputs, first_node)
+        cloned = graph.mutated
+        if not (request.is_grad_enabled or graph.takes_gradients):
+            # A large input that inference overwrites is a cache, and a rerun writes the same slots.
+            cloned = [index for index in cloned if args[index].nbytes <= _MAX_CLONED_STATE_BYTES]
+            kept = tuple(index for index in graph.mutated if index not in cloned)
+            self.running.request = replace(request, overwritten=kept)
+        if sum(args[index].nbytes for index in cloned) > _MAX_CLONED_BYTES:
+            self.running.doubt, cloned = blind_spots.INPUTS_CHANGED, []
+        for index in cloned:
+            inputs[index] = args[index].detach().clone().requires_grad_(args[index].requires_grad)
         return self.running
 
     def leave(self, call: GraphCall, args: Sequence[Any], outputs: Any, *, is_repeat: bool) -> None:

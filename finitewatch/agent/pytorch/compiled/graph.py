@@ -13,9 +13,9 @@ import torch
 from torch import fx, nn
 
 from finitewatch.agent.pytorch import frames
-from finitewatch.agent.pytorch.frame_variables import variables_of
 from finitewatch.agent.pytorch.readable import local
 from finitewatch.agent.pytorch.tracer import storage_of
+from finitewatch.agent.steps.frame_variables import variables_of
 
 # Dynamo names a module by how the frame reaches it, as in `L['self'].blocks.0.gate`.
 _ROOT = re.compile(r"([LG])\['([^']+)'\]")

@@ -18,7 +18,7 @@ from finitewatch.agent.pytorch.compiled.interpreter import Interpreter
 from finitewatch.agent.pytorch.compiled.request import RerunRequest
 from finitewatch.agent.pytorch.nested import tensors_in
 from finitewatch.agent.pytorch.random_state import torch_states
-from finitewatch.agent.pytorch.readable import readable
+from finitewatch.agent.pytorch.readable import local, readable
 from finitewatch.agent.pytorch.tracer import COLLECTIVES, OperatorTracer, storage_of
 from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import Cause, Layer
@@ -42,6 +42,8 @@ class GraphTracer(OperatorTracer):
         self._sent: list[Cause] = []
         self._has_faked_collective = self._has_gradients = self._reads_bad_input = False
         self._bad_inputs: set[int] = set()  # storages
+        self._overwritten: set[int] = set()  # storages that hold what the job's own call wrote
+        self._reads_overwritten = False
         self.random_states: dict[str, torch.Tensor] = {}  # after the forward pass
 
     def run(self, inputs: list[Any], output_gradients: dict[int, Any]) -> dict[str, Cause]:
@@ -51,6 +53,7 @@ class GraphTracer(OperatorTracer):
             inputs[index] = inputs[index].clone()
         for index, each in enumerate(inputs):
             self._note_input(each, is_data=index in request.graph.data)
+        self._overwritten = {storage_of(local(inputs[index])) for index in request.overwritten}
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(request.is_grad_enabled))
             for device, dtype in request.autocast.items():
@@ -90,8 +93,10 @@ class GraphTracer(OperatorTracer):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        given = tensors_in((args, kwargs)) if self._bad_inputs else ()
-        self._reads_bad_input = any(storage_of(each) in self._bad_inputs for _, each in given)
+        given = tensors_in((args, kwargs)) if self._bad_inputs or self._overwritten else ()
+        storages = {storage_of(each) for _, each in given}
+        self._reads_bad_input = not storages.isdisjoint(self._bad_inputs)
+        self._reads_overwritten = not storages.isdisjoint(self._overwritten)
         if not isinstance(func, torch._ops.OpOverload):
             return self._run_whole(func, args, kwargs)
         if any(is_traceable_wrapper_subclass(each) for _, each in tensors_in((args, kwargs))):
@@ -157,6 +162,8 @@ class GraphTracer(OperatorTracer):
         cause = replace(super()._cause(*args), reads_bad_input=self._reads_bad_input)
         if (cause.op, cause.file, cause.line) in self._request.graph.harmless:
             return replace(cause, is_declared=True)
+        if self._reads_overwritten:
+            return replace(cause, doubt=blind_spots.INPUTS_CHANGED)
         if self._has_faked_collective:
             return replace(cause, doubt=blind_spots.AFTER_COLLECTIVE)
         is_unplaced = cause.phase == "backward" and (cause.file, cause.layer) == (None, None)

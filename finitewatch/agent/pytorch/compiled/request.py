@@ -27,3 +27,4 @@ class RerunRequest:
     random_states: Mapping[str, torch.Tensor]
     stream: Any
     random_states_after: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    overwritten: tuple[int, ...] = ()  # the inputs that are as the job's own call left them

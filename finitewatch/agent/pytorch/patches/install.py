@@ -9,6 +9,7 @@ import functools
 import inspect
 import os
 import sys
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from finitewatch.agent.pytorch.patches.collectives import patch_collectives
 from finitewatch.agent.pytorch.patches.compiler import patch_compiler
 from finitewatch.agent.pytorch.patches.pipelines import patch_pipelines
+from finitewatch.agent.pytorch.patches.trainers import patch_trainers
+from finitewatch.agent.pytorch.serving.log import CallLog
 from finitewatch.agent.pytorch.session import Session
 from finitewatch.agent.pytorch.wrapping import uncompiled, wrap
 
@@ -29,23 +32,29 @@ def install(session: Session) -> None:
     _patch_backward(session)
     _patch_optimizers(session)
     _patch_scaler(session)
+    _patch_clipping(session)
+    _patch_copies(session)
     _patch_profilers(session)
     _patch_cuda_graphs(session)
     patch_collectives(session)
     patch_compiler(session)
     patch_pipelines(session)
+    patch_trainers(session)
     if session.options.capture or session.options.replay:
         _patch_compiled_functions(session)
     os.register_at_fork(before=session.before_fork, after_in_child=session.after_fork)
 
 
 def _patch_modules(session: Session) -> None:
-    original, dispatch = torch.nn.Module.__call__, session.dispatch
+    original, dispatch, logs = torch.nn.Module.__call__, session.dispatch, session.logs
 
     @wrap(torch.nn.Module, "__call__")
     def _(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(self, *args, **kwargs)
+        if logs and (log := logs.get(get_ident())) is not None:
+            entry = log.enter(self, args, kwargs)
+            return log.leave(entry, original(self, *args, **kwargs))
         if (deferred := session.deferred) is not None:
             if deferred.accepts(self, args, kwargs):
                 return deferred.note(self, args[0], original(self, *args))
@@ -54,6 +63,14 @@ def _patch_modules(session: Session) -> None:
         call = session.enter(self, args, kwargs)
         if call is None:
             return original(self, *args, **kwargs)
+        if type(call) is CallLog:
+            output, logs[get_ident()] = None, call
+            try:
+                output = call.leave(call.calls[0], original(self, *args, **kwargs))
+                return output
+            finally:
+                del logs[get_ident()]
+                dispatch("serving.leave", call, output)
         try:
             output = original(self, *(call.args or args), **kwargs)
         except BaseException:
@@ -95,9 +112,12 @@ def _patch_backward(session: Session) -> None:
     def _run(*args: Any, **kwargs: Any) -> Any:
         """Sees `autograd.grad`, which passes the outputs, their gradients and the inputs."""
         inputs = () if is_compiling() else args[4] if len(args) > 4 else kwargs.get("inputs", ())
-        if not (inputs and session.dispatch("training.begin_grad", *args[:2], inputs)):
-            return run(*args, **kwargs)
         gradients: Any = ()
+        if not (inputs and session.dispatch("training.begin_grad", *args[:2], inputs)):
+            gradients = run(*args, **kwargs)
+            if inputs and (args[3] if len(args) > 3 else kwargs.get("create_graph")):
+                session.dispatch("training.made_gradients_with_graph", gradients)
+            return gradients
         try:
             gradients = run(*args, **kwargs)
             return gradients
@@ -184,6 +204,38 @@ def _patch_optimizers(session: Session) -> None:
             session.dispatch("training.optimizer_stepped", optimizer)
 
     register_optimizer_step_post_hook(after_step)
+
+
+def _patch_clipping(session: Session) -> None:
+    module = torch.nn.utils.clip_grad
+    original = module._get_total_norm
+
+    @wrap(module, "_get_total_norm")
+    def _(*args: Any, **kwargs: Any) -> Any:
+        norm = original(*args, **kwargs)
+        if not is_compiling():
+            session.dispatch("training.will_clip", norm)
+        return norm
+
+
+def _patch_copies(session: Session) -> None:
+    """A moving average is a copy or is loaded, and the job may never call it."""
+    module = torch.nn.Module
+    restore, load = module.__setstate__, module.load_state_dict
+
+    @wrap(module, "__setstate__")
+    def _restore(self: Any, state: Any) -> None:
+        restore(self, state)
+        if not is_compiling():
+            session.add_copy(self)
+
+    @wrap(module, "load_state_dict")
+    def _load(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = load(self, *args, **kwargs)
+        if not is_compiling():
+            session.add_copy(self)
+            session.dispatch("note_load")
+        return result
 
 
 def _patch_scaler(session: Session) -> None:

@@ -1,7 +1,7 @@
 import sys
 import weakref
 
-from finitewatch.agent.pytorch.frame_variables import variables_of
+from finitewatch.agent.steps.frame_variables import variables_of
 
 
 class Value:

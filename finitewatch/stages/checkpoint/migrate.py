@@ -1,0 +1,25 @@
+"""Converts the JSON of each older version of the checkpoint to the next."""
+
+import json
+from typing import Any
+
+
+def _to_version_2(state: dict[str, Any]) -> None:
+    for job in state["watches"].values():
+        job |= {"past_senders": [], "growth": {}}
+        for rank in job["ranks"].values():
+            rank["joined_at"] = 0.0
+        for episode in job["episodes"].values():
+            episode["lead_up"] = []
+
+
+_MIGRATIONS = (_to_version_2,)
+
+
+def migrated(text: bytes, version: int) -> bytes:
+    if not (migrations := _MIGRATIONS[version - 1 :]):
+        return text
+    state = json.loads(text)
+    for migrate in migrations:
+        migrate(state)
+    return json.dumps(state).encode()
