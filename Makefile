@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # The build for the CPU. The default build brings gigabytes of CUDA libraries.
 TORCH ?= torch==2.13.0+cpu
+NEEDING_TORCH = 'triton>=3.6,<4' 'transformers>=5,<6' 'accelerate>=1.10,<2' 'lightning>=2.5,<3'
 .DEFAULT_GOAL := help
 .PHONY: help demo test test-quick gpu bench bench-watching bench-analyze bench-soak test-install dashboards lint format clean
 
@@ -27,6 +28,8 @@ bench-watching: $(VENV)/installed ## Measure the cost of a watched step, census 
 	$(VENV)/bin/python benchmarks/tensors.py
 	$(VENV)/bin/python benchmarks/step.py
 	$(VENV)/bin/python benchmarks/step.py --modes eager --ways capture hooks detect_anomaly deep --rounds 1 --turns 20
+	$(VENV)/bin/python benchmarks/step.py --modes decode decode_inference_mode --rounds 2 --steps 4
+	$(VENV)/bin/python benchmarks/step.py --modes jax jax_donated --rounds 2 --turns 50
 	$(VENV)/bin/python benchmarks/outage.py
 
 bench-analyze: $(VENV)/installed ## Measure analyze with AMD's panels (needs ../shared/captures)
@@ -70,6 +73,6 @@ endef
 $(VENV)/installed: EXTRAS = [test,lint]
 $(VENV)/installed: pyproject.toml
 	$(install)
-	$(@D)/bin/python -m pip install --quiet '$(TORCH)' 'triton>=3.6,<4' || \
+	$(@D)/bin/python -m pip install --quiet '$(TORCH)' $(NEEDING_TORCH) || \
 		echo "pip found no $(TORCH), so the tests that need PyTorch will skip. See CONTRIBUTING.md."
 	@touch $@

@@ -27,6 +27,8 @@ from pathlib import Path
 
 WAYS = ("run", "no_profile", "capture", "hooks", "detect_anomaly", "deep")
 MODES = ("eager", "compiled", "blocks", "reduce_overhead", "graphed", "fsdp2")
+OTHER_JOBS = dict.fromkeys(("decode", "decode_inference_mode"), "decode_job.py")
+OTHER_JOBS |= dict.fromkeys(("jax", "jax_donated"), "jax_job.py")
 KEEP_MEMORY = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}"}
 WARM_STEPS = 12  # enough for the first profiler window, which also loads the profiler
 FAILURES = "is off|cannot|not watched|plain PyTorch|Traceback"
@@ -51,7 +53,8 @@ def start(way, mode, options, endpoint, folder, log):
         "capture": ["--no-profile", "--capture", folder],
         "deep": ["--deep"],
     }
-    command = [sys.executable, Path(__file__).with_name("step_job.py"), options.device]
+    script = Path(__file__).with_name(OTHER_JOBS.get(mode, "step_job.py"))
+    command = [sys.executable, script, options.device]
     if way in flags:
         run = [sys.executable, "-m", "finitewatch", "run", "--to", endpoint]
         command = [*run, *flags[way], "--", *command]
@@ -129,7 +132,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--size", choices=["small", "125m", "1b"], default="small")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:2])
+    parser.add_argument("--modes", nargs="+", choices=[*MODES, *OTHER_JOBS], default=MODES[:2])
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS[:1])
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--turns", type=int, default=100, help="of each job in a round")

@@ -24,7 +24,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # skips Inductor's trial
 
 ROOT = Path(__file__).parent.parent
 # These folders run first, so that no worker is left alone with a long file at the end.
-_SLOW_FOLDERS = ("cluster", "deploy", "end_to_end", "launch", "pytorch")
+_SLOW_FOLDERS = ("cluster", "deploy", "end_to_end", "jax", "launch", "pytorch")
 _SLOW_FIXTURES = {"captures", "daemon", "program", "serve"}
 _NEEDS_TORCH = "needs PyTorch; CONTRIBUTING.md says how to install it"
 

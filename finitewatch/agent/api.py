@@ -11,11 +11,13 @@ from finitewatch.protocol.endpoints import check_endpoint
 from finitewatch.protocol.patterns import check_pattern
 
 if TYPE_CHECKING:
+    from finitewatch.agent.jax.watcher import Watcher as JaxWatcher
     from finitewatch.agent.pytorch.session import Session
 
 _MAX_STEP = 2**47
 
 _session: "Session | None" = None
+_jax_watcher: "JaxWatcher | None" = None
 _first_step: int | None = None
 
 
@@ -30,6 +32,15 @@ def attach(*, is_from_the_start: bool = True) -> "Session":
         _session = Session(options, is_from_the_start=is_from_the_start)
         install(_session)
     return _session
+
+
+def attach_jax() -> None:
+    """Patches JAX, once per process."""
+    global _jax_watcher
+    if _jax_watcher is None:
+        from finitewatch.agent.jax.install import install
+
+        _jax_watcher = install(Options.from_environment(os.environ))
 
 
 def watch(
@@ -91,3 +102,5 @@ def set_step(step: int) -> None:
     _first_step = step if _session is None else None
     if _session is not None:
         _session.dispatch("set_step", step, start=True)
+    if _jax_watcher is not None:
+        _jax_watcher.set_step(step)

@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -141,3 +142,13 @@ def _die() -> None:
     """Dies of SIGTERM. Uses libc, since Python lets only the main thread reset a handler."""
     ctypes.CDLL(None).signal(int(signal.SIGTERM), None)
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def is_from_signal_handler(error: Exception) -> bool:
+    """Whether one of the job's signal handlers raised the error, which must then reach the job."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    functions = [getattr(each, "func", each) for each in handlers if callable(each)]
+    codes = {
+        getattr(f, "__code__", None) for each in functions for f in (each, type(each).__call__)
+    }
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

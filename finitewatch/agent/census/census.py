@@ -16,7 +16,7 @@ MAX_DUMPED = 4096
 
 
 def census(array: Any, *, first: int = 0, dump: bool = False) -> Census:
-    """Count the NaN, +Inf and -Inf of a NumPy array, a PyTorch tensor or a PyOpenCL array.
+    """Count the NaN, +Inf and -Inf of a NumPy, PyTorch, JAX or PyOpenCL array.
 
     `first` also lists the positions and values of that many invalid elements. `dump` makes `print`
     show every element, if there are at most 4096. On a GPU this waits for the result, which

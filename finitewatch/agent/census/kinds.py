@@ -1,4 +1,4 @@
-"""Tells the libraries' arrays apart, without importing PyTorch or PyOpenCL."""
+"""Tells the libraries' arrays apart, without importing PyTorch, JAX or PyOpenCL."""
 
 import sys
 from typing import Any
@@ -11,6 +11,10 @@ from finitewatch.agent.census.formats import FORMATS
 
 def is_torch(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_jax(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
 def is_opencl(value: object) -> bool:

@@ -1,6 +1,7 @@
 """`finitewatch.nan_to_num`."""
 
 import math
+import sys
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from finitewatch.agent.census.census import census
 from finitewatch.agent.census.formats import FORMATS, Format
-from finitewatch.agent.census.kinds import as_numbers, is_opencl, is_torch
+from finitewatch.agent.census.kinds import as_numbers, is_jax, is_opencl, is_torch
 from finitewatch.agent.census.on_cpu import BLOCK_BYTES, buffered, largest_magnitude
 
 _Fills = tuple[float, float | None, float | None]
@@ -31,13 +32,17 @@ def nan_to_num(
     the census from before.
     """
     if is_opencl(array):
-        raise TypeError("nan_to_num takes NumPy arrays and PyTorch tensors, not PyOpenCL arrays")
+        raise TypeError("nan_to_num takes NumPy, PyTorch and JAX arrays, not PyOpenCL arrays")
     before = census(array) if return_census else None
     fills = (0.0 if nan is None else float(nan), posinf, neginf)
     if is_torch(array):
         from finitewatch.agent.census.of_torch import replace_in_tensor
 
         result: Any = replace_in_tensor(array, *fills, inplace)
+    elif is_jax(array) and not inplace:
+        result = sys.modules["jax.numpy"].nan_to_num(
+            array, nan=fills[0], posinf=posinf, neginf=neginf
+        )
     elif inplace and not (isinstance(array, np.ndarray) and array.flags.writeable):
         raise ValueError("inplace=True needs a writeable array")
     else:

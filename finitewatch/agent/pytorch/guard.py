@@ -1,7 +1,6 @@
 """Isolates the watcher from the job. An error in the watcher turns watching off."""
 
 import logging
-import signal
 import threading
 import traceback
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import torch
 from torch._C import DisableTorchFunction, _DisableFuncTorch, _DisableTorchDispatch
 from torch._C._dynamo.eval_frame import set_eval_frame
 
+from finitewatch.agent.exits import is_from_signal_handler
 from finitewatch.agent.kernels.profiler_scheduler import ProfilerScheduler
 from finitewatch.agent.pytorch.isolated import is_isolated
 from finitewatch.agent.pytorch.reporter import Reporter
@@ -63,7 +63,7 @@ class Guard:
                         torch.autograd._enable_record_function(True)
                     self.is_busy = False
         except Exception as error:
-            if _is_from_signal_handler(error):
+            if is_from_signal_handler(error):
                 raise
             self._turn_off(error)
             return None
@@ -112,13 +112,3 @@ class Guard:
                 step()
             except Exception:
                 _log.debug("finitewatch could not clean up", exc_info=True)
-
-
-def _is_from_signal_handler(error: Exception) -> bool:
-    """Whether one of the job's signal handlers raised the error, which must then reach the job."""
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    functions = [getattr(each, "func", each) for each in handlers if callable(each)]
-    codes = {
-        getattr(f, "__code__", None) for each in functions for f in (each, type(each).__call__)
-    }
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -9,6 +9,8 @@ GRAPH_PARTIAL = "some tensors inside a CUDA graph are not watched"
 THREADED = "modules that run on other threads than the training loop's are not watched"
 OTHER_DEVICE = "only tensors on the CPU and on CUDA or ROCm devices are watched"
 TOO_MANY_ITEMS = "a module took or returned so many nested items that not all are watched"
+PMAP = "functions under jax.pmap are not watched"
+SEVERAL_PROCESSES = "JAX arrays that span several processes are not watched"
 DEVICE_FAILED = "the GPU failed, and took the last counts with it; --deep reads them in time"
 
 # Why an origin is uncertain.
@@ -34,6 +36,7 @@ UNNAMED_MODULE = "it began inside compiled code, in a module whose name is not k
 AFTER_BAD_CALL = "a call outside training had just returned NaN or +Inf, and may be the source"
 OVERWRITTEN = "an earlier tensor of the call was invalid too, but may have been overwritten since"
 NOT_KEPT = "the call's tensors were too large to keep, and another thread's call was being watched"
+UPDATE_UNSEEN = "the weights were updated outside any jitted function"
 READ_LATE = "the gradients were read only after the job had changed them, as in clipping"
 WRITTEN_UNSEEN = "the weight was written through `.data`, perhaps in an earlier step"
 

@@ -10,11 +10,9 @@ from finitewatch.protocol.tensor_records import KnownCause
 
 def cause_columns(origin: Probe, harmless: Sequence[Probe], never_finite: Sequence[Probe]) -> Row:
     """`harmless` has the invalid tensors that healthy passes have too."""
-    if origin.known_cause is not None:
-        parameter = origin.label if origin.kind is ProbeKind.WEIGHT else None
+    parameter = origin.label if origin.kind is ProbeKind.WEIGHT else origin.parameter
+    if origin.known_cause or parameter:
         return {"cause": origin.known_cause, "parameter": parameter}
-    if origin.kind is ProbeKind.WEIGHT:
-        return {"parameter": origin.label}
     if (weight := weight_read_by(origin, never_finite)) is not None:
         return {"cause": KnownCause.BAD_FROM_START, "parameter": weight.label}
     layer = _layer_of(origin)

@@ -1,12 +1,17 @@
 """Finds a magnitude that is leaving its own past far behind, while it is still finite.
 
-Healthy training makes magnitudes grow too, by 10 times and more, but that growth slows down as the
-model learns, or follows the learning rate's warm-up. So a series counts only if it was steady, and
-has since either jumped or grown at a rate that is not falling. All values are kept as logarithms.
+Healthy training also makes magnitudes grow tenfold and more, even exponentially for a while. But
+learning lowers the loss, and spreads its growth over many layers. So a series counts only if it was
+steady, and its growth begins at its own layer and is not slowing. While the model is learning, the
+rate must also be even. Growth too large for learning to explain always counts.
+
+All magnitudes are kept as logarithms.
 """
 
 import math
+from collections import deque
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,16 +22,18 @@ from finitewatch.agent.steps.probes import Series
 
 _BLOCK_TURNS = 4  # a block keeps its lowest value, so that a single spike counts for nothing
 _BLOCKS = 96
-_PAST_BLOCKS = 3  # that must be steady
+_PAST_BLOCKS = 7  # that must be steady
 _MAX_SERIES = 16_384
 _STEADY = math.log(1.5)
-_GROWN = math.log(8)
-_GROWN_WHILE_LEARNING = math.log(12)  # if the loss has halved meanwhile
-_JUMPED = math.log(50)
-_KEPT_RATE = 0.8  # of the mean rate, which the last quarter of the growth must still have
+_GROWN = math.log(10)
+_FAR = math.log(300)
+_KEPT_RATE = 0.8  # of the mean rate, which the last third of the growth must still have
+_EVEN = 0.18  # how far the rate may vary between the thirds, while the model is learning
+_FALLEN = 1.5  # a loss that has fallen by this many times its noise shows learning
+_MOVED = math.log(1.08)  # so does the median weight, if it has grown by this much
+_INHERITED = 0.15  # the share of a layer's growth that earlier layers may have too
 _SUSPECT, _SUSPECT_BLOCKS = math.log(2.5), 8
-_SHARE_OF_MOST = 0.45  # a later layer may grow with the square of the layer that causes it
-_SMALL_WEIGHT = 0.02  # a weight that starts at 0 is compared with this
+_SMALL_WEIGHT, _SMALL_BIAS = 0.02, 0.5  # one that starts at 0 is compared with this
 
 _Values = NDArray[np.float64]
 
@@ -44,23 +51,24 @@ class GrowthDetector:
         self._forward_order: dict[Series, int] = {}
         self._block: list[Mapping[Series, float]] = []
         self._history: _Values = np.empty((0, 0))  # a row for each series, a column for each block
-        self._steps: list[int] = []
-        self._losses: list[float] = []
-        self._rates: list[float] = []
+        self._block_loss = 0.0
+        self._steps: deque[int] = deque(maxlen=_BLOCKS)
+        self._losses: deque[float] = deque(maxlen=_BLOCKS)
+        self._rates: deque[float] = deque(maxlen=_BLOCKS)
         self.has_suspect = False  # if so, it is worth reading every layer
 
     def add(
         self, step: int, magnitudes: Mapping[Series, float], loss: float, learning_rate: float
     ) -> Growth | None:
         self._block.append(magnitudes)
+        self._block_loss += loss / _BLOCK_TURNS
         if len(self._block) < _BLOCK_TURNS:
             return None
         self._close_block()
-        for values, value in zip(
-            (self._steps, self._losses, self._rates), (step, loss, learning_rate), strict=True
-        ):
-            values.append(value)  # type: ignore[attr-defined]
-            del values[:-_BLOCKS]  # type: ignore[attr-defined]
+        self._steps.append(step)
+        self._losses.append(self._block_loss)
+        self._rates.append(learning_rate)
+        self._block_loss = 0.0
         return self._detect()
 
     def _close_block(self) -> None:
@@ -78,7 +86,9 @@ class GrowthDetector:
         history[:known, :-1] = self._history
         if blocks:  # a series that was not read keeps its value
             history[:, -1] = history[:, -2]
-        floors = [_SMALL_WEIGHT if series.is_weight else 0.0 for series in lowest]
+        floors = [
+            _SMALL_BIAS if s.label.endswith("bias") else _SMALL_WEIGHT * s.is_weight for s in lowest
+        ]
         history[rows, -1] = np.log(np.maximum(list(lowest.values()), floors))
         self._history = history[:, -_BLOCKS:]
 
@@ -88,46 +98,61 @@ class GrowthDetector:
             return None
         recent = np.fmin.reduce(history[:, -_SUSPECT_BLOCKS:], axis=1)
         self.has_suspect = bool((history[:, -1] - recent >= _SUSPECT).any())
-        rows = np.flatnonzero(history[:, -1] - np.fmin.reduce(history, axis=1) >= _GROWN)
-        if not rows.size:
+        has_risen = history[:, -1] - np.fmin.reduce(history, axis=1) >= _GROWN
+        if not has_risen.any():
             return None
-        grown = self._growth_since_each_block(history[rows])
-        if not (most := grown.max()):
+        order = self._forward_order
+        series = sorted(self._rows, key=lambda each: (each.layer is None, order.get(each, 0)))
+        history = history[[self._rows[each] for each in series]]
+        usual, growth, counts = self._judge(history, np.array([each.is_weight for each in series]))
+        if not (rows := np.flatnonzero(counts.any(axis=1))).size:
             return None
-        # The latest start that explains the growth is where it began.
-        row = int(grown.max(axis=1).argmax())
-        start = int(np.flatnonzero(grown[row] >= most - _STEADY / 2)[-1]) + _PAST_BLOCKS
-        usual = history[:, start - _PAST_BLOCKS : start].max(axis=1)
-        is_grown = history[:, -1] - usual >= _SHARE_OF_MOST * grown[row, start - _PAST_BLOCKS]
-        first = self._first([series for series, index in self._rows.items() if is_grown[index]])
-        index = self._rows[first]
-        return Growth(first, self._steps[start - 1], *np.exp([usual[index], history[index, -1]]))
+        # Growth spreads forward, so the first layer is named, or else its weight if that grows.
+        first = min(rows, key=lambda row: (series[row].layer is None, series[row].is_weight))
+        layer = series[first].layer
+        weights = (row for row in rows if series[row].is_weight)
+        row = next(
+            (w for w in weights if layer and (layer.is_compiled or series[w].layer is layer)), first
+        )
+        # The latest past that explains nearly all the growth is where it began.
+        grown = np.where(counts[row], growth[row], 0)
+        start = np.flatnonzero(grown >= grown.max() - _STEADY / 4)[-1]
+        since = self._steps[start + _PAST_BLOCKS - 1]
+        return Growth(series[row], since, math.exp(usual[row, start]), math.exp(history[row, -1]))
 
-    def _growth_since_each_block(self, history: _Values) -> _Values:
-        """For each series and each block that may have ended its steady past. 0 if none counts."""
+    def _judge(
+        self, history: _Values, is_weight: NDArray[np.bool_]
+    ) -> tuple[_Values, _Values, NDArray[np.bool_]]:
+        """The usual value, the growth since, and whether that counts, for each possible past.
+
+        Each result has a row for each series, in the order of the forward pass.
+        """
         past = sliding_window_view(history[:, :-2], _PAST_BLOCKS, axis=1)
         usual, now = past.max(axis=2), history[:, -1:]
         ends = np.arange(usual.shape[1]) + _PAST_BLOCKS - 1
-        lengths, rates, losses = history.shape[1] - 1 - ends, self._rates, np.abs(self._losses)
+        lengths, rates, risen = history.shape[1] - 1 - ends, self._rates, now - usual
         # While the learning rate rises in a line, a weight moves with the square of the time.
         warm_up = 2 * np.log(np.maximum(1, rates[-1] / np.maximum(np.take(rates, ends), 1e-30)))
-        growth = now - usual - warm_up
-        quarter = np.maximum(1, lengths // 4)
-        keeps_its_rate = (now - history[:, -1 - quarter]) / quarter >= _KEPT_RATE * growth / lengths
-        is_learning = losses[-1] < losses[ends] / 2
-        has_grown = keeps_its_rate & (
-            growth >= np.where(is_learning, _GROWN_WHILE_LEARNING, _GROWN)
-        )
-        has_jumped = (lengths == 2) & (history[:, -2:-1] - usual - warm_up >= _JUMPED)
+        growth = risen - warm_up
+        marks = [ends + lengths * third // 3 for third in range(4)]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            slopes = [(history[:, b] - history[:, a]) / (b - a) for a, b in pairwise(marks)]
+            thirds = np.array(slopes) / (risen / lengths)
+        is_even = (np.abs(thirds - 1) <= _EVEN).all(axis=0)
+        is_learning = self._is_learning(ends, risen[is_weight])
+        earlier = np.fmax.accumulate(np.where(is_weight[:, None], 0, risen), axis=0)
+        inherited = np.where(is_weight[:, None], 0, np.vstack([0 * ends, earlier[:-1]]))
+        begins_here = inherited <= _INHERITED * risen
+        has_grown = begins_here & np.where(is_learning, is_even, thirds[-1] >= _KEPT_RATE)
+        # Learning raises small magnitudes to about 1, whose logarithm is 0.
+        growth = np.where(is_learning, np.minimum(growth, now), growth)
+        is_far = growth + np.minimum(0, history[:, -2:-1] - now) >= _FAR
         is_steady = usual - past.min(axis=2) <= _STEADY
-        return np.where(is_steady & (has_grown | (has_jumped & (growth >= _JUMPED))), growth, 0.0)
+        return usual, growth, is_steady & (growth >= _GROWN) & (has_grown | is_far)
 
-    def _first(self, grown: list[Series]) -> Series:
-        """Growth spreads forward, so name the first layer, or the weight that makes it grow."""
-        order = self._forward_order
-        grown.sort(key=lambda series: (series.layer is None, order.get(series, len(order))))
-        first = next((series for series in grown if not series.is_weight), None)
-        weights = [series for series in grown if series.is_weight]
-        own = (weight for weight in weights if first and weight.layer is first.layer)
-        is_unplaced = first is None or first.layer is None or first.layer.is_compiled
-        return next(own, None) or (weights[0] if weights and is_unplaced else first) or grown[0]
+    def _is_learning(self, ends: NDArray[np.int64], weights: _Values) -> NDArray[np.bool_]:
+        losses = np.array(self._losses)
+        means = sliding_window_view(losses, _PAST_BLOCKS).mean(axis=1)
+        noise = np.median(np.abs(np.diff(losses)))  # about 2 standard errors of the fall
+        has_moved = (weights > _MOVED).sum(axis=0) > len(weights) / 2
+        return has_moved | (means[ends - _PAST_BLOCKS + 1] - means[-1] > _FALLEN * noise)  # type: ignore[no-any-return]

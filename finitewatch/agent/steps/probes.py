@@ -115,6 +115,7 @@ class Probe:
     argument_of: int | None = None  # the number of the compiled call that took the tensor as input
     doubt: str | None = None  # why the values may come from another module
     known_cause: KnownCause | None = None
+    parameter: str | None = None  # the weight that an origin leads to first, or that it reads
     is_first_read: bool = False  # of a weight, since it was made or loaded
     may_be_later: bool = False  # it was read after the call, which may have written it
 

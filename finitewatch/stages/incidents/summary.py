@@ -77,6 +77,8 @@ def where(origin: Json) -> str:
         return f"in {tensor}, a weight that no optimizer trains"
     if phase == "optimizer":
         return f"in {tensor} after the optimizer's update"
+    if module is None and origin.get("parameter") and phase != "loss":  # JAX may name no module
+        return f"in the {phase} pass, and reached {origin['parameter']}"
     if module is None:
         stage = {"loss": "computation of the loss", "backward": "backward pass"}.get(phase)
         return f"in the {stage}, outside any module" if stage else "between modules"

@@ -1,7 +1,8 @@
 """Python imports this file at start-up in every process under `finitewatch run`.
 
-It attaches finitewatch when the job imports PyTorch, and runs the job's own `sitecustomize`, which
-it shadows. It must load in any version of Python, and where finitewatch is not installed.
+It attaches finitewatch when the job imports PyTorch or JAX, and runs the job's own
+`sitecustomize`, which it shadows. It must load in any version of Python, and where finitewatch is
+not installed.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _HOME = os.path.normpath(os.path.join(_HERE, "../../../.."))  # contains `finitewatch/`
+_ATTACH = {"torch": "attach", "jax": "attach_jax"}
 
 
 class _LauncherPackageFinder:
@@ -30,12 +32,12 @@ class _LauncherPackageFinder:
         return None
 
 
-class _TorchImportHook:
+class _FrameworkImportHook:
     def __init__(self) -> None:
         self._is_searching = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self._is_searching:
+        if name not in _ATTACH or self._is_searching:
             return None
         self._is_searching = True
         try:
@@ -50,17 +52,17 @@ class _TorchImportHook:
     def _load(self, loader: Any, module: Any) -> None:
         del loader.exec_module
         loader.exec_module(module)
-        _attach()
+        _attach(module.__name__)
 
 
-def _attach() -> None:
+def _attach(framework: str) -> None:
     try:
         if sys.version_info < (3, 11):  # noqa: UP036
             raise RuntimeError("Python 3.11 or later is needed")
         sys.meta_path.append(_LauncherPackageFinder())
-        from finitewatch.agent.api import attach
+        from finitewatch.agent import api
 
-        attach()
+        getattr(api, _ATTACH[framework])()
     except Exception as error:
         sys.stderr.write(f"finitewatch cannot watch process {os.getpid()}: {error!r}\n")
 
@@ -74,8 +76,7 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    if "torch" in sys.modules:  # a .pth file has already imported it
-        _attach()
-    else:
-        sys.meta_path.insert(0, _TorchImportHook())
+    for _name in _ATTACH.keys() & sys.modules.keys():  # a .pth file has already imported it
+        _attach(_name)
+    sys.meta_path.insert(0, _FrameworkImportHook())
     _run_shadowed_sitecustomize()
