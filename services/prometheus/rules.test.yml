@@ -136,6 +136,25 @@ tests:
               runbook: docs/alerts.md#finitewatchlowheadroom
       - {eval_time: 16m, alertname: FinitewatchLowHeadroom}
 
+  - name: growth warns while the job runs and has not diverged
+    interval: 1m
+    input_series:
+      - {series: 'finitewatch_growth_ratio{job_id="7", module="blocks.3", tensor="output"}', values: _x2 12.5x20}
+      - {series: 'finitewatch_job_info{job_id="7", state="running", severity="critical"}', values: _x10 1x10}
+      - {series: 'finitewatch_growth_ratio{job_id="8", tensor="gradient norm"}', values: 30x20}
+      - {series: 'finitewatch_job_info{job_id="8", state="ended"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FinitewatchMagnitudeGrowing}
+      - eval_time: 3m
+        alertname: FinitewatchMagnitudeGrowing
+        exp_alerts:
+          - exp_labels: {job_id: "7", module: blocks.3, tensor: output, severity: warning}
+            exp_annotations:
+              summary: "Job 7: the output in blocks.3 is 12.5 times its own past, and still finite."
+              description: "`finitewatch explain 7` gives the trend."
+              runbook: docs/alerts.md#finitewatchmagnitudegrowing
+      - {eval_time: 12m, alertname: FinitewatchMagnitudeGrowing}
+
   - name: a silent rank is named
     interval: 1m
     input_series:

@@ -114,3 +114,14 @@ def test_the_recipe_reports_to_the_clusters_daemon_if_one_is_named(slurm):
     assert "ExitCode=7:0" in finish(slurm, job_id), output(slurm, job_id)
     assert ask(slurm, "explain", job_id)["incidents"]
     assert not (slurm.folder / f"finitewatch-{job_id}").exists()
+
+
+def test_a_successor_gets_its_own_job_id_and_daemon(slurm):
+    submit_next = f'[ "$SLURM_PROCID" = 1 ] || sbatch --parsable -n2 {RECIPE} "$@" >successor'
+    finish(slurm, submit(slurm, "sh", "-c", submit_next, "sh", sys.executable, "-c", BURST, "0"))
+    job_id = (slurm.folder / "successor").read_text().strip()
+
+    assert "ExitCode=7:0" in finish(slurm, job_id), output(slurm, job_id)
+    findings = (slurm.folder / f"finitewatch-{job_id}" / "findings.txt").read_text()
+    assert f"Job {job_id} " in findings
+    assert "hits" in findings

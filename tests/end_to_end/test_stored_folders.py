@@ -9,6 +9,7 @@ import pytest
 
 from finitewatch.history.sql import select
 from finitewatch.history.tables import FORMAT_VERSION, SCHEMAS
+from finitewatch.stages.checkpoint import schema
 from tests.rig.daemon_process import DaemonProcess
 from tests.rig.stored import CONFIG, contents
 
@@ -25,7 +26,7 @@ def as_far_as(found, expected):
 
 
 @pytest.mark.parametrize("kind", ["", "_every_field"])
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, max(FORMAT_VERSION, schema.VERSION) + 1))
 def test_a_stored_folder_opens_whole(serve, tmp_path, version, kind):
     shutil.copytree(STORED / f"v{version}{kind}" / "data", tmp_path / "data")
     expected = json.loads((STORED / f"v{version}{kind}" / "expected.json").read_text())

@@ -1,4 +1,4 @@
-"""Jobs that stay finite: healthy ones that learn, and steady ones in which one layer grows."""
+"""Healthy jobs that learn, steady ones in which one layer grows, and one that diverges."""
 
 import math
 
@@ -89,6 +89,20 @@ def grows(what, percent, start="60", seed="0"):
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
     steps = start + int(math.log(19) / math.log(factor))
     run(model, optimizer, torch.bfloat16, steps, 1, before_step, 0.5)
+
+
+def diverges():
+    """Prints each step's loss, which is negative, and its gradient norm."""
+    model = Model("default").to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(22):
+        model.blocks[0].gain.gain = math.inf if step == 20 else 1.0
+        optimizer.zero_grad()
+        loss = model(torch.randint(TOKENS, (4, 8)).to(DEVICE)).square().mean() - 5
+        loss.backward()
+        norm = torch.cat([weight.grad.flatten() for weight in model.parameters()]).norm()
+        optimizer.step()
+        print(loss.item(), norm.item())
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -179,6 +180,25 @@ def under_torchrun():
         return loss
 
     train(model, optimizer, loss_at)
+
+
+def restarted_once(folder, bad_run):
+    """Only rank 1 fails in the first run, so only its node counts a restart."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo")
+    rank, mark = dist.get_rank(), Path(folder, os.environ["RANK"])
+    run = "second" if mark.exists() else "first"
+    mark.write_text(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    model, optimizer = with_sgd(nn.parallel.DistributedDataParallel(Net()))
+
+    def loss_at(step):
+        if (run, step) == ("first", 6):
+            time.sleep(0 if rank else 600)
+            raise SystemExit(7)
+        return model(batch((rank, step, run) == (1, 3, bad_run))).square().mean()
+
+    train(model, optimizer, loss_at)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -51,18 +51,23 @@ def test_what_a_later_version_adds_is_ignored():
 
 
 SMALL = st.sampled_from([0, 1, 2, 30, wire.MAX_COUNT])
+NUMBER = st.sampled_from([0.0, 0.5, 1e308])
 ROWS = st.fixed_dictionaries(
     {"record": st.sampled_from(list(wire.Record)), "turn": SMALL, "step": SMALL}
     | {"phase": st.sampled_from(wire.PHASES), "module": st.sampled_from(["", "m", "\x1b\n"])}
+    | {"since_step": SMALL, "usual": NUMBER, "abs_max": NUMBER, "tensor": st.text(max_size=3)}
     | {"note": st.just("n"), "fault_turn": SMALL | st.none(), "fault_step": SMALL | st.none()},
     optional={
         "role": st.sampled_from(list(wire.Role)),
-        "tensor": st.text(max_size=3),
         "op": st.just("op"),
+        "cause": st.sampled_from([*wire.KnownCause, "later"]),
+        "parameter": st.just("w"),
+        "batch_rows": st.just("row 1"),
     }
     | dict.fromkeys(("nan", "neginf", "order", "bad_losses", "skips", "damaged"), SMALL)
-    | dict.fromkeys(wire.NUMBERS, st.sampled_from([0.0, 0.5, 1e308])),
-)
+    | dict.fromkeys(("calls", "optimizer_steps"), SMALL)
+    | dict.fromkeys(sorted({*wire.NUMBERS} - {"usual", "abs_max"}), NUMBER),
+).map(lambda row: {"calls": 1} | row if row["record"] == "calls" else row)
 
 
 @given(
@@ -96,6 +101,7 @@ ODD = {
     "module": [None, "é" * wire.MAX_TEXT_CHARS, "m" * (wire.MAX_TEXT_CHARS + 1)],
     "note": [None],
     "turn": [None, -1, wire.MAX_COUNT + 1],
+    "loss": [-1.0, -math.inf],
     "headroom": [math.nan, math.inf, -0.0, -1.0],
 }
 

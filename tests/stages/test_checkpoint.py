@@ -15,10 +15,13 @@ from finitewatch.stages.checkpoint import schema
 from finitewatch.stages.state import empty_tables
 from finitewatch.storage import StoreError
 
-FOLDER = Path(__file__).parents[1] / "fixtures" / "stored" / "v1_every_field" / "data"
-[RELEASED] = FOLDER.glob("state/*.zip")
+STORED = Path(__file__).parents[1] / "fixtures" / "stored"
+*OLDER, RELEASED = (
+    next(STORED.glob(f"v{version}_every_field/data/state/*.zip"))
+    for version in range(1, schema.VERSION + 1)
+)
 TESTED_APART = {"State.tables", "State.recent"}  # the second is not stored
-SETS = {"seen", "members", "unresolved", "rank_numbers", "noticed"}
+SETS = {"seen", "members", "unresolved", "rank_numbers", "noticed", "past_senders"}
 
 
 def stored_json(archive):
@@ -71,6 +74,18 @@ def test_a_released_checkpoint_is_written_again_with_the_same_keys_and_values():
         table = pl.read_ipc(before.read(f"{name}.arrow"))
         assert table.height
         assert_frame_equal(pl.read_ipc(after.read(f"{name}.arrow")), table)
+
+
+def only_keys_of(old, new):
+    if isinstance(old, dict):
+        return {key: only_keys_of(old[key], value) for key, value in new.items() if key in old}
+    return new
+
+
+@pytest.mark.parametrize("path", OLDER)
+def test_an_older_checkpoint_keeps_every_value_through_its_migrations(path):
+    before, after = stored_json(path), stored_json(io.BytesIO(encode_state(read_state(path))))
+    assert with_sorted_sets(only_keys_of(before, after)) == with_sorted_sets(before)
 
 
 def test_the_live_tables_have_the_columns_of_the_released_ones():
