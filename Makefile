@@ -24,13 +24,14 @@ gpu: ## Run every GPU check and benchmark in PYTHON, which needs finitewatch and
 bench: $(VENV)/installed ## Measure one daemon against its targets (ARGS="stages client")
 	$(VENV)/bin/python -m benchmarks.scale $(ARGS)
 
-bench-watching: $(VENV)/installed ## Measure the cost of a watched step, census and nan_to_num
+bench-watching: $(VENV)/installed ## Measure a watched step, the early warning, census and nan_to_num
 	$(VENV)/bin/python benchmarks/tensors.py
 	$(VENV)/bin/python benchmarks/step.py
 	$(VENV)/bin/python benchmarks/step.py --modes eager --ways capture hooks detect_anomaly deep --rounds 1 --turns 20
 	$(VENV)/bin/python benchmarks/step.py --modes decode decode_inference_mode --rounds 2 --steps 4
 	$(VENV)/bin/python benchmarks/step.py --modes jax jax_donated --rounds 2 --turns 50
 	$(VENV)/bin/python benchmarks/outage.py
+	$(VENV)/bin/python benchmarks/growth.py
 
 bench-analyze: $(VENV)/installed ## Measure analyze with AMD's panels (needs ../shared/captures)
 	$(VENV)/bin/python benchmarks/analyze.py ../shared/captures

@@ -36,12 +36,13 @@ FAILURES = "is off|cannot|not watched|plain PyTorch|Traceback"
 
 @contextlib.contextmanager
 def daemon():
+    """Yields its endpoint and its URL."""
     with tempfile.TemporaryDirectory() as folder:
         addresses = ["--listen", "tcp://127.0.0.1:0", "--http", "127.0.0.1:0"]
         command = [sys.executable, "-m", "finitewatch", "serve", "--data-dir", folder, *addresses]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             try:
-                yield re.search(r"taking records on (\S+),", process.stderr.readline())[1]
+                yield re.search(r"on (\S+), serving (\S+),", process.stderr.readline()).groups()
             finally:
                 process.terminate()
 
@@ -110,7 +111,7 @@ def interval(rounds, chance):
 
 def compare(options):
     chance = random.Random(0)
-    with daemon() as endpoint:
+    with daemon() as (endpoint, _):
         for mode in options.modes:
             for way in options.ways:
                 results = [
