@@ -244,11 +244,12 @@ class Watcher:
         is_repeat = is_in_autograd()
         self._graphs.leave(call, args, outputs, is_repeat=is_repeat)
         if not (call.call.depth or is_repeat):
-            self.serving.note_closely_watched(self._job.passes.current, outputs)
-            self._job.passes.end_forward()
+            # This comes first, or a job with no optimizer would be taken for a server.
             if call.request.graph.takes_gradients and not call.exits:
                 self._job.has_trained = True
                 self._job.passes.end_backward()
+            self.serving.note_closely_watched(self._job.passes.current, outputs)
+            self._job.passes.end_forward()
 
     def unwind_graph(self, call: GraphCall) -> None:
         self._graphs.running = None

@@ -31,7 +31,7 @@ def add_rare_rows(evidence: Evidence, rows: Iterable[Row]) -> None:
 def _add_calls(evidence: Evidence, row: Row) -> None:
     before = evidence.records.get(_CALLS, 0)
     evidence.records[_CALLS] = before + row["calls"]
-    if row.get("role") is not None:
+    if row["calls"] and row.get("role") is not None:
         first = pick(row, TENSOR_INFO) | {"step_source": row.get("step_source") or "call"}
         new = InvalidCount(SeriesKind.TENSOR, _CALLS, _CALLS, 0, before, first)
         evidence.invalid_counts.setdefault(new.key, new).records += row["calls"]

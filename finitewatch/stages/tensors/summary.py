@@ -14,16 +14,8 @@ NAMED_ROLES = [role.value for role in Role if role is not Role.COUNTED]
 PLACE = ("step", "phase", "model", "module", "module_type", "tensor", "dtype")
 TENSOR_INFO = (
     *("role", "turn", "order", *PLACE, "op", "file", "line", *KINDS, "elements"),
-    *(
-        "note",
-        "capture",
-        "cause",
-        "parameter",
-        "batch_rows",
-        "optimizer_steps",
-        "unix_time",
-        "calls",
-    ),
+    *("note", "capture", "cause", "parameter", "batch_rows"),
+    *("optimizer_steps", "unix_time", "calls"),
 )
 HEADROOM = ("headroom", "abs_max", "dtype", "module", "tensor")
 
