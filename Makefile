@@ -12,7 +12,7 @@ help: ## List these targets
 demo: .venv-demo/installed ## Run the daemon and a job that overflows (ARGS="--duration 5")
 	.venv-demo/bin/finitewatch demo $(ARGS)
 
-test: $(VENV)/installed ## Run all tests (ARGS="tests/metrics/formula -x")
+test: $(VENV)/installed ## Run the tests (ARGS=--thorough, or ARGS="tests/metrics/formula -x")
 	$(VENV)/bin/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: $(VENV)/installed ## Run the unit tests, in under a minute

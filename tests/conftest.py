@@ -31,6 +31,7 @@ _NEEDS_TORCH = "needs PyTorch; CONTRIBUTING.md says how to install it"
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="also run the tests that need a GPU")
+    parser.addoption("--thorough", action="store_true", help="also run the costly variations")
     parser.addoption("--quick", action="store_true", help="run only the unit tests")
 
 
@@ -46,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
 def _is_wanted(config, item):
     if "gpu" in _marks(item):
         return config.getoption("--gpu")
+    if "thorough" in _marks(item):
+        return config.getoption("--thorough")
     return not config.getoption("--quick") or not (
         item.path.parent.name in _SLOW_FOLDERS
         or _SLOW_FIXTURES.intersection(item.fixturenames)

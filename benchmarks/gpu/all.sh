@@ -8,7 +8,7 @@ failed=0
 for part in ${PARTS:-tests census 125m 1b}; do
     case $part in
     tests)
-        JOB_DEVICE=cuda "$python" -m pytest --gpu -q -n "${WORKERS:-12}" tests/gpu tests/agent/pytorch \
+        JOB_DEVICE=cuda "$python" -m pytest --gpu --thorough -q -n "${WORKERS:-12}" tests/gpu tests/agent/pytorch \
             -m "not cpu_only"
         ;;
     census) "$python" benchmarks/gpu/census.py ;;

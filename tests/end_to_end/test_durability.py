@@ -11,13 +11,16 @@ from finitewatch import Client
 from tests.rig.daemon_process import DaemonProcess, finitewatch
 from tests.rig.faults import FlakyProxy, SmallDisk
 from tests.rig.load import ROWS, Load, batch, select
+from tests.rig.marks import thorough
 from tests.rig.waiting import eventually
 
 # So that commits, compactions and new segments are under way at many of the kills.
 BUSY = "journal: {checkpoint_seconds: 0.1, max_bytes: 4000000}"
 
 
-@pytest.mark.parametrize(("number", "times"), [(signal.SIGKILL, 20), (signal.SIGTERM, 2)])
+@pytest.mark.parametrize(
+    ("number", "times"), [(signal.SIGKILL, 6), thorough(signal.SIGKILL, 20), (signal.SIGTERM, 2)]
+)
 def test_each_record_is_kept_once_across_deaths_under_load(serve, number, times):
     daemon, moments = serve(config=BUSY), random.Random(5)
     with Load(daemon.endpoint) as load:

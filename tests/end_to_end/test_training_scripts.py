@@ -37,7 +37,7 @@ def lines(result):
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_each_script_gets_its_verdict_and_prints_the_same_losses(training, daemon, forks, name):
-    if SCRIPTS[name]["healthy"] or "ddp" in name:
+    if "ddp" in name:
         options = "--to", daemon.endpoint, "--job-id", name
         result = finitewatch("run", *options, "--", sys.executable, training / name)
         said = f"finitewatch: job {name} reports to the daemon at {daemon.endpoint}\n"

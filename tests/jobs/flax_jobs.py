@@ -48,7 +48,7 @@ def batch_at(step, fault):
 
 
 def new_state(fault=None):
-    params = Net().init(jax.random.key(0), jnp.ones((4, 8)), 1.0)["params"]
+    params = jax.jit(Net().init)(jax.random.key(0), np.ones((4, 8)), 1.0)["params"]
     if fault == "weight":
         params["second"]["Dense_0"]["bias"] = jnp.full(8, jnp.nan)
     rate = optax.join_schedules(

@@ -1,4 +1,4 @@
-"""Runs training scripts in forks of one process, which spares each the import of PyTorch."""
+"""Runs training scripts in forks of one process, which spares each the import of its framework."""
 
 import atexit
 import gc
@@ -25,11 +25,11 @@ _job = SimpleNamespace(has_returned=False)
 
 
 class ForkServer:
-    def __init__(self):
+    def __init__(self, framework="torch", **environ):
         self._plain = {}
-        self._process = subprocess.Popen(
-            [sys.executable, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        command = [sys.executable, __file__, framework]
+        self._process = subprocess.Popen(command, **pipes, text=True, env=os.environ | environ)
 
     def run(self, script, *arguments, watched=True, **environ):
         with tempfile.TemporaryDirectory() as folder:
@@ -52,7 +52,12 @@ class ForkServer:
         self._process.communicate()
 
 
-def _import_ahead():
+def _import_jax():
+    for name in ("pandas", "flax.linen", "flax.nnx", "optax", "finitewatch.agent.jax.install"):
+        importlib.import_module(name)
+
+
+def _import_torch():
     """What a job would import on first use, which takes longer than most jobs run."""
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a fork cannot use CUDA once it has started
     for name in ("pandas", "torch._dynamo", "finitewatch.agent.pytorch.watcher"):
@@ -70,9 +75,9 @@ def _exit_at_once():
         os._exit(0)
 
 
-def _serve():
+def _serve(framework):
     atexit.register(_exit_at_once)
-    _import_ahead()
+    {"torch": _import_torch, "jax": _import_jax}[framework]()
     sys.path.append(str(Path(__file__).parents[2]))
     gc.freeze()  # or each fork copies the whole heap, and walks it at exit
     gc.set_threshold(100_000)
@@ -90,13 +95,13 @@ def _serve():
         if "SIMULATED_GRAPHS" in environ:
             importlib.import_module("tests.rig.simulated_graphs").install()
         if watched:
-            from finitewatch.agent.api import attach
+            from finitewatch.agent.api import attach, attach_jax
 
-            attach()
+            {"torch": attach, "jax": attach_jax}[framework]()
         runpy.run_path(argv[0], run_name="__main__")
         _job.has_returned = True
         return
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(sys.argv[1])

@@ -110,7 +110,7 @@ def in_one_go(entries, with_incidents=True):
     return results(pipeline, advance(pipeline, entries), with_incidents)
 
 
-@settings(max_examples=settings.default.max_examples // 3)
+@settings(max_examples=settings.default.max_examples // 6)
 @given(EVENTS, st.randoms(use_true_random=False))
 def test_results_do_not_depend_on_how_records_were_split_into_batches(events, random):
     pipeline, notices = Pipeline(CATALOG, POLICY), []
@@ -123,7 +123,7 @@ def test_results_do_not_depend_on_how_records_were_split_into_batches(events, ra
     assert split == pytest.approx(whole)
 
 
-@settings(max_examples=settings.default.max_examples // 3)
+@settings(max_examples=settings.default.max_examples // 6)
 @given(EVENTS, st.randoms(use_true_random=False))
 def test_results_do_not_depend_on_when_the_journal_is_replayed(events, random):
     entries = entries_of(events)

@@ -1,12 +1,14 @@
-"""Real Flax and Optax jobs under `finitewatch run`."""
+"""Real Flax and Optax jobs."""
 
-import subprocess
 import sys
+import uuid
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from tests.rig.daemon_process import finitewatch
+from tests.rig.fork_server import ForkServer
 from tests.rig.job_cases import DAMAGE, JOBS, case, check
 
 SCRIPT = JOBS / "flax_jobs.py"
@@ -28,17 +30,24 @@ CASES = [
 ]
 
 
-@pytest.fixture
-def run(daemon, tmp_path_factory, monkeypatch):
+@pytest.fixture(scope="module")
+def jax_forks(tmp_path_factory):
     """Compiled code is shared between the jobs, which spend most of their time compiling."""
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "xla"))
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("xla")),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    with closing(ForkServer("jax", **cache)) as server:
+        yield server
 
-    def run(*arguments, options=()):
-        job_id = " ".join((*arguments, *options))
-        options = "--to", daemon.endpoint, "--job-id", job_id, *options
-        result = finitewatch("run", *options, "--", sys.executable, SCRIPT, *arguments)
-        assert (result.returncode, result.stderr.count("finitewatch")) == (0, 1), result.stderr
+
+@pytest.fixture
+def run(daemon, jax_forks):
+    def run(*arguments, **environ):
+        job_id = uuid.uuid4().hex
+        environ |= {"FINITEWATCH_ENDPOINT": daemon.endpoint, "FINITEWATCH_JOB_ID": job_id}
+        result = jax_forks.run(SCRIPT, *arguments, **environ)
+        assert (result.returncode, "finitewatch" in result.stderr) == (0, False), result.stderr
         return daemon.report(job_id), result.stdout
 
     return run
@@ -53,10 +62,9 @@ def test_the_step_the_module_and_the_first_parameter_are_named(run, case, parame
 
 
 @pytest.mark.parametrize("fault", ["unused", "forward"])
-def test_the_job_prints_the_same_and_harmless_nan_is_no_incident(run, fault):
+def test_the_job_prints_the_same_and_harmless_nan_is_no_incident(run, jax_forks, fault):
     report, printed = run("one_function", fault, "donates too")
-    command = [sys.executable, SCRIPT, "one_function", fault, "donates too"]
-    plain = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    plain = jax_forks.plain(SCRIPT, "one_function", fault, "donates too").stdout
     assert sorted(printed.splitlines()) == sorted(plain.splitlines())
     assert (len(report["incidents"]), report["training"]["step"]) == (fault == "forward", 25)
 
@@ -67,11 +75,10 @@ def test_nan_in_validation_is_a_warning(run):
     assert (incident["severity"], found) == ("warning", [23, "second", True])
 
 
-def test_without_a_rerun_the_origin_is_uncertain(run):
-    report, _ = run("one_function", "backward", "donates", options=("--copy-limit", "0"))
-    origin = report["incidents"][0]["origin"]
-    assert (origin["step"], origin["parameter"], origin["certain"]) == (
-        23,
-        "first.Dense_0.bias",
-        False,
-    )
+def test_under_run_with_no_room_for_a_rerun_the_origin_is_uncertain(daemon):
+    options = "--to", daemon.endpoint, "--job-id", "run", "--copy-limit", "0"
+    job = sys.executable, SCRIPT, "one_function", "backward", "donates"
+    assert finitewatch("run", *options, "--", *job).returncode == 0
+    origin = daemon.report("run")["incidents"][0]["origin"]
+    found = [origin[key] for key in ("step", "parameter", "certain")]
+    assert found == [23, "first.Dense_0.bias", False]

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.rig.job_cases import JOBS
+from tests.rig.marks import thorough
 
 SCRIPT = """
 set -e
@@ -33,7 +34,7 @@ finitewatch explain 127.0.0.1-29400 --format json >explain.json
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("bad_run", ["second", pytest.param("first", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("bad_run", ["second", thorough("first")])
 def test_a_job_on_two_nodes_that_restarts_is_one_job_with_one_incident(program, tmp_path, bad_run):
     program("ip")
     spaces = ["--map-root-user", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]

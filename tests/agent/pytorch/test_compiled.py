@@ -6,12 +6,14 @@ import pytest
 
 from tests.jobs.parts import line_of
 from tests.rig.job_cases import BLIND, DAMAGE, JOBS, case, check
+from tests.rig.marks import thorough
 
 GATE = "blocks.1.gate"
 WAYS = (
     *("model", "block", "loss", "step", "function", "model+break", "model+dropout"),
     *("model+checkpoint", "block+checkpoint", "block+reentrant"),
 )
+BACKWARD = ("model", "step", "model+break", "model+checkpoint", "block+reentrant")
 ON_A_GPU = ("overhead", "graph", "graph+model", "graph+block", "graph+last", "callables")
 
 
@@ -31,8 +33,13 @@ def check_gate(report, phase, *, has_line=True):
         assert origin["op"] == {"forward": "aten.exp", "backward": "SqrtBackward0"}[phase]
 
 
-@pytest.mark.parametrize("phase", ["forward", "backward"])
-@pytest.mark.parametrize("way", ["eager", *WAYS])
+@pytest.mark.parametrize(
+    ("way", "phase"),
+    [
+        *((way, "forward") for way in ("eager", *WAYS)),
+        *((way, "backward") if way in BACKWARD else thorough(way, "backward") for way in WAYS),
+    ],
+)
 def test_the_module_is_named_and_graphs_losses_and_generators_stay(train, way, phase):
     # The `eager` backend compiles in half the time, but makes no backward graph.
     backend = os.environ.get("JOB_BACKEND", "eager" if phase == "forward" else "aot_eager")
@@ -174,7 +181,7 @@ def test_a_compiled_function_s_bad_label_belongs_to_the_loss(watch, job):
     [
         ("compiled_autograd", "backward", "compiled autograd"),
         ("exported", "forward", "exported"),
-        ("differs_under_inductor", "random", "drew other ones"),
+        thorough("differs_under_inductor", "random", "drew other ones"),
         ("differs_under_inductor", "rounding", "float16 overflow"),
     ],
 )

@@ -3,6 +3,7 @@
 import pytest
 
 from finitewatch.cli.render.explanation import explanation
+from tests.rig.marks import thorough
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,7 @@ def test_a_growing_layer_is_named_before_it_has_grown_20_fold(watch, what, perce
     assert module in explanation(report)
 
 
-@pytest.mark.parametrize("job", ["small AdamW 3e-3 100 0", "zero SGD 0.1 50 0.2"])
+@pytest.mark.parametrize("job", ["small AdamW 3e-3 100 0", thorough("zero SGD 0.1 50 0.2")])
 def test_500_healthy_steps_with_warm_up_and_a_loss_scaler_get_no_warning(watch, job):
     report, _ = watch("healthy", *job.split(), script="growing.py")
     assert (report["training"]["step"], report["training"]["growth"]) == (499, None)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.jobs.parts import line_of
 from tests.rig.job_cases import HEALTHY, JOBS, LOOPS, RANKS, check
+from tests.rig.marks import thorough_if_named
 from tests.rig.waiting import eventually
 
 
@@ -35,7 +36,11 @@ def test_deep_keeps_to_its_steps(watch, steps, op):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("case", RANKS, ids=str)
+@pytest.mark.parametrize(
+    "case",
+    thorough_if_named(RANKS, "gated fsdp+block forward", "gated tensor+block forward"),
+    ids=str,
+)
 def test_the_guilty_rank_is_named_and_the_others_only_received_it(watch, case):
     report, _ = watch(*case.arguments, script="ranks.py")
     check(report, case)

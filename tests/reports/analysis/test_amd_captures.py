@@ -7,6 +7,7 @@ import pytest
 
 from tests.rig.commands import as_json, invoke, read_csv, values
 from tests.rig.expected import check_amd_roofline
+from tests.rig.marks import thorough_if_named
 
 PANELS = {
     "vcopy_mi100": "gfx908",
@@ -40,7 +41,9 @@ def mismatch(wanted, row):
     return None if found == expected else (wanted, row)
 
 
-@pytest.mark.parametrize("name", PANELS)
+@pytest.mark.parametrize(
+    "name", thorough_if_named(PANELS, "vcopy_mi200", "vcopy_mi300x", "vcopy_mi350")
+)
 def test_every_cell_of_the_panels_is_the_profilers(captures, name):
     folder, panels = captures / "amd" / name, captures / "amd" / "panels" / PANELS[name]
     kernels = {row["kernel"]: row["name"] for row in read_csv(folder / "kernels.csv")}

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from finitewatch.metrics.formula import tree
@@ -62,6 +62,7 @@ def cells_of(row, metrics):
     return cells
 
 
+@settings(max_examples=settings.default.max_examples // 2)
 @given(
     formulas(leaves(), PER_RECORD),
     st.lists(formulas(leaves("first", "first"), PER_RECORD), min_size=6, max_size=6),

@@ -1,0 +1,10 @@
+import pytest
+
+
+def thorough(*values):
+    """A test's parameters that run only under `--thorough`."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+def thorough_if_named(values, *names):
+    return [thorough(each) if str(each) in names else each for each in values]
