@@ -3,7 +3,7 @@
 A healthy job trains a small transformer for 500 steps in float16, with a warm-up and a loss scaler.
 Any warning is false. A growing job is a steady one in bfloat16, in which a module's output or a
 weight starts to grow by a few percent a step. It stops at 19-fold, and its warning is right if it
-names that layer. The detector's thresholds were chosen on other jobs and seeds.
+names that layer. The detector's thresholds were chosen on other seeds, and on other models too.
 
     python benchmarks/growth.py [--jobs 20] [--seed 1]
 """
