@@ -92,6 +92,51 @@ def returns_its_cache():
             show(call, answer.sum())
 
 
+def adds_in_place(mode, fault, width="8"):
+    """A bad branch overwrites the tensor that it, and every module before it, was given."""
+
+    class Scale(nn.Module):
+        factor = 1.0
+
+        def forward(self, x):
+            return x * self.factor
+
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branch, self.offset = Scale(), 0.0
+
+        def forward(self, x):
+            x += self.offset
+            x += self.branch(x)
+            return x
+
+    model = nn.Sequential(nn.Linear(8, int(width)), Residual(), Residual()).to(DEVICE).eval()
+    with MODES[mode]():
+        for call in range(8):
+            value = NAN if call == 5 else 1.0
+            setattr(
+                *((model[2].branch, "factor") if fault == "branch" else (model[2], "offset")), value
+            )
+            show(call, model(batch()).sum())
+
+
+def reads_past_its_cache():
+    class Cached(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.register_buffer("cache", torch.full((9, 8), NAN), persistent=False)
+
+        def forward(self, x, position):
+            self.cache[position] = super().forward(x)[0]
+            return self.cache[: position + 1 + (position == 5)].mean(0)
+
+    model = Cached().to(DEVICE).eval()
+    with torch.no_grad():
+        for call in range(8):
+            show(call, model(batch(), call).sum())
+
+
 def generates(how, cache):
     """One layer overflows for row 1 of the batch, in call 5."""
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -117,7 +162,7 @@ def generates(how, cache):
 
     prompts = torch.randint(3, 16, (3, 4)).to(DEVICE)
     options = {"cache_implementation": cache, "logits_processor": [before_each_token]}
-    with MODES.get(how, torch.no_grad)():
+    with MODES.get(how, torch.inference_mode)():
         tokens = model.generate(prompts, min_new_tokens=8, max_new_tokens=8, **options)
     show(0, tokens.sum())
 

@@ -22,6 +22,7 @@ _MAX_MODELS = 1024
 class _Model:
     baseline: HealthyBaseline
     calls: int = 0
+    has_worked: bool = False
     # Further outputs that were invalid in the first call, such as a cache that it returns.
     ignored_outputs: set[str] = field(default_factory=set)
 
@@ -52,6 +53,7 @@ class CallRecordBuilder:
             if call.is_fully_read:
                 model.baseline.learn(found)
                 self._on_healthy(found)
+            model.has_worked = True
             self._healthy, self._bad_callee, self.latest = self._healthy + 1, None, None
             is_due = time.monotonic() - self._counted_at >= _COUNT_EVERY_SECONDS
             return self.healthy_records() if is_due else []
@@ -64,7 +66,7 @@ class CallRecordBuilder:
         self._bad_callee = call.callee
         self.latest = (
             tensor_row(origin, Role.ORIGIN, call.first_order)
-            | cause_columns(origin, harmless, never_finite)
+            | cause_columns(origin, harmless, never_finite, has_worked=model.has_worked)
             | {
                 "note": doubt_of(origin) or call.doubt or next(iter(doubts), None),
                 "unix_time": call.began_at,

@@ -8,13 +8,21 @@ from finitewatch.agent.steps.rows import Row
 from finitewatch.protocol.tensor_records import KnownCause
 
 
-def cause_columns(origin: Probe, harmless: Sequence[Probe], never_finite: Sequence[Probe]) -> Row:
+def cause_columns(
+    origin: Probe,
+    harmless: Sequence[Probe],
+    never_finite: Sequence[Probe],
+    *,
+    has_worked: bool = False,
+) -> Row:
     """`harmless` has the invalid tensors that healthy passes have too."""
     parameter = origin.label if origin.kind is ProbeKind.WEIGHT else origin.parameter
     if origin.known_cause or parameter:
         return {"cause": origin.known_cause, "parameter": parameter}
     if (weight := weight_read_by(origin, never_finite)) is not None:
-        return {"cause": KnownCause.BAD_FROM_START, "parameter": weight.label}
+        is_cache = has_worked and weight.phase == "forward"  # the phase of a buffer's probe
+        cause = KnownCause.UNWRITTEN_CACHE if is_cache else KnownCause.BAD_FROM_START
+        return {"cause": cause, "parameter": weight.label}
     layer = _layer_of(origin)
     if layer is None or origin.phase != "forward":
         return {}

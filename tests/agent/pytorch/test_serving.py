@@ -43,6 +43,25 @@ def test_ten_bad_calls_are_a_burst(watch, calls, severity):
     assert only_incident(report)[:3] == (severity, 5, "input")
 
 
+@pytest.mark.parametrize("mode", ["no_grad", "inference"])
+@pytest.mark.parametrize(("fault", "module"), [("branch", "2.branch"), ("block", "2")])
+def test_a_residual_that_is_added_in_place_hides_no_origin(watch, mode, fault, module):
+    report, _ = watch("adds_in_place", mode, fault, script="serving.py")
+    assert only_incident(report)[:4] == ("warning", 5, "forward", module)
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference"])
+def test_an_overwritten_tensor_too_large_to_clone_makes_the_origin_uncertain(watch, mode):
+    report, _ = watch("adds_in_place", mode, "branch", 20_000, script="serving.py")
+    origin = report["incidents"][0]["origin"]
+    assert (origin["step"], origin["certain"]) == (5, False)
+
+
+def test_a_buffer_with_unwritten_slots_is_a_cache_and_no_bad_weight(watch):
+    origin = watch("reads_past_its_cache", script="serving.py")[0]["incidents"][0]["origin"]
+    assert (origin["step"], origin["cause"], origin["parameter"]) == (5, "unwritten_cache", "cache")
+
+
 def test_a_server_that_dies_of_a_bad_call_pages(watch):
     report, _ = watch("dies", script="serving.py")
     assert only_incident(report)[:4] == ("critical", 6, "forward", LAYER)

@@ -91,8 +91,8 @@ def put_together(
 
 
 def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Moves a tensor and keeps its strides, on which a graph's views rely."""
-    if tensor.device == device:
+    """Keeps the strides, on which a graph's views rely. The result is no inference tensor."""
+    if tensor.device == device and not tensor.is_inference():
         return tensor
-    whole = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage())
+    whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
     return whole.to(device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

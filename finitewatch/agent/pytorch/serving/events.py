@@ -21,7 +21,7 @@ from finitewatch.agent.pytorch.prober import Prober
 from finitewatch.agent.pytorch.readable import readable
 from finitewatch.agent.pytorch.serving.batch_rows import bad_rows
 from finitewatch.agent.pytorch.serving.inspect_log import LogInspector
-from finitewatch.agent.pytorch.serving.log import MAX_BYTES, CallLog
+from finitewatch.agent.pytorch.serving.log import MAX_BYTES, CallLog, KnownModules
 from finitewatch.agent.steps import blind_spots
 from finitewatch.agent.steps.probes import Layer, Pass
 
@@ -42,14 +42,17 @@ class ServingEvents:
         self, job: JobPosition, prober: Prober, names: ModuleNames, profiler: ProfilerScheduler
     ) -> None:
         self._job, self._prober, self._names, self._profiler = job, prober, names, profiler
-        self._pure_types: set[type] = set()
+        self._known = KnownModules()
         self._largest_inputs: dict[Layer, float] = {}  # in elements, for which a log has room
         self._waiting: deque[_Waiting] = deque()
         self._input_size = 0  # of the call that is watched closely
 
     def add_module(self, module: Any, layer: Layer) -> None:
-        if layer.is_safe_builtin and not (module._modules or hasattr(module, "inplace")):
-            self._pure_types.add(type(module))
+        self._known.is_overwritten.pop(id(module), None)
+        if layer.is_safe_builtin and hasattr(module, "inplace"):  # it cannot make a NaN
+            self._known.is_overwritten[id(module)] = False
+        elif layer.is_safe_builtin and not module._modules:
+            self._known.pure_types.add(type(module))
 
     def enter(
         self, module: Any, layer: Layer, args: Any, kwargs: dict[str, Any], *, prefers_log: bool
@@ -66,7 +69,7 @@ class ServingEvents:
         if self._job.is_outermost and not fits:
             self._input_size = size
             return None
-        log = CallLog(self._pure_types, inputs)
+        log = CallLog(self._known, inputs)
         log.enter(module, args, kwargs)
         devices = self._prober.readings.devices
         self._profiler.at_pass(is_training=False, probes=self._prober.order, devices=devices)
@@ -74,6 +77,7 @@ class ServingEvents:
 
     def leave(self, log: CallLog, output: Any) -> None:
         self._profiler.after_forward()
+        log.learn_overwrites()
         layer = self._names.of(log.calls[0][0], None)
         call = Pass(None, 0, callee=layer, is_fully_read=False, has_raised=len(log.calls[0]) == 3)
         given = {id(tensor) for _, tensor, _ in log.inputs}
@@ -113,7 +117,7 @@ class ServingEvents:
         if call.has_raised or not is_finite:
             call.bad_rows = lambda: bad_rows(tensors)
             call.doubt = log.doubt or (None if log.is_complete else blind_spots.NOT_KEPT)
-            LogInspector(self._prober, self._names, self._pure_types).add_probes(log, call)
+            LogInspector(self._prober, self._names, self._known.pure_types).add_probes(log, call)
         self._job.loop.add_served([call])
 
     def _note_size(self, layer: Layer, elements: int, size: int) -> None:

@@ -45,7 +45,7 @@ class LogInspector:
         for index, entry in enumerate(log.calls):
             while stack and stack[-1][0][3:] and stack[-1][0][5] <= index:
                 self._leave(*stack.pop())
-            stack.append((entry, self._enter(entry, [call for _, call in stack])))
+            stack.append((entry, self._enter(entry, [call for _, call in stack], log)))
         outermost = stack[0][1]
         while stack:
             self._leave(*stack.pop())
@@ -53,7 +53,7 @@ class LogInspector:
         for probe in self._found:
             self._prober.add(probe, into)
 
-    def _enter(self, entry: Entry, callers: list[Call]) -> Call:
+    def _enter(self, entry: Entry, callers: list[Call], log: CallLog) -> Call:
         module, args, kwargs = entry[:3]
         caller = callers[-1] if callers else None
         layer = self._names.of(module, caller.layer if caller else None)
@@ -66,22 +66,28 @@ class LogInspector:
             if (values := readable(tensor)) is not None
             and not isinstance(tensor, torch.nn.Parameter)
         ]
+        first, stamp = log.arguments.get(id(entry), (None, None))
         for label, tensor, values in given:
             probe = self._probes.get(id(tensor))
             is_known_bad = probe is not None and probe.counts.invalid
             is_input = storage_of(values) in self._input_storages
-            if caller and not (is_known_bad or is_input) and self._has_spread(values, entry):
-                maker = caller.scope or caller.layer
-                probe = self._probe(tensor, values, "forward", maker, label)
-                if len(given) > 1 and not layer.is_safe_builtin:  # it may be a cache
+            earlier = _as_it_was(values, stamp) if tensor is first else values
+            may_be_new = not (is_known_bad or is_input)
+            if caller and may_be_new and self._has_spread(earlier, values, entry):
+                probe = self._probe(tensor, earlier, "forward", caller.scope or caller.layer, label)
+                # It was too large for a clone, or it may be a cache that the module writes.
+                may_differ = stamp is None if tensor is first else len(given) > 1
+                if earlier is None:
+                    self._doubt = self._doubt or (None if self._found else blind_spots.OVERWRITTEN)
+                elif may_differ and not layer.is_safe_builtin:
                     probe.doubt = blind_spots.OVERWRITTEN
             if probe is not None:
                 probe.subject.append(call)
         return call
 
-    def _has_spread(self, argument: Tensor, entry: Entry) -> bool:
+    def _has_spread(self, earlier: Tensor | None, argument: Tensor, entry: Entry) -> bool:
         """An argument that is invalid now was not so in the call, if the output is finite."""
-        if not count_tensor(argument).invalid:
+        if not count_tensor(argument if earlier is None else earlier).invalid:
             return False
         outputs = (readable(tensor) for _, tensor in tensors_in(entry[3:4]))
         return not entry[3:] or any(

@@ -4,8 +4,12 @@ A decoding step calls hundreds of small modules, so this runs outside the guard 
 as it can. The tensors are read afterwards, and only if the model's output is bad. A tensor may have
 been overwritten by then, which its version shows. Under `inference_mode` tensors have no version,
 so the outputs of the job's own modules are cloned.
+
+A module's first logged call also shows whether the job overwrites its argument, as `x += block(x)`
+does, or its output. If so, they are cloned in every later call.
 """
 
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -24,12 +28,19 @@ Stamp: TypeAlias = "int | Tensor | None"
 Entry = list[Any]
 
 
+@dataclass(slots=True)
+class KnownModules:
+    # A module of such a type can be run again, so its output needs no clone.
+    pure_types: set[type] = field(default_factory=set)
+    is_overwritten: dict[int, bool] = field(default_factory=dict)  # by the module's id
+
+
 class CallLog:
-    def __init__(self, pure_types: set[type], inputs: list[tuple[str, Tensor]]) -> None:
-        """A module of one of `pure_types` can be run again, so its output needs no clone."""
-        self._pure_types = pure_types
+    def __init__(self, known: KnownModules, inputs: list[tuple[str, Tensor]]) -> None:
+        self._pure_types, self._is_overwritten = known.pure_types, known.is_overwritten
         self.inputs = [(label, tensor, stamp_of(tensor)) for label, tensor in inputs]
         self.calls: list[Entry] = []
+        self.arguments: dict[int, tuple[Tensor, Stamp]] = {}  # the first one, by the entry's id
         self.bytes = 0
         self.doubt: str | None = None
 
@@ -42,6 +53,10 @@ class CallLog:
         entry = [module, args, kwargs]
         if self.bytes <= MAX_BYTES and len(self.calls) < _MAX_CALLS:
             self.calls.append(entry)
+            if (is_overwritten := self._is_overwritten.get(id(module))) is not False:
+                first = args[0] if args else next(iter(kwargs.values()), None)
+                stamp = stamp_of(first, clones=bool(is_overwritten))
+                self.arguments[id(entry)] = first, stamp
         return entry
 
     @uncompiled
@@ -50,18 +65,39 @@ class CallLog:
         stamp: Stamp = None
         if type(first) is Tensor and first.layout is torch.strided and not first.is_nested:
             self.bytes += first.nbytes
-            if not first.is_inference():
+            if type(entry[0]) not in self._pure_types:
+                stamp = stamp_of(first, clones=self._is_overwritten.get(id(entry[0]), False))
+            elif not first.is_inference():
                 stamp = first._version
-            elif type(entry[0]) not in self._pure_types:
-                stamp = stamp_of(first)
         entry += output, stamp, len(self.calls)
         return output
 
+    def learn_overwrites(self) -> None:
+        """Call this when the outermost call has ended."""
+        known = self._is_overwritten
+        if len(known) > _MAX_CALLS:  # modules that are made on the fly
+            known.clear()
+        for entry in self.calls if self.arguments else ():
+            if id(entry) in self.arguments and not known.get(id(module := entry[0])):
+                stamped = [self.arguments[id(entry)]]
+                if stamped[0][1] is None and type(stamped[0][0]) is Tensor:
+                    continue  # it was too large for a clone
+                if entry[3:] and isinstance(entry[4], int) and type(module) not in self._pure_types:
+                    stamped.append((entry[3][0] if type(entry[3]) is tuple else entry[3], entry[4]))
+                known[id(module)] = any(_has_changed(*each) for each in stamped)
+
 
 @uncompiled
-def stamp_of(tensor: Tensor) -> Stamp:
+def stamp_of(tensor: Any, *, clones: bool = False) -> Stamp:
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
         return None
-    if not tensor.is_inference():
-        return int(tensor._version)
-    return tensor.clone() if tensor.nbytes <= MAX_CLONED_BYTES else None
+    is_inference = tensor.is_inference()
+    if (clones or is_inference) and tensor.nbytes <= MAX_CLONED_BYTES and not tensor.requires_grad:
+        return tensor.clone()
+    return None if is_inference else int(tensor._version)
+
+
+def _has_changed(tensor: Tensor, stamp: Stamp) -> bool:
+    if isinstance(stamp, Tensor):
+        return stamp.is_floating_point() and not (stamp.is_meta or torch.equal(stamp, tensor))
+    return stamp is not None and stamp != tensor._version
