@@ -84,6 +84,23 @@ def two_functions(fault, update):
         print(step, float(loss))
 
 
+def scans(fault):
+    """Each call makes three updates, and the second can go wrong."""
+
+    def update(state, batch):
+        loss, gradients = jax.value_and_grad(loss_of)(state.params, batch)
+        return state.apply_gradients(grads=gradients), loss
+
+    three_updates, state = jax.jit(functools.partial(jax.lax.scan, update)), new_state()
+    for step in range(20, 26):
+        batches = [batch_at(step, each) for each in (None, fault, None)]
+        state, _ = three_updates(state, jax.tree.map(lambda *each: np.stack(each), *batches))
+
+
+def ahead_of_time():
+    print(jax.jit(lambda x: x + 1).lower(1.0).compile()(1.0))
+
+
 def validates():
     train = jax.jit(
         lambda state, batch: state.apply_gradients(grads=jax.grad(loss_of)(state.params, batch))

@@ -35,7 +35,12 @@ def install(options: Options) -> Watcher:
         watcher.note_blind_spot(blind_spots.PMAP)
         return pmap(*given, **settings)
 
-    jax.jit, jax.pmap = watched_jit, noted_pmap
+    @functools.wraps(call := jax.stages.Compiled.__call__)
+    def noted_call(*given: Any, **named: Any) -> Any:
+        watcher.note_blind_spot(blind_spots.COMPILED_UNSEEN)
+        return call(*given, **named)
+
+    jax.jit, jax.pmap, jax.stages.Compiled.__call__ = watched_jit, noted_pmap, noted_call
     return watcher
 
 

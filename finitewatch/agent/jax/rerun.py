@@ -38,6 +38,7 @@ class Blame(NamedTuple):
     input: int | None = None  # the position of the argument that was already invalid
     is_constant: bool = False  # written in the code, like the -Inf of a mask
     is_unread: bool = False  # an invalid weight, until an operation uses it
+    is_past_backward: bool = False  # it has gone through a backward pass
 
 
 class _Value(NamedTuple):
@@ -51,7 +52,7 @@ class Rerun:
         self._deadline = time.monotonic() + _MAX_SECONDS
         self._order = 0
         self._has_modules = self._has_backward = False
-        self._loss: Blame | None = None  # of the last scalar before the backward pass
+        self._in_a_loss: set[int] = set()  # the order of each cause that made a loss invalid
 
     def run(self, inputs: Sequence[Any]) -> list[Blame | None]:
         """The blame for each result, or None if it is finite."""
@@ -62,7 +63,7 @@ class Rerun:
 
     def _with_phase(self, blame: Blame) -> Blame:
         """JAX computes a slope in the forward pass. If the loss is finite, that is what was bad."""
-        is_harmless = self._loss is None or self._loss.cause.order != blame.cause.order
+        is_harmless = blame.cause.order not in self._in_a_loss
         if self._has_backward and is_harmless and blame.cause.phase in ("forward", "loss"):
             return blame._replace(cause=replace(blame.cause, phase="backward"))
         return blame
@@ -107,11 +108,13 @@ class Rerun:
         with equation.ctx.manager:
             made = equation.primitive.bind(*functions, *(each.array for each in given), **settings)
         arrays = made if equation.primitive.multiple_results else [made]
-        results = [_Value(each, self._blame(each, equation, given, scope)) for each in arrays]
-        is_forward = scope.is_differentiated and not self._has_backward
-        if is_forward and results and _is_float(arrays[0]) and not arrays[0].shape:
-            self._loss = results[0].blame or self._loss
-        return results
+        blames = [self._blame(each, equation, given, scope) for each in arrays]
+        if scope.is_backward:
+            blames = [each and each._replace(is_past_backward=True) for each in blames]
+        elif scope.is_differentiated:
+            scalars = (b for a, b in zip(arrays, blames, strict=True) if b and not a.shape)
+            self._in_a_loss.update(b.cause.order for b in scalars if not b.is_past_backward)
+        return [*map(_Value, arrays, blames)]
 
     def _scan(self, settings: dict[str, Any], given: list[_Value], scope: Scope) -> list[_Value]:
         start, count = settings["num_consts"], settings["num_carry"]

@@ -26,6 +26,7 @@ CASES = [
     ),
     (case("two_functions,backward,jitted", DAMAGE, 23, "backward", "second"), BIAS),
     (case("two_functions,forward,eager", DAMAGE, 23, "forward", "second"), BIAS),
+    *((case(f"scans,{at}", DAMAGE, 23, at, "second"), BIAS) for at in ("forward", "backward")),
     (case("nnx_model", DAMAGE, 23, "backward"), "inner.bias"),
 ]
 
@@ -73,6 +74,11 @@ def test_nan_in_validation_is_a_warning(run):
     [incident] = run("validates")[0]["incidents"]
     found = [incident["origin"][key] for key in ("step", "module", "certain")]
     assert (incident["severity"], found) == ("warning", [23, "second", True])
+
+
+def test_code_that_is_compiled_ahead_of_time_is_a_blind_spot(jax_forks, daemon):
+    result = jax_forks.run(SCRIPT, "ahead_of_time", FINITEWATCH_ENDPOINT=daemon.endpoint)
+    assert (result.stdout, "ahead of time, is not watched" in result.stderr) == ("2.0\n", True)
 
 
 def test_under_run_with_no_room_for_a_rerun_the_origin_is_uncertain(daemon):
