@@ -45,6 +45,8 @@ def _growth_in_words(growth: Json) -> str:
     place, steps = growth["tensor"], max(1, growth["step"] - growth["since_step"])
     if place.startswith("output") and layer(growth):
         place = f"{place} of {layer(growth)}"
+    elif " " not in place and not place.startswith("output"):
+        place = f"weight {place}"
     rank = "" if growth["rank"] is None else f" on rank {growth['rank']}"
     rate = growth["ratio"] ** (1 / steps) - 1
     return (

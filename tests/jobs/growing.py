@@ -91,6 +91,15 @@ def grows(what, percent, start="60", seed="0"):
     run(model, optimizer, torch.bfloat16, steps, 1, before_step, 0.5)
 
 
+def unfreezes():
+    """A layer that starts near 0, as an adapter does, is trained from step 40."""
+    model = Model("default").to(DEVICE)
+    layer = model.blocks[1].down.requires_grad_(False)
+    nn.init.normal_(layer.weight, std=1e-5), nn.init.zeros_(layer.bias)
+    optimizer = torch.optim.AdamW(layer.parameters(), lr=1e-2)
+    run(model, optimizer, torch.bfloat16, 90, 1, lambda step: layer.requires_grad_(step >= 40), 0.9)
+
+
 def diverges():
     """Prints each step's loss, which is negative, and its gradient norm."""
     model = Model("default").to(DEVICE)

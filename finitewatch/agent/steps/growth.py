@@ -11,7 +11,7 @@ All magnitudes are kept as logarithms.
 import math
 from collections import deque
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +51,8 @@ class GrowthDetector:
         self._forward_order: dict[Series, int] = {}
         self._block: list[Mapping[Series, float]] = []
         self._history: _Values = np.empty((0, 0))  # a row for each series, a column for each block
+        self._read_in: dict[Series, int] = {}  # the latest block of each weight
+        self._block_numbers = count()
         self._block_loss = 0.0
         self._steps: deque[int] = deque(maxlen=_BLOCKS)
         self._losses: deque[float] = deque(maxlen=_BLOCKS)
@@ -78,8 +80,13 @@ class GrowthDetector:
         if len(fullest := max(self._block, key=len)) >= len(self._forward_order):
             self._forward_order = {series: index for index, series in enumerate(fullest)}
         self._block = []
-        if len(self._rows) > _MAX_SERIES:  # a sweep has made many models
+        # A frozen weight is read only once. When its training begins, the past no longer applies.
+        weights, now = [series for series in lowest if series.is_weight], next(self._block_numbers)
+        is_unfrozen = any(now - self._read_in.get(each, now) > _PAST_BLOCKS for each in weights)
+        if is_unfrozen or len(self._rows) > _MAX_SERIES:  # or a sweep has made many models
             self._rows, self._forward_order, self._history = {}, {}, self._history[:0]
+            self._read_in = {} if len(self._read_in) > _MAX_SERIES // 2 else self._read_in
+        self._read_in |= dict.fromkeys(weights, now)
         rows = [self._rows.setdefault(series, len(self._rows)) for series in lowest]
         known, blocks = self._history.shape
         history = np.full((len(self._rows), blocks + 1), np.nan)

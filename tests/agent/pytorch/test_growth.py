@@ -31,6 +31,10 @@ def test_500_healthy_steps_with_warm_up_and_a_loss_scaler_get_no_warning(watch, 
     assert report["incidents"] == []
 
 
+def test_a_layer_that_is_unfrozen_gets_no_warning(watch):
+    assert watch("unfreezes", script="growing.py")[0]["training"]["growth"] is None
+
+
 def test_an_incident_keeps_the_figures_of_the_steps_before_it(watch):
     report, result = watch("diverges", script="growing.py")
     [incident] = report["incidents"]
