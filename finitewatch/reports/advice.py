@@ -30,7 +30,7 @@ _BY_CAUSE: dict[str, str] = {
         "all to 0. Look at why they are so large, and keep them in float32."
     ),
     KnownCause.UNWRITTEN_CACHE: (
-        "That module is given a tensor that holds NaN in healthy calls too, as the unwritten slots "
+        "That module has a tensor that holds NaN in healthy calls too, as the unwritten slots "
         "of a cache do. Check which slots it reads, and fill the cache with zeros."
     ),
 }
@@ -57,7 +57,7 @@ def _first_action(incident: Json) -> str | None:
     stop = "Stop the job: it cannot recover. " if incident["state"] == "open" else ""
     if origin["cause"] == KnownCause.BAD_FROM_START:
         stop = stop if incident["weights_damaged"] else ""
-        return f"{stop}Every checkpoint of this job has the bad weight, so mend it first; {_SCAN}"
+        return f"{stop}Every checkpoint saved since has the bad weight, so mend it first; {_SCAN}"
     if incident["state"] == "recovered":
         return "Nothing tonight: the job has recovered."
     if origin["cause"] == KnownCause.UNTRAINED_WEIGHT:

@@ -27,6 +27,26 @@ def resumed(how):
             for step, _ in enumerate("ab"):
                 show(step, update(model, optimizer, global_step == 503))
                 global_step += 1
+    elif how == "key":
+        state = {"step": 500}
+        for _ in range(6):
+            show(state["step"], update(model, optimizer, state["step"] == 503))
+            state["step"] += 1
+    elif how == "computed":
+        for epoch in range(250, 253):
+            for index, _ in enumerate("ab"):
+                global_step = 2 * epoch + index
+                show(global_step, update(model, optimizer, global_step == 503))
+    elif how == "method":
+
+        def train_step(self):
+            show(self.state.step, update(model, optimizer, self.state.step == 503))
+            self.state.step += 1
+
+        trainer = SimpleNamespace(state=SimpleNamespace(step=500))
+        for _epoch in range(3):
+            for _ in enumerate("ab"):
+                train_step(trainer)
     else:
         state = SimpleNamespace(step=500)
         while state.step < 506:
@@ -176,12 +196,15 @@ def has_an_unused_bad_weight():
 
 def clips(how):
     model, optimizer = with_sgd(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1)))
-    for step in range(30 if how == "overflows" else 6):
+    for step in range(6 if how == "divides" else 30):
         optimizer.zero_grad()
-        factor = 1 if step < 3 else 1e25 if how == "overflows" else 0
+        factor = 1 if step < 3 else 0 if how == "divides" else 1e25
         (loss := model(batch()).mean() * factor).backward()
-        if how == "overflows":
-            nn.utils.clip_grad_norm_(model.parameters(), 1)
+        if how in ("overflows", "raises"):
+            nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=how == "raises")
+        elif how == "in two calls":
+            norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+            nn.utils.clip_grads_with_norm_(model.parameters(), 1, norm)
         else:
             for weight in model.parameters():
                 weight.grad /= weight.grad.norm()

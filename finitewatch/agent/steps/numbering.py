@@ -32,7 +32,8 @@ class StepNumbering:
         self._last = _Numbered(-1)
         self._stated: int | None = None
         self._turns = 0
-        self._over_micro_batches: set[Loop] = set()  # several iterations made one turn
+        # Their index is not the step: they have a counter, or several iterations made one turn.
+        self._not_by_index: set[Loop] = set()
 
     @property
     def has_turns(self) -> bool:
@@ -50,7 +51,7 @@ class StepNumbering:
         for first, other in pairwise(trained):
             for a, b in zip(first, other, strict=False):
                 if a.loop is b.loop and a.iteration != b.iteration:
-                    self._over_micro_batches.add(a.loop)
+                    self._not_by_index.add(a.loop)
                     break
         self._last, self._turns = self._next(trained, update), self._turns + 1
         if not self.is_in_trainer_step:
@@ -98,7 +99,7 @@ class StepNumbering:
         elif outermost_advanced(last.place, inside[0]) > depth:
             step = last.step
         elif value is not None and last.value is not None:
-            has_risen = value > last.value or (value == last.value and loop.counter is not None)
+            has_risen = value > last.value or (value == last.value and loop in self._not_by_index)
             step = last.step + value - last.value if has_risen else following
         else:
             step = following
@@ -110,14 +111,14 @@ class StepNumbering:
             return last.step + 1
         if loop in self.finder.outer and _depth_of(loop, last.place) is not None:
             return self.finder.outer[loop] if value is None else value
-        if value is None or not (loop.name_rank or is_outermost):
+        if value is None or not (loop.name_rank or is_outermost or loop in self._not_by_index):
             return last.step + 1
         return value if self._turns <= _WARM_UP_TURNS else max(value, last.step + 1)
 
     def _value(self, level: Level) -> int | None:
-        if level.loop.counter is not None or level.loop in self._over_micro_batches:
-            return level.counter
-        return level.iteration
+        if level.loop.counter is not None or level.counter is not None:
+            self._not_by_index.add(level.loop)
+        return level.counter if level.loop in self._not_by_index else level.iteration
 
 
 def _depth_of(loop: Loop | None, place: Place) -> int | None:

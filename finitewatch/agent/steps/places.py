@@ -5,7 +5,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from finitewatch.agent.steps.frame_variables import variables_of
-from finitewatch.agent.steps.source_loops import Loop, loops_around
+from finitewatch.agent.steps.source_loops import Loop, counter_around, loops_around
 
 MAX_STEP = 2**47
 
@@ -14,7 +14,7 @@ class Level(NamedTuple):
     loop: Loop
     lines: tuple[int, ...]  # the current line of the loop's frame, and of each frame inside it
     iteration: int | None  # the value of the loop's index
-    counter: int | None
+    counter: int | None  # the value of a variable that is named like a step
 
 
 Place = tuple[Level, ...]  # outermost loop first
@@ -23,15 +23,23 @@ Place = tuple[Level, ...]  # outermost loop first
 def place_of(frames: Sequence[FrameType]) -> Place:
     """`frames` are the job's, innermost first."""
     lines = tuple(frame.f_lineno or 0 for frame in reversed(frames))
-    levels = []
+    levels: list[Level] = []
     for depth, frame in enumerate(reversed(frames)):
-        loops = loops_around(frame.f_code.co_filename, lines[depth])
+        file, line = frame.f_code.co_filename, lines[depth]
+        loops = loops_around(file, line)
         variables: Mapping[str, Any] = {}
         if any(loop.index or loop.counter for loop in loops):
             variables = variables_of(frame)
         for loop in loops:
-            values = (_number(name, variables, frame) for name in (loop.index, loop.counter))
-            levels.append(Level(loop, lines[depth:], *values))
+            computed = loop.computed[0] if loop.computed and line > loop.computed[1] else None
+            names = loop.index, loop.counter or computed
+            levels.append(
+                Level(loop, lines[depth:], *(_number(n, variables, frame) for n in names))
+            )
+        last = levels[-1] if levels and not loops else None
+        is_unnamed = last is not None and not last.loop.name_rank and last.counter is None
+        if is_unnamed and (name := counter_around(file, line)):  # as in a `train_step` method
+            levels[-1] = levels[-1]._replace(counter=_number(name, variables_of(frame), frame))
     return tuple(levels)
 
 
@@ -53,8 +61,9 @@ def outermost_advanced(before: Place, now: Place) -> int:
 def _number(name: str | None, variables: Mapping[str, Any], frame: FrameType) -> int | None:
     if name is None:
         return None
-    first, _, attribute = name.partition(".")
+    first, *keys = name.split(".")
     value = variables.get(first, frame.f_globals.get(first))
-    if attribute:
-        value = getattr(value, "__dict__", {}).get(attribute)
+    for key in keys:
+        holder = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+        value = dict.get(holder, key) if isinstance(holder, dict) else None
     return value if type(value) is int and 0 <= value <= MAX_STEP else None

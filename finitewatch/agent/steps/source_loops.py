@@ -6,8 +6,9 @@ import re
 import warnings
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
-_PREFIX = r"(?:\w+\.)?(?:(?:global|train|training|total|completed|current|cur)_)?"
+_PREFIX = r"(?:\w+\.)*(?:(?:global|train|training|total|completed|current|cur)_)?"
 # The usual names of a step's number. A later one is likelier to be the number in the job's log.
 _NAMES = [
     re.compile(rf"{_PREFIX}(?:{name})(?:s|_num|_idx|_count)?")
@@ -26,27 +27,43 @@ class Loop:
     counter: str | None = None  # a variable like `global_step` or `self.step`, with `+= 1`
     is_range: bool = False  # it repeats a number of times, and does not walk over data
     name_rank: int = 0  # how much its counter or index is named like a step; 0 if not at all
+    computed: tuple[str, int] | None = None  # as in `step = epoch * n + index`, with its line
 
     @property
     def is_epoch(self) -> bool:
         return "epoch" in (self.index or "")
 
 
+class _Function(NamedTuple):
+    first_line: int  # of its body
+    last_line: int
+    counter: str | None  # that outlives a call, like `self.step`
+
+
 @lru_cache(maxsize=4096)
 def loops_around(file: str, line: int) -> tuple[Loop, ...]:
     """The loops of the function that holds the line, outermost first. None without a source."""
-    loops, functions = _parsed(file)
-    function = max((first for first, last in functions if first <= line <= last), default=0)
+    function = _function_around(file, line).first_line
     return tuple(
         loop
-        for loop in loops
+        for loop in _parsed(file)[0]
         if loop.function_line == function and loop.first_line <= line <= loop.last_line
     )
 
 
+@lru_cache(maxsize=4096)
+def counter_around(file: str, line: int) -> str | None:
+    """The step counter that the function with that line raises outside its loops."""
+    return _function_around(file, line).counter
+
+
+def _function_around(file: str, line: int) -> _Function:
+    around = (each for each in _parsed(file)[1] if each.first_line <= line <= each.last_line)
+    return max(around, key=lambda each: each.first_line, default=_Function(0, 0, None))
+
+
 @lru_cache(maxsize=256)
-def _parsed(file: str) -> tuple[list[Loop], list[tuple[int, int]]]:
-    """The loops, and the first and last line of each function's body."""
+def _parsed(file: str) -> tuple[list[Loop], list[_Function]]:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse("".join(linecache.getlines(file)))
@@ -56,7 +73,8 @@ def _parsed(file: str) -> tuple[list[Loop], list[tuple[int, int]]]:
     while waiting:
         node, function = waiting.pop()
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            functions.append((function := node.body[0].lineno, node.end_lineno or 0))
+            function, counter = node.body[0].lineno, _counter(node)
+            functions.append(_Function(function, node.end_lineno or 0, counter or None))
         elif isinstance(node, ast.For | ast.AsyncFor | ast.While):
             loops.append(_loop(node, function))
         elif isinstance(node, _COMPREHENSIONS):
@@ -66,11 +84,31 @@ def _parsed(file: str) -> tuple[list[Loop], list[tuple[int, int]]]:
 
 
 def _loop(node: ast.For | ast.AsyncFor | ast.While, function: int) -> Loop:
-    counter = max(_incremented(node), key=lambda name: (_rank(name), "global" in name), default="")
-    counter = counter if _rank(counter) else ""
+    counter = _counter(node)
     index, is_range = ("", False) if isinstance(node, ast.While) else _index(node)
     lines = node.lineno, node.body[-1].end_lineno or 0
-    return Loop(*lines, function, index or None, counter or None, is_range, _rank(counter or index))
+    names = index or None, counter or None
+    return Loop(*lines, function, *names, is_range, _rank(counter or index), _computed(node, index))
+
+
+def _counter(node: ast.AST) -> str:
+    counter = max(_incremented(node), key=lambda name: (_rank(name), "global" in name), default="")
+    return counter if _rank(counter) else ""
+
+
+def _computed(node: ast.For | ast.AsyncFor | ast.While, index: str) -> tuple[str, int] | None:
+    for statement in node.body:
+        match statement:
+            case ast.Assign(targets=[target], value=ast.BinOp(op=ast.Add()) as value):
+                names = (each.id for each in ast.walk(value) if isinstance(each, ast.Name))
+                if _rank(_dotted(target)) and index in names:
+                    return _dotted(target), statement.end_lineno or 0
+    return None
+
+
+def _dotted(target: ast.expr) -> str:
+    """`state['step']` becomes `state.step`."""
+    return re.sub(r"\['(\w+)'\]", r".\1", ast.unparse(target))
 
 
 def _index(node: ast.For | ast.AsyncFor) -> tuple[str, bool]:
@@ -94,12 +132,12 @@ def _index(node: ast.For | ast.AsyncFor) -> tuple[str, bool]:
 
 
 def _incremented(node: ast.AST) -> list[str]:
-    """The variables with `+= 1` in a loop, but not in its inner loops."""
+    """The variables with `+= 1` in a loop or a function, but not in its inner loops."""
     found = []
     for child in ast.iter_child_nodes(node):
         match child:
             case ast.AugAssign(op=ast.Add(), value=ast.Constant(value=1)):
-                found.append(ast.unparse(child.target))
+                found.append(_dotted(child.target))
             case ast.If() | ast.With() | ast.Try():
                 found += _incremented(child)
     return found

@@ -44,7 +44,7 @@ def summarise(incident: Json) -> str:
     else:
         event = f"{counts_of(origin) or 'NaN or Inf'} appeared {where(origin)}".strip()
     if origin["cause"] == KnownCause.BAD_FROM_START:
-        event += f", which reads {origin['parameter']}, a weight that was never finite"
+        event += f", which reads {origin['parameter']}, a weight that was made or loaded invalid"
     if origin["batch_rows"]:
         event += f", for batch {origin['batch_rows']}"
     doubt = "" if origin["certain"] else " (origin uncertain)"

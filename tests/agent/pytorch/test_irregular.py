@@ -5,8 +5,9 @@ import pytest
 from finitewatch.cli.render.explanation import explanation
 from tests.rig.job_cases import DAMAGE, JOBS, ROOT, case, check
 
+RESUMED = ("range", "counter", "attribute", "key", "computed", "method")
 BY_STEP = [
-    *(case(f"resumed,{how}", DAMAGE, 503, "input") for how in ("range", "counter", "attribute")),
+    *(case(f"resumed,{how}", DAMAGE, 503, "input") for how in RESUMED),
     case("epochs", DAMAGE, 6, "input"),
     case("warms_up_and_skips", DAMAGE, 6, "input"),
     *(case(f"critic_first,{loop}", DAMAGE, 4, "input") for loop in ("epochs", "while")),
@@ -24,6 +25,8 @@ BY_CAUSE = [
     (case("loads_a_bad_weight", DAMAGE, 0, "forward", "blocks.1.linear"), "bad_from_start"),
     (case("clips,divides", DAMAGE, 3, "optimizer"), "changed_gradients"),
     (case("clips,overflows", "steps_keep_being_skipped", 3, "optimizer"), "gradient_norm"),
+    (case("clips,in two calls", "steps_keep_being_skipped", 3, "optimizer"), "gradient_norm"),
+    (case("clips,raises", "job_died", 3, "optimizer"), "gradient_norm"),
     (case("steps_too_far,SGD", DAMAGE, 3, "optimizer", ""), None),
     (case("steps_too_far,Adam", DAMAGE, 3, "optimizer", ""), "update_with_eps"),
 ]

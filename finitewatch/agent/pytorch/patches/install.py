@@ -7,6 +7,7 @@ original.
 
 import functools
 import inspect
+import math
 import os
 import sys
 from threading import get_ident
@@ -207,15 +208,27 @@ def _patch_optimizers(session: Session) -> None:
 
 
 def _patch_clipping(session: Session) -> None:
-    module = torch.nn.utils.clip_grad
-    original = module._get_total_norm
+    """`clip_grad_norm_` calls these two functions, and so do trainers, by their public names."""
+    public, module = torch.nn.utils, torch.nn.utils.clip_grad
+    norm_of, clip = module._get_total_norm, module._clip_grads_with_norm_
 
     @wrap(module, "_get_total_norm")
-    def _(*args: Any, **kwargs: Any) -> Any:
-        norm = original(*args, **kwargs)
+    def _norm_of(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return norm_of(*args, **kwargs)
+        except RuntimeError as error:
+            if "error_if_nonfinite" in str(error):
+                session.dispatch("training.will_clip", torch.tensor(math.inf, device="cpu"))
+            raise
+
+    @wrap(module, "_clip_grads_with_norm_")
+    def _clip(parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
-            session.dispatch("training.will_clip", norm)
-        return norm
+            session.dispatch("training.will_clip", total_norm)
+        return clip(parameters, max_norm, total_norm, *args, **kwargs)
+
+    public.get_total_norm = module._get_total_norm
+    public.clip_grads_with_norm_ = module._clip_grads_with_norm_
 
 
 def _patch_copies(session: Session) -> None:
