@@ -213,6 +213,7 @@ class Watcher:
             return None
         is_repeat, models = is_in_autograd(), graph.models()
         if models.modules and self._job.is_outermost and self._job.loop.is_serving:
+            self.serving.report()
             self._job.thread = threading.get_ident()
         if not self._may_enter(next(iter(models.modules), None), is_repeat):
             return None
@@ -315,6 +316,8 @@ class Watcher:
     def _serve(self, module: Any, args: Any, kwargs: dict[str, Any]) -> CallLog | None:
         """Begins a log for a served model, or else lets this thread's call be watched closely."""
         if not self._job.loop.is_serving or self._job.is_recording or self._job.is_paused:
+            if self.serving.has_unreported and not self._job.is_recording:
+                self.serving.report()
             return None
         if is_in_autograd() or not (layer := self._names.of(module, None)).is_model:
             return None
@@ -323,7 +326,7 @@ class Watcher:
         prefers_log = is_plain and not (
             needs_more or torch.is_grad_enabled() or self._options.replay
         )
-        log = self.serving.enter(module, layer, args, kwargs, prefers_log=prefers_log)
+        log = self.serving.enter(layer, args, kwargs, prefers_log=prefers_log)
         if log is None:
             self.serving.report()
             self._job.thread = threading.get_ident()

@@ -48,14 +48,14 @@ def install(session: Session) -> None:
 
 def _patch_modules(session: Session) -> None:
     original, dispatch, logs = torch.nn.Module.__call__, session.dispatch, session.logs
+    foreign = None if original is torch.nn.Module._wrapped_call_impl else original
 
     @wrap(torch.nn.Module, "__call__")
     def _(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(self, *args, **kwargs)
         if logs and (log := logs.get(get_ident())) is not None:
-            entry = log.enter(self, args, kwargs)
-            return log.leave(entry, original(self, *args, **kwargs))
+            return log.call(self, args, kwargs, foreign)
         if (deferred := session.deferred) is not None:
             if deferred.accepts(self, args, kwargs):
                 return deferred.note(self, args[0], original(self, *args))
@@ -67,7 +67,7 @@ def _patch_modules(session: Session) -> None:
         if type(call) is CallLog:
             output, logs[get_ident()] = None, call
             try:
-                output = call.leave(call.calls[0], original(self, *args, **kwargs))
+                output = call.call(self, args, kwargs, foreign)
                 return output
             finally:
                 del logs[get_ident()]

@@ -27,6 +27,7 @@ from finitewatch.agent.steps.probes import Layer, Pass
 
 _MAX_OUTPUTS = 8  # the later ones are a cache, or every layer's hidden state
 _MAX_WAITING = 4  # logs whose outputs a GPU has not counted yet
+_MAX_HEALTHY = 32  # calls that are reported together, which is cheaper than one at a time
 _BYTES_PER_ELEMENT = 4
 
 
@@ -45,7 +46,12 @@ class ServingEvents:
         self._known = KnownModules()
         self._largest_inputs: dict[Layer, float] = {}  # in elements, for which a log has room
         self._waiting: deque[_Waiting] = deque()
+        self._healthy: list[Pass] = []
         self._input_size = 0  # of the call that is watched closely
+
+    @property
+    def has_unreported(self) -> bool:
+        return bool(self._waiting or self._healthy)
 
     def add_module(self, module: Any, layer: Layer) -> None:
         self._known.is_overwritten.pop(id(module), None)
@@ -55,7 +61,7 @@ class ServingEvents:
             self._known.pure_types.add(type(module))
 
     def enter(
-        self, module: Any, layer: Layer, args: Any, kwargs: dict[str, Any], *, prefers_log: bool
+        self, layer: Layer, args: Any, kwargs: dict[str, Any], *, prefers_log: bool
     ) -> CallLog | None:
         """Returns None if the call should be watched closely."""
         named = (*enumerate(args), *kwargs.items())
@@ -70,7 +76,6 @@ class ServingEvents:
             self._input_size = size
             return None
         log = CallLog(self._known, inputs)
-        log.enter(module, args, kwargs)
         devices = self._prober.readings.devices
         self._profiler.at_pass(is_training=False, probes=self._prober.order, devices=devices)
         return log
@@ -85,8 +90,12 @@ class ServingEvents:
         readings = self._prober.readings.take_many(list(outputs.values()))
         if log.inputs:
             self._note_size(layer, log.inputs[0][1].numel(), log.bytes)
-        self._waiting.append(_Waiting(log, call, outputs, readings))
-        self.report()
+        if self._waiting or call.has_raised or not _are_harmless(readings):
+            self._waiting.append(_Waiting(log, call, outputs, readings))
+        else:
+            self._healthy.append(call)
+        if self._waiting or len(self._healthy) >= _MAX_HEALTHY:
+            self.report()
 
     def note_closely_watched(self, call: Pass, output: Any) -> None:
         """For any call outside training, whose output's counts may arrive later."""
@@ -99,7 +108,9 @@ class ServingEvents:
             call.bad_rows = lambda: bad_rows(tensors)
 
     def report(self, *, waits: bool = False) -> None:
-        readings = self._prober.readings
+        readings, healthy, self._healthy = self._prober.readings, self._healthy, []
+        if healthy:
+            self._job.loop.add_served(healthy)
         while self._waiting:
             readings.seal()
             readings.poll()
@@ -113,8 +124,7 @@ class ServingEvents:
         self, log: CallLog, call: Pass, outputs: dict[str, torch.Tensor], readings: list[Reading]
     ) -> None:
         call.first_order, tensors = self._prober.order, list(outputs.values())
-        is_finite = all(each.counts and each.counts.has_no_nan_or_posinf for each in readings)
-        if call.has_raised or not is_finite:
+        if call.has_raised or not _are_harmless(readings):
             call.bad_rows = lambda: bad_rows(tensors)
             call.doubt = log.doubt or (None if log.is_complete else blind_spots.NOT_KEPT)
             LogInspector(self._prober, self._names, self._known.pure_types).add_probes(log, call)
@@ -127,6 +137,10 @@ class ServingEvents:
         self._largest_inputs[layer] = (
             max(known, largest) if size <= MAX_BYTES else min(known, largest)
         )
+
+
+def _are_harmless(readings: list[Reading]) -> bool:
+    return all(each.counts and each.counts.has_no_nan_or_posinf for each in readings)
 
 
 def _outputs(output: Any, given: set[int]) -> Iterator[tuple[str, torch.Tensor]]:

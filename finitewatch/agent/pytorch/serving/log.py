@@ -49,27 +49,31 @@ class CallLog:
         return self.bytes <= MAX_BYTES and len(self.calls) < _MAX_CALLS
 
     @uncompiled
-    def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entry:
-        entry = [module, args, kwargs]
-        if self.bytes <= MAX_BYTES and len(self.calls) < _MAX_CALLS:
-            self.calls.append(entry)
-            if (is_overwritten := self._is_overwritten.get(id(module))) is not False:
-                first = args[0] if args else next(iter(kwargs.values()), None)
-                stamp = stamp_of(first, clones=bool(is_overwritten))
-                self.arguments[id(entry)] = first, stamp
-        return entry
+    def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], through: Any) -> Any:
+        """Calls the module and notes that. Each further function here would slow a step by 1%.
 
-    @uncompiled
-    def leave(self, entry: Entry, output: Any) -> Any:
+        `through` is another library's `Module.__call__`. Without one, this stands in for PyTorch's.
+        """
+        entry, calls = [module, args, kwargs], self.calls
+        is_overwritten = self._is_overwritten.get(id(module))
+        if self.bytes <= MAX_BYTES and len(calls) < _MAX_CALLS:
+            calls.append(entry)
+            if is_overwritten is not False:
+                given = args[0] if args else next(iter(kwargs.values()), None)
+                self.arguments[id(entry)] = given, stamp_of(given, clones=bool(is_overwritten))
+        if through is None:
+            output = (module._compiled_call_impl or module._call_impl)(*args, **kwargs)
+        else:
+            output = through(module, *args, **kwargs)
         first = output[0] if type(output) is tuple and output else output
         stamp: Stamp = None
-        if type(first) is Tensor and first.layout is torch.strided and not first.is_nested:
-            self.bytes += first.nbytes
-            if type(entry[0]) not in self._pure_types:
-                stamp = stamp_of(first, clones=self._is_overwritten.get(id(entry[0]), False))
-            elif not first.is_inference():
+        if type(first) is Tensor and first.layout is torch.strided:
+            self.bytes += (size := first.nbytes)
+            if not (is_inference := first.is_inference()):
                 stamp = first._version
-        entry += output, stamp, len(self.calls)
+            if (is_inference or is_overwritten) and type(module) not in self._pure_types:
+                stamp = first.clone() if size <= MAX_CLONED_BYTES else stamp
+        entry += output, stamp, len(calls)
         return output
 
     def learn_overwrites(self) -> None:
@@ -92,7 +96,7 @@ def stamp_of(tensor: Any, *, clones: bool = False) -> Stamp:
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
         return None
     is_inference = tensor.is_inference()
-    if (clones or is_inference) and tensor.nbytes <= MAX_CLONED_BYTES and not tensor.requires_grad:
+    if (clones or is_inference) and tensor.nbytes <= MAX_CLONED_BYTES:
         return tensor.clone()
     return None if is_inference else int(tensor._version)
 
