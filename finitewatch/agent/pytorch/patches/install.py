@@ -14,7 +14,8 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch import compiler
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from finitewatch.agent.pytorch.patches.collectives import patch_collectives
@@ -52,7 +53,7 @@ def _patch_modules(session: Session) -> None:
 
     @wrap(torch.nn.Module, "__call__")
     def _(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_dynamo_compiling() or compiler._is_compiling_flag:  # `is_compiling`, but faster
             return original(self, *args, **kwargs)
         if logs and (log := logs.get(get_ident())) is not None:
             return log.call(self, args, kwargs, foreign)

@@ -45,6 +45,7 @@ class ServingEvents:
         self._job, self._prober, self._names, self._profiler = job, prober, names, profiler
         self._known = KnownModules()
         self._largest_inputs: dict[Layer, float] = {}  # in elements, for which a log has room
+        self._measured: dict[Layer, tuple[int, int]] = {}  # the largest log's input size and calls
         self._waiting: deque[_Waiting] = deque()
         self._healthy: list[Pass] = []
         self._input_size = 0  # of the call that is watched closely
@@ -54,7 +55,7 @@ class ServingEvents:
         return bool(self._waiting or self._healthy)
 
     def add_module(self, module: Any, layer: Layer) -> None:
-        self._known.is_overwritten.pop(id(module), None)
+        self._known.forget(module)
         if layer.is_safe_builtin and hasattr(module, "inplace"):  # it cannot make a NaN
             self._known.is_overwritten[id(module)] = False
         elif layer.is_safe_builtin and not module._modules:
@@ -75,7 +76,8 @@ class ServingEvents:
         if self._job.is_outermost and not fits:
             self._input_size = size
             return None
-        log = CallLog(self._known, inputs)
+        largest, calls = self._measured.get(layer, (0, 0))
+        log = CallLog(self._known, inputs, calls if size <= largest else 0)
         devices = self._prober.readings.devices
         self._profiler.at_pass(is_training=False, probes=self._prober.order, devices=devices)
         return log
@@ -88,8 +90,9 @@ class ServingEvents:
         given = {id(tensor) for _, tensor, _ in log.inputs}
         outputs = dict(islice(_outputs(output, given), _MAX_OUTPUTS))
         readings = self._prober.readings.take_many(list(outputs.values()))
-        if log.inputs:
-            self._note_size(layer, log.inputs[0][1].numel(), log.bytes)
+        if log.inputs and not (log.measured_calls and log.is_complete):
+            self._note_size(layer, size := log.inputs[0][1].numel(), log.bytes)
+            self._measured[layer] = (size, len(log.calls)) if log.is_complete else (0, 0)
         if self._waiting or call.has_raised or not _are_harmless(readings):
             self._waiting.append(_Waiting(log, call, outputs, readings))
         else:

@@ -136,4 +136,5 @@ class LogInspector:
 def _as_it_was(values: Tensor, stamp: Stamp) -> Any:
     if isinstance(stamp, Tensor):
         return stamp
-    return values if stamp is None or stamp == values._version else None
+    is_same = stamp is None or (not values.is_inference() and stamp == values._version)
+    return values if is_same else None

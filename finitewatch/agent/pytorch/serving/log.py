@@ -33,10 +33,20 @@ class KnownModules:
     # A module of such a type can be run again, so its output needs no clone.
     pure_types: set[type] = field(default_factory=set)
     is_overwritten: dict[int, bool] = field(default_factory=dict)  # by the module's id
+    # Of the pure modules whose arguments are not overwritten: the version that a new output has.
+    output_versions: dict[int, int | None] = field(default_factory=dict)
+
+    def forget(self, module: Any) -> None:
+        self.is_overwritten.pop(id(module), None)
+        self.output_versions.pop(id(module), None)
 
 
 class CallLog:
-    def __init__(self, known: KnownModules, inputs: list[tuple[str, Tensor]]) -> None:
+    def __init__(
+        self, known: KnownModules, inputs: list[tuple[str, Tensor]], measured_calls: int
+    ) -> None:
+        """So many calls are known to fit in `MAX_BYTES`, so their tensors need not be measured."""
+        self.measured_calls, self._output_versions = measured_calls, known.output_versions
         self._pure_types, self._is_overwritten = known.pure_types, known.is_overwritten
         self.inputs = [(label, tensor, stamp_of(tensor)) for label, tensor in inputs]
         self.calls: list[Entry] = []
@@ -55,7 +65,13 @@ class CallLog:
         `through` is another library's `Module.__call__`. Without one, this stands in for PyTorch's.
         """
         entry, calls = [module, args, kwargs], self.calls
-        is_overwritten = self._is_overwritten.get(id(module))
+        key = id(module)
+        if key in self._output_versions and len(calls) < self.measured_calls and through is None:
+            calls.append(entry)
+            output = (module._compiled_call_impl or module._call_impl)(*args, **kwargs)
+            entry += output, self._output_versions.get(key), len(calls)
+            return output
+        is_overwritten = self._is_overwritten.get(key)
         if self.bytes <= MAX_BYTES and len(calls) < _MAX_CALLS:
             calls.append(entry)
             if is_overwritten is not False:
@@ -81,6 +97,7 @@ class CallLog:
         known = self._is_overwritten
         if len(known) > _MAX_CALLS:  # modules that are made on the fly
             known.clear()
+            self._output_versions.clear()
         for entry in self.calls if self.arguments else ():
             if id(entry) in self.arguments and not known.get(id(module := entry[0])):
                 stamped = [self.arguments[id(entry)]]
@@ -89,6 +106,10 @@ class CallLog:
                 if entry[3:] and isinstance(entry[4], int) and type(module) not in self._pure_types:
                     stamped.append((entry[3][0] if type(entry[3]) is tuple else entry[3], entry[4]))
                 known[id(module)] = any(_has_changed(*each) for each in stamped)
+                if known[id(module)]:
+                    self._output_versions.pop(id(module), None)
+                elif entry[3:] and type(module) in self._pure_types:
+                    self._output_versions[id(module)] = entry[4]
 
 
 @uncompiled
