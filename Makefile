@@ -27,9 +27,9 @@ bench: $(VENV)/installed ## Measure one daemon against its targets (ARGS="stages
 bench-watching: $(VENV)/installed ## Measure a watched step, the early warning, census and nan_to_num
 	$(VENV)/bin/python benchmarks/tensors.py
 	$(VENV)/bin/python benchmarks/step.py
-	$(VENV)/bin/python benchmarks/step.py --modes eager --ways capture hooks detect_anomaly deep --rounds 1 --turns 20
-	$(VENV)/bin/python benchmarks/step.py --modes decode decode_inference_mode --rounds 2 --steps 4
-	$(VENV)/bin/python benchmarks/step.py --modes jax jax_donated --rounds 2 --turns 50
+	$(VENV)/bin/python benchmarks/step.py --modes eager --ways capture hooks detect_anomaly deep --rounds 1 --turns 30
+	$(VENV)/bin/python benchmarks/step.py --modes decode decode_inference_mode --steps 4 --turns 75
+	$(VENV)/bin/python benchmarks/step.py --modes jax jax_donated --rounds 2 --turns 75
 	$(VENV)/bin/python benchmarks/outage.py
 	$(VENV)/bin/python benchmarks/growth.py
 
