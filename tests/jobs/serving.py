@@ -115,9 +115,10 @@ def adds_in_place(mode, fault, width="8"):
     with MODES[mode]():
         for call in range(8):
             value = NAN if call == 5 else 1.0
-            setattr(
-                *((model[2].branch, "factor") if fault == "branch" else (model[2], "offset")), value
-            )
+            if fault == "branch":
+                model[2].branch.factor = value
+            else:
+                model[2].offset = value
             show(call, model(batch()).sum())
 
 

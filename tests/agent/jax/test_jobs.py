@@ -84,7 +84,8 @@ def test_code_that_is_compiled_ahead_of_time_is_a_blind_spot(jax_forks, daemon):
 def test_under_run_with_no_room_for_a_rerun_the_origin_is_uncertain(daemon):
     options = "--to", daemon.endpoint, "--job-id", "run", "--copy-limit", "0"
     job = sys.executable, SCRIPT, "one_function", "backward", "donates"
-    assert finitewatch("run", *options, "--", *job).returncode == 0
+    result = finitewatch("run", *options, "--", *job)
+    assert (result.returncode, result.stderr.count("finitewatch")) == (0, 1), result.stderr
     origin = daemon.report("run")["incidents"][0]["origin"]
     found = [origin[key] for key in ("step", "parameter", "certain")]
     assert found == [23, "first.Dense_0.bias", False]

@@ -37,6 +37,7 @@ def check_gate(report, phase, *, has_line=True):
     ("way", "phase"),
     [
         *((way, "forward") for way in ("eager", *WAYS)),
+        ("eager", "backward"),
         *((way, "backward") if way in BACKWARD else thorough(way, "backward") for way in WAYS),
     ],
 )
