@@ -37,7 +37,7 @@ class Loop:
 class _Function(NamedTuple):
     first_line: int  # of its body
     last_line: int
-    counter: str | None  # that outlives a call, like `self.step`
+    counter: str | None  # a variable like `self.step`, with `+= 1` outside its loops
 
 
 @lru_cache(maxsize=4096)
