@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0+cpu
 NEEDING_TORCH = 'triton>=3.6,<4' 'transformers>=5,<6' 'accelerate>=1.10,<2' 'lightning>=2.5,<3'
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-quick gpu bench bench-watching bench-stream bench-analyze bench-soak bench-kills test-install dashboards lint format clean
+.PHONY: help demo test test-quick gpu bench bench-watching bench-stream bench-analyze bench-past bench-soak bench-kills test-install dashboards lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -40,6 +40,9 @@ bench-stream: $(VENV)/installed ## Measure the kernel stream with stand-ins, and
 bench-analyze: $(VENV)/installed ## Measure analyze with AMD's panels (needs ../shared/captures)
 	$(VENV)/bin/python benchmarks/analyze.py ../shared/captures
 
+bench-past: $(VENV)/installed ## Measure the list and a search with 100,000 jobs in history
+	$(VENV)/bin/python benchmarks/past_jobs.py $(ARGS)
+
 bench-soak: $(VENV)/installed ## Soak the daemon with 10,000 jobs for 10 minutes (ARGS="--seconds 40")
 	$(VENV)/bin/python benchmarks/soak.py $(ARGS)
 
@@ -47,7 +50,7 @@ bench-kills: $(VENV)/installed ## Check the counts through 200 kills, with 1 and
 	$(VENV)/bin/python -m benchmarks.kills $(ARGS)
 	$(VENV)/bin/python -m benchmarks.kills --workers 2 $(ARGS)
 
-test-install: ## Install the last commit from a wheel and from git, and run each demo
+test-install: ## Install the last commit as the image does, from a wheel and from git
 	bash .ci/try-install $(PYTHON)
 
 dashboards: $(VENV)/installed ## Write the Grafana dashboards' JSON from their source in grafana/

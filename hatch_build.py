@@ -1,4 +1,7 @@
-"""Compiles the kernel stream's C library into the package. If that fails, the install goes on."""
+"""Adds the manual and the kernel stream's C library to the package.
+
+If the library cannot be compiled, the install goes on without it.
+"""
 
 import os
 import platform
@@ -59,4 +62,6 @@ class StreamLibraryHook(BuildHookInterface):
         else:
             system = sysconfig.get_platform().replace("-", "_")
             build_data |= {"pure_python": False, "tag": f"py3-none-{system}"}
+        if version != "editable":  # the daemon serves the manual
+            build_data["force_include"][str(root / "docs")] = "finitewatch/manual"
         build_data["artifacts"].append(str(WHY_NOT_BUILT if cause else LIBRARY))

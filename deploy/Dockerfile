@@ -4,9 +4,12 @@ ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
 COPY pyproject.toml hatch_build.py README.md LICENSE /src/
+COPY docs /src/docs
 COPY finitewatch /src/finitewatch
+# The image has no compiler. nkeys is pure Python, and is published only as source.
 RUN python -m venv /opt/finitewatch \
-    && /opt/finitewatch/bin/pip install --no-cache-dir --only-binary :all: '/src[nats,node]'
+    && /opt/finitewatch/bin/pip install --no-cache-dir --only-binary :all: --no-binary nkeys \
+        '/src[nats,node]'
 
 FROM ${BASE}
 RUN groupadd --gid 10001 finitewatch \

@@ -43,11 +43,15 @@ def url_of(name: str) -> str:
 
 
 def label_variable(name: str, selector: str, label: str) -> QueryVariable:
+    return query_variable(name, f"label_values({selector}, {label})")
+
+
+def query_variable(name: str, query: str) -> QueryVariable:
     return (
         QueryVariable(name)
         .label(name.title())
         .datasource(PROMETHEUS)
-        .query(f"label_values({selector}, {label})")
+        .query(query)
         .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(VariableSort.NATURAL_ASC)
     )

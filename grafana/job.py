@@ -2,10 +2,10 @@
 
 from grafana_foundation_sdk.builders import table, timeseries
 from grafana_foundation_sdk.builders.common import GraphThresholdsStyleConfig
-from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
+from grafana_foundation_sdk.builders.dashboard import Dashboard, QueryVariable, Row
 from grafana_foundation_sdk.models.common import GraphThresholdsStyleMode, LineInterpolation
 
-from grafana.base import label_variable, new_dashboard
+from grafana.base import new_dashboard, query_variable
 from grafana.incidents import LAST_EVIDENCE, SEVERITY, SUMMARY, incident_annotations, incident_table
 from grafana.panels import (
     Column,
@@ -20,10 +20,11 @@ from grafana.panels import (
 )
 from grafana.roofline import roofline
 
-# A job id may be any text, so it goes in a PromQL raw string, which only a backtick ends. Grafana's
-# own formats do worse: `json` leaves a string as it is, `doublequote` misses backslashes, and what
-# the data source escapes by default depends on a feature toggle.
-_JOB = "job_id=`${job:raw}`"
+# A job id may be any text, and no format of Grafana makes a PromQL string of all: a backtick ends
+# a raw string, `json` leaves a string as it is, and what the data source escapes by default depends
+# on a feature toggle. `doublequote` misses only backslashes, so the variable's value doubles those.
+_JOB = "job_id=${job:doublequote}"
+_MAX_BACKSLASHES = 16  # label_replace cannot repeat, so its pattern has a group for each
 # At the series cap, a job may lack any one of these.
 _SERIES_WITH_JOB_ID = ("job_info", "incident_info", "kernel_records_total", "training_step")
 _LABELS = {
@@ -41,10 +42,9 @@ _NOT_WATCHED = "Not watched"
 
 
 def dashboard() -> Dashboard:
-    names = "|".join(f"finitewatch_{name}" for name in _SERIES_WITH_JOB_ID)
     return (
         new_dashboard("job", "One job's incidents, invalid values, training and roofline.", "3h")
-        .with_variable(label_variable("job", f'{{__name__=~"{names}"}}', "job_id"))
+        .with_variable(_job_variable())
         .annotation(incident_annotations("critical", _JOB))
         .annotation(incident_annotations("warning", _JOB))
         .with_panel(
@@ -136,6 +136,17 @@ def dashboard() -> Dashboard:
         .with_panel(roofline(_JOB).span(14).height(14))
         .with_panel(_top_kernels().span(10).height(14))
     )
+
+
+def _job_variable() -> QueryVariable:
+    pattern = r"([^\\]*)(\\?)" * _MAX_BACKSLASHES + r"([^\\]*)"
+    doubled = "".join(f"${n}" * (2 - n % 2) for n in range(1, 2 * _MAX_BACKSLASHES + 2))
+    ids = " or ".join(
+        f"group by (job_id) (last_over_time(finitewatch_{name}[$__range]))"
+        for name in _SERIES_WITH_JOB_ID
+    )
+    query = f'query_result(label_replace({ids}, "quoted", "{doubled}", "job_id", `{pattern}`))'
+    return query_variable("job", query).regex('/job_id="(?<text>.*)", ?quoted="(?<value>.*)"}/')
 
 
 def _latest(name: str) -> str:

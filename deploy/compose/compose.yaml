@@ -19,12 +19,12 @@ services:
     build:
       context: ../..
       dockerfile: deploy/Dockerfile
-    # A published port reaches the container's own address, not its loopback.
-    command: [serve, --listen, "tcp://0.0.0.0:19410", --http, "0.0.0.0:19411", --insecure]
+    command: [serve, --config, /etc/finitewatch/config.yaml]
     ports:
       - 127.0.0.1:19410:19410
       - 127.0.0.1:19411:19411
     volumes:
+      - ./finitewatch.yaml:/etc/finitewatch/config.yaml:ro
       - finitewatch:/var/lib/finitewatch
     # The daemon takes up to 25 seconds to stop.
     stop_grace_period: 35s
@@ -66,6 +66,7 @@ services:
     volumes:
       # The shipped config's webhooks lead nowhere. Name a copy that has your receivers.
       - ${ALERTMANAGER_CONFIG:-../../services/alertmanager/alertmanager.yml}:/etc/alertmanager/alertmanager.yml:ro
+      - ../../services/alertmanager/finitewatch.tmpl:/etc/alertmanager/finitewatch.tmpl:ro
       - alertmanager:/alertmanager
 
   grafana:

@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from finitewatch.agent.client.errors import uncaught_error
 from finitewatch.agent.kernels.stream import control as stream
 
 _GRACE_SECONDS = 1.0  # for the main thread to come back to Python and run the handler
@@ -63,9 +64,7 @@ class ExitHandler:
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid:
-            error = getattr(sys, "last_value", None)
-            has_raised = isinstance(error, Exception) and not hasattr(sys, "ps1")
-            self._finish(1 if has_raised else None)
+            self._finish(None if uncaught_error() is None else 1)
 
     def _catch_sigterm(self) -> None:
         """Also starts a thread, since no handler runs while the main thread hangs in C++."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from finitewatch.agent.client.client import InternalClient
+from finitewatch.agent.client.errors import uncaught_error
 from finitewatch.agent.client.identity import launcher_fields
 from finitewatch.agent.kernels.stream import control as stream
 from finitewatch.agent.options import Options
@@ -46,7 +47,7 @@ class ProcessReporter:
     def close(self, exit_code: int | None) -> None:
         if self._client is not None:
             if exit_code is not None:
-                self._client.set_exit_code(exit_code)
+                self._client.set_exit_code(exit_code, uncaught_error())
             self._client.close()
 
     def configure(self, options: Options) -> None:

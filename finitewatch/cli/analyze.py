@@ -56,7 +56,7 @@ def analyze(
         if by is By.DISPATCH:
             fail("--by dispatch goes with a PATH; the daemon keeps sums by kernel")
         query = {"by": [by.value], "kernel": kernels or [], "metric": metrics or []}
-        report = fetch(url, job_id, "metrics", query)
+        report = fetch(url, job_id or "", "metrics", query)
     else:
         from finitewatch.reports.analysis import captures
 

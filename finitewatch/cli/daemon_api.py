@@ -21,14 +21,13 @@ Url = Annotated[str, typer.Option(envvar="FINITEWATCH_URL", help="The daemon.")]
 _TOKEN_FILE, _CA_FILE = "FINITEWATCH_TOKEN_FILE", "FINITEWATCH_CA_FILE"
 
 
-def fetch(
-    url: str, job_id: str | None = None, route: str = "", query: dict[str, list[str]] | None = None
-) -> Any:
-    """The list of jobs, or one job's `route`."""
-    path = "jobs" if job_id is None else f"jobs/{quote(job_id, safe='', errors='replace')}/{route}"
+def fetch(url: str, job_id: str, route: str, query: dict[str, list[str]]) -> Any:
+    path = f"jobs/{quote(job_id, safe='', errors='replace')}/{route}"
+    if {".", ".."}.intersection(job_id.split("/")):  # a proxy would resolve it in a path
+        path, query = f"job/{route}", query | {"job": [job_id]}
     parameters = f"?{urlencode(query, doseq=True, errors='replace')}" if query else ""
-    not_found = f"has no job {job_id!r}; `finitewatch status` lists its jobs"
-    return request(url, path + parameters, not_found=None if job_id is None else not_found)
+    not_found = f"has no job {job_id!r}; `finitewatch status --since 7d` lists its jobs"
+    return request(url, path + parameters, not_found=not_found)
 
 
 def request(

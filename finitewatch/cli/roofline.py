@@ -44,7 +44,7 @@ def roofline(
     if output and output.suffix.lower() not in _SUFFIXES:
         fail(f"{output}: the name must end in one of {', '.join(_SUFFIXES)}")
     if path is None:
-        report = fetch(url, job_id, "roofline", time_range(since, until))
+        report = fetch(url, job_id or "", "roofline", time_range(since, until))
     else:
         from finitewatch.reports.analysis import captures
 

@@ -8,6 +8,7 @@ import socket
 import sys
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -28,6 +29,7 @@ from finitewatch.process_tuning import raise_file_limit
 from finitewatch.protocol.endpoints import check_endpoint
 from finitewatch.protocol.limits import DEFAULT_ENDPOINT
 from finitewatch.protocol.patterns import check_pattern
+from finitewatch.protocol.source import LAUNCHER
 
 if TYPE_CHECKING:
     from finitewatch.agent.launch.relay import Relay
@@ -100,6 +102,8 @@ def run(
     if job_id is None:
         as_worker = {"TORCHELASTIC_RUN_ID": rendezvous_id(os.environ, command) or "", **os.environ}
         job_id = launcher_fields(as_worker, socket.gethostname(), os.getpid())["job_id"]
+    script = next((word for word in command if word.endswith((".py", ".sh"))), command[0])
+    connect = partial(InternalClient, job_id=job_id, reporter=LAUNCHER, script=script)
     with ExitStack() as stack:
         try:
             if deep_steps is not None:
@@ -110,7 +114,7 @@ def run(
             )
             patterns = [check_pattern(pattern) for pattern in expect or ()]
             endpoint = check_endpoint(to) if to else DEFAULT_ENDPOINT
-            client = InternalClient(endpoint, job_id=job_id, close_timeout=_ANSWER_SECONDS)
+            client = connect(endpoint, close_timeout=_ANSWER_SECONDS)
         except ValueError as error:
             fail(error)
         daemon = None
@@ -127,7 +131,7 @@ def run(
             reason = client.stats.denial or f"no daemon answers at {DEFAULT_ENDPOINT}"
             client.abandon()
             unset_key_variables()
-            endpoint, client = daemon.endpoint, InternalClient(daemon.endpoint, job_id=job_id)
+            endpoint, client = daemon.endpoint, connect(daemon.endpoint)
             say(f"finitewatch: {reason}, so job {job_id} has one of its own at {daemon.url}")
         its_own = {"FINITEWATCH_JOB_ID": job_id}
         if daemon is not None:

@@ -9,6 +9,7 @@ import typer
 
 from finitewatch.cli import capture_options as options
 from finitewatch.cli.terminal import Exit, Format, FormatOption, fail, print_rows, say
+from finitewatch.files.importer.job_ids import default_job_ids
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.protocol.endpoints import check_endpoint
 from finitewatch.protocol.fields import FieldError, check_text
@@ -60,7 +61,7 @@ def send(
     context = ReadContext(decimal, options.parse_facts(facts))
     try:
         endpoint = check_endpoint(to)
-        jobs = [(path, _default_job_id(path) if job_id is None else job_id) for path in paths]
+        jobs = default_job_ids(paths) if job_id is None else [(path, job_id) for path in paths]
         for _, name in jobs:
             check_text("--job-id", name, MAX_ID_CHARS)
     except ValueError as error:
@@ -72,13 +73,6 @@ def send(
             print_rows(form, "sent", HEADERS, _send_once(jobs, endpoint, context, timeout))
     except (ReadError, FieldError) as error:
         fail(error)
-
-
-def _default_job_id(path: Path) -> str:
-    path = path.resolve()
-    name = path.name if path.is_dir() else path.name.removesuffix(".gz").rpartition(".")[0]
-    name = path.parent.name if name == "pmc_perf" else name or path.name
-    return name.encode(errors="replace").decode() or "capture"
 
 
 def _send_once(

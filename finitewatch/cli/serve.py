@@ -57,7 +57,8 @@ def serve(
         _set_up_log(settings, log)
     raise_file_limit()
     try:
-        daemon = _open_daemon(settings)
+        with notifier.starting():
+            daemon = _open_daemon(settings)
     except StartError as error:
         fail(error)
     daemon.health.suppressed_lines = lambda: log.suppressed

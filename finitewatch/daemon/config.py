@@ -1,6 +1,7 @@
 """The daemon's settings. services/finitewatch/config.yaml explains each one."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -33,6 +34,13 @@ def check_http(address: str) -> str:
     if found is None:
         raise ValueError(f"{address!r} is no address; write HOST:PORT")
     return join_address(*found)
+
+
+def _check_url(url: str) -> str:
+    """Alerts link to this, so it may hold no password, and nothing that would end a link."""
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~%-]*)?", url := url.strip()):
+        raise ValueError("write an address such as https://finitewatch.example.org")
+    return url.rstrip("/")
 
 
 def _check_path(value: object) -> object:
@@ -194,6 +202,7 @@ class Config(Strict):
     workers: int = Field(default=1, ge=1, le=MAX_WORKERS)
     listen: Annotated[str, AfterValidator(check_endpoint)] = DEFAULT_ENDPOINT
     http: Annotated[str, AfterValidator(check_http)] = DEFAULT_HTTP
+    external_url: Annotated[str, AfterValidator(_check_url)] | None = None
     insecure: bool = False
     data_dir: _Path = Field(default_factory=_default_data_dir)
     packs: tuple[_Path, ...] = ()

@@ -14,8 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from finitewatch.exporters.api.app import requested_job
 from finitewatch.exporters.api.job_routes import JobRoutes
-from finitewatch.exporters.api.requests import build_app
 from finitewatch.exporters.job_list import JobListing
+from finitewatch.exporters.requests import build_app
 from finitewatch.journal.partitioning import partition_of
 
 _log = logging.getLogger(__name__)
@@ -32,7 +32,8 @@ def partition_app(jobs: JobRoutes) -> ASGIApp:
     """The routes for forwarded requests. Only the daemon itself can reach /-/jobs and /-/commit."""
 
     def listing(request: Request) -> Response:
-        return JSONResponse(asdict(jobs.listing(caught_up="caught_up" in request.query_params)))
+        options = {name: name in request.query_params for name in ("caught_up", "with_past")}
+        return JSONResponse(asdict(jobs.listing(**options)))
 
     def commit(_: Request) -> Response:
         return JSONResponse(jobs.ask_for_commit())
@@ -62,8 +63,9 @@ class PartitionedJobs(ABC):
     def __init__(self, partitions: int) -> None:
         self._all = range(partitions)
 
-    def listing(self, *, caught_up: bool) -> JobListing:
-        replies = self._ask(self._all, "/-/jobs", b"caught_up" * caught_up)
+    def listing(self, *, caught_up: bool, with_past: bool) -> JobListing:
+        query = b"caught_up&" * caught_up + b"with_past" * with_past
+        replies = self._ask(self._all, "/-/jobs", query)
         parts = {n: json.loads(r.body) for n, r in replies.items() if r and r.status == 200}
         jobs = [job for part in parts.values() for job in part["jobs"]]
         jobs.sort(key=lambda job: job["first_seen"], reverse=True)

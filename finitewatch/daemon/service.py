@@ -5,6 +5,7 @@ stops the other threads.
 """
 
 import logging
+import socket
 import threading
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
@@ -20,7 +21,9 @@ from finitewatch.daemon.settings import Settings
 from finitewatch.daemon.threads import ThreadGroup
 from finitewatch.exporters.api.app import Status
 from finitewatch.exporters.prometheus.health import Health
+from finitewatch.exporters.web.list_page import Site
 from finitewatch.journal.entry import JournalError
+from finitewatch.protocol.endpoints import with_host
 from finitewatch.storage import StoreError
 from finitewatch.yaml_file import SettingsError
 
@@ -31,6 +34,7 @@ _SHUTDOWN_SECONDS = 25.0
 
 class Service(ABC):
     status: Status
+    endpoint: str | None = None  # where it takes records, if it does
     summary: str  # the addresses and the data folder, for the log
 
     def __init__(self, settings: Settings) -> None:
@@ -55,6 +59,7 @@ class Service(ABC):
             self._http = HttpServer(http_socket, settings, app, self.health.denials)
             resources.callback(self._http.close)
             self.url = self._http.url
+            self.health.page_url = self._page_url
             self._threads.add("http", self._http.run, self._http.stop)
             self._resources = resources.pop_all()
 
@@ -93,6 +98,12 @@ class Service(ABC):
     def _fail(self, thread: str) -> None:
         _log.exception("the %s thread died, so the daemon stops", thread)
         self.failed.set()
+
+    def _page_url(self) -> str:
+        return self.settings.config.external_url or with_host(self.url, socket.gethostname())
+
+    def _site(self) -> Site:
+        return Site(self.endpoint, has_keys=self.settings.keys is not None)
 
     def _query_seconds(self) -> float:
         return self.settings.config.history.query_seconds

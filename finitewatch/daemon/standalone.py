@@ -11,12 +11,14 @@ from finitewatch.daemon.service import Service
 from finitewatch.daemon.settings import Settings
 from finitewatch.exporters.api.app import all_jobs_routes, dispatch_by_job, status_routes
 from finitewatch.exporters.api.job_routes import JobRoutes
-from finitewatch.exporters.api.requests import build_app
 from finitewatch.exporters.prometheus.exporter import Exporter
+from finitewatch.exporters.requests import build_app
 from finitewatch.reports.roofline.drawing_process import DrawingProcess
 
 
 class StandaloneDaemon(Service):
+    endpoint: str
+
     def __init__(self, settings: Settings, *, is_temporary: bool = False) -> None:
         """A temporary daemon serves one job, and writes neither history nor rooflines."""
         self._keeps_history = not is_temporary
@@ -53,5 +55,5 @@ class StandaloneDaemon(Service):
         self._registry.register(Exporter(self.snapshots, store))
         jobs = JobRoutes(self.snapshots, folder, drawer)
         status = status_routes(self.snapshots, self._registry)
-        others = all_jobs_routes(jobs, folder, self._query_seconds)
+        others = all_jobs_routes(jobs, folder, self._query_seconds, self._site)
         return dispatch_by_job(build_app(*jobs.routes()), build_app(*status, *others))

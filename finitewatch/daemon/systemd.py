@@ -3,13 +3,17 @@
 import logging
 import os
 import socket
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 _log = logging.getLogger(__name__)
 
 _PINGS_PER_TIMEOUT = 4
-_STARTING_SECONDS = 30
+# During a replay this is sent with each ping, so it must be well above a quarter of WatchdogSec.
+_EXTEND = f"EXTEND_TIMEOUT_USEC={120 * 10**6}"
+_EXTEND_EVERY_SECONDS, _MAX_EXTENSIONS = 1.0, 3600
 
 
 class Notifier:
@@ -41,7 +45,28 @@ class Notifier:
             if self._timeout:
                 self._send("WATCHDOG=1")
             if is_replaying:
-                self._send(f"EXTEND_TIMEOUT_USEC={_STARTING_SECONDS * 10**6}")
+                self._send(_EXTEND)
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Extends systemd's timeout while a large checkpoint is read or old journals are finished.
+
+        Without a limit, a data folder that never answers would keep the service starting for good.
+        """
+        is_done = threading.Event()
+
+        def extend() -> None:
+            for _ in range(_MAX_EXTENSIONS):
+                self._send(_EXTEND)
+                if is_done.wait(_EXTEND_EVERY_SECONDS):
+                    return
+
+        (thread := threading.Thread(target=extend, name="starting", daemon=True)).start()
+        try:
+            yield
+        finally:
+            is_done.set()
+            thread.join()
 
     def reloading(self) -> None:
         self._is_ready = False

@@ -1,95 +1,89 @@
 """The jobs and their incidents, as the API lists them."""
 
-from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
-from finitewatch.history.revisions import tensor_totals
+from finitewatch.reports.job_facts import Json, columns_of, facts_of, invalid_totals, tensor_totals
+from finitewatch.reports.job_search import ORIGIN
 from finitewatch.reports.roofline.report import timestamp
-from finitewatch.stages.column_names import FIRST, JOB
+from finitewatch.stages.column_names import JOB
 from finitewatch.stages.incidents.report import Findings
+from finitewatch.stages.jobs import Job
 from finitewatch.stages.state import Snapshot
-from finitewatch.stages.totals.merging import merge_rows
 
-_KEYS = ["metric", "kind", "cause"]
+_NO_FINDINGS = Findings(None, None, ())
 
 
 @dataclass(frozen=True, slots=True)
 class JobListing:
-    jobs: list[dict[str, Any]]
+    jobs: list[Json]
     fault: str | None
     is_complete: bool = True  # False in a cluster, if a partition's worker did not answer
 
 
-def list_jobs(snapshot: Snapshot) -> list[dict[str, Any]]:
+def list_jobs(snapshot: Snapshot) -> list[Json]:
     """Newest first."""
-    invalid = defaultdict(list)
-    rows = merge_rows(snapshot.tables["invalid"].select(JOB, *_KEYS, FIRST, "count"), [JOB, *_KEYS])
-    for row in rows.sort(FIRST, *_KEYS).drop(FIRST).iter_rows(named=True):
-        invalid[row.pop(JOB)].append(row)
+    invalid = invalid_totals(snapshot.tables["invalid"], snapshot.jobs)
     in_tensors = dict(snapshot.tables["tensors"].select(JOB, "count").group_by(JOB).sum().rows())
     return [
         {
-            "job_id": job_id,
-            "state": str(job.state),
-            **_findings(snapshot, job_id),
-            "attempt": job.attempt,
-            "gpu_model": job.source.gpu_model,
-            "first_seen": timestamp(job.first_ns),
-            "last_seen": timestamp(job.last_ns),
+            **facts_of(columns_of(job), job.first_ns, job.last_ns),
+            **_findings(snapshot.findings.get(job_id, _NO_FINDINGS), job),
             "running_senders": job.running_senders,
             "silent_senders": job.silent_senders,
-            "records": job.records,
-            "tensor_records": job.tensor_records,
-            "dropped_records": job.dropped_records,
-            "refused_records": job.refused_records,
             "invalid_values": invalid[job_id],
-            "invalid_elements": int(in_tensors.get(job_id, 0)),
+            "invalid_elements": (elements := int(in_tensors.get(job_id, 0))),
+            "invalid_count": elements + sum(row["count"] for row in invalid[job_id]),
         }
         for job_id, job in reversed(list(snapshot.jobs.items()))
     ]
 
 
-def list_incidents(snapshot: Snapshot, job_id: str) -> dict[str, Any]:
+def list_incidents(snapshot: Snapshot, job_id: str) -> Json:
     """Also works for an expired job, as long as its incidents are kept."""
-    job = snapshot.jobs.get(job_id)
-    state = "expired" if job is None else str(job.state)
-    totals = tensor_totals(snapshot.tables["tensors"], {job_id})[job_id]
-    return incident_report(job_id, state, snapshot.findings.get(job_id), totals)
-
-
-def incident_report(
-    job_id: str, state: str, findings: Findings | None, totals: list[dict[str, Any]]
-) -> dict[str, Any]:
-    return {
-        "job_id": job_id,
-        "state": state,
-        "incidents": [_public(each) for each in (findings.incidents if findings else ())],
-        "training": findings and findings.training,
-        "headroom": findings and findings.headroom,
-        "stragglers": list(findings.stragglers if findings else ()),
-        "tensor_invalid_values": totals,
+    facts = facts_of({"job_id": job_id, "state": "expired"}, 0, 0)
+    facts |= {"first_seen": None, "last_seen": None}
+    if job := snapshot.jobs.get(job_id):
+        facts = facts_of(columns_of(job), job.first_ns, job.last_ns)
+    facts |= {
+        "invalid_values": invalid_totals(snapshot.tables["invalid"], [job_id])[job_id],
+        "tensor_invalid_values": tensor_totals(snapshot.tables["tensors"], [job_id])[job_id],
     }
+    return incident_report(facts, snapshot.findings.get(job_id, _NO_FINDINGS))
 
 
-def _findings(snapshot: Snapshot, job_id: str) -> dict[str, Any]:
-    findings = snapshot.findings.get(job_id)
-    incidents = findings.incidents if findings else ()
-    most_severe = incidents[0] if incidents else {}
+def incident_report(facts: Json, findings: Findings) -> Json:
+    incidents = [_public(each, facts["first_seen"] or "") for each in findings.incidents]
+    incidents.sort(key=lambda each: each["last_seen"] < (facts["first_seen"] or ""))
+    return facts | {"incidents": incidents} | _of_training(findings)
+
+
+def _findings(findings: Findings, job: Job) -> Json:
+    """Leaves out the incidents of an expired job that had the same id."""
+    incidents = [each for each in findings.incidents if each["last_ns"] >= job.first_ns]
+    gravest = incidents[0] if incidents else {}
     return {
-        "severity": most_severe.get("severity"),
-        "incident_state": most_severe.get("state"),
-        "summary": most_severe.get("summary"),
+        "severity": gravest.get("severity"),
+        "incident_state": gravest.get("state"),
+        "incident_seen": timestamp(gravest["first_ns"]) if gravest else None,
+        "earlier_run": gravest.get("earlier_run"),
+        "summary": gravest.get("summary"),
         "incidents": len(incidents),
-        "training": findings and findings.training,
-        "headroom": findings and findings.headroom,
-        "stragglers": list(findings.stragglers if findings else ()),
+        "origins": [{key: (each["origin"] | each)[key] for key in ORIGIN} for each in incidents],
+        "step": findings.training and findings.training["step"],
+        **_of_training(findings),
     }
 
 
-def _public(incident: dict[str, Any]) -> dict[str, Any]:
-    times = {
-        "first_seen": timestamp(incident["first_ns"]),
-        "last_seen": timestamp(incident["last_ns"]),
+def _of_training(findings: Findings) -> Json:
+    return {
+        "training": findings.training,
+        "headroom": findings.headroom,
+        "stragglers": list(findings.stragglers),
     }
-    return {key: value for key, value in incident.items() if not key.endswith("_ns")} | times
+
+
+def _public(incident: Json, job_began: str) -> Json:
+    first, last = timestamp(incident["first_ns"]), timestamp(incident["last_ns"])
+    own = {key: value for key, value in incident.items() if not key.endswith("_ns")}
+    is_earlier = incident.get("earlier_run", False) or last < job_began
+    return own | {"first_seen": first, "last_seen": last, "earlier_run": is_earlier}

@@ -37,6 +37,7 @@ class SnapshotHolder:
         self.is_idle.set()
         self._hurried_at = self._scraped_at = -math.inf
         self._committed_position = position
+        self._committed_evictions = snapshot.counts.get("jobs:evicted", 0)
         self._replay_until = journal.end
         self._changed = threading.Condition()
         self.publish(snapshot, position)
@@ -49,6 +50,14 @@ class SnapshotHolder:
     def why_not_ready(self) -> str | None:
         replaying = "replaying the journal" if self.is_replaying else None
         return self.journal.fault or self.commit_fault or replaying
+
+    @property
+    def may_lack_expired_jobs(self) -> bool:
+        """Whether history may lack the end of a job that has left the snapshot."""
+        snapshot = self.snapshot
+        uncommitted_seconds = (snapshot.at_ns - self.committed_ns) / 1e9
+        has_evicted = snapshot.counts.get("jobs:evicted", 0) > self._committed_evictions
+        return has_evicted or uncommitted_seconds >= snapshot.policy.expire_after_seconds - 1
 
     def has_room_for(self, job_id: str) -> bool:
         return (jobs := self.only_room_for) is None or job_id in jobs
@@ -94,6 +103,8 @@ class SnapshotHolder:
         with self._changed:
             self._committed_position, self.committed_ns = position, at_ns
             self.commit_fault = None
+            if self.published_position <= position:
+                self._committed_evictions = self.snapshot.counts.get("jobs:evicted", 0)
             self._changed.notify_all()
 
     def caught_up(self, timeout_seconds: float) -> Snapshot:

@@ -41,7 +41,11 @@ INCIDENT_ORIGIN = (
     )
     | {"certain": pa.bool_(), "model": _TEXT, "program": _TEXT}
 )
-JOB_COUNTS = ("attempt", "records", "tensor_records", "dropped_records", "refused_records")
+_JOB_COUNTS = ("attempt", "records", "tensor_records", "dropped_records", "refused_records")
+_FAILURE = pa.struct(
+    {"attempt": _INT, "node": _TEXT, "rank": _INT, "gpu_uuid": _TEXT}
+    | {"exit_code": _INT, "error": _TEXT}
+)
 
 # Records and rooflines have further columns, which differ from file to file.
 SCHEMAS = {
@@ -61,13 +65,16 @@ SCHEMAS = {
     | dict.fromkeys(("xid", "occurrences", "unix_seconds"), _INT),
     Table.JOBS: _SPAN
     | {REVISION: _INT, "state": _TEXT, "gpu_model": _TEXT}
-    | dict.fromkeys(JOB_COUNTS, _INT)
-    | {"source": _TEXT, "details": _TEXT},
+    | dict.fromkeys(_JOB_COUNTS, _INT)
+    | {"source": _TEXT, "details": _TEXT}
+    | dict.fromkeys(("name", "user", "outcome"), _TEXT)
+    | {"exit_code": _INT, "nodes": pa.list_(_TEXT), "failures": pa.list_(_FAILURE)}
+    | {"step": _INT, "invalid_count": _INT},
     Table.INCIDENTS: _SPAN
     | {REVISION: _INT, "attempt": _INT}
     | INCIDENT_FIELDS
     | INCIDENT_ORIGIN
-    | {"report": _TEXT},
+    | {"report": _TEXT, "earlier_run": pa.bool_()},
 }
 
 

@@ -25,3 +25,9 @@ def check_endpoint(endpoint: str) -> str:
     if address := split_address(endpoint):
         return f"tcp://{join_address(*address)}"
     raise ValueError(f"{endpoint!r} is no endpoint; write tcp://HOST:PORT or ipc://PATH")
+
+
+def with_host(address: str, host: str) -> str:
+    """If `address` stands for every interface, returns it with `host` in that place."""
+    host = f"[{host}]" if ":" in host else host
+    return re.sub(r"(?<=://)(0\.0\.0\.0|\[::\]|\*)(?=:)", lambda _: host, address)

@@ -52,6 +52,7 @@ class Envelope(NamedTuple):
     rows: int = 0
     dropped: int = 0  # records that the sender has dropped since it started
     exit_code: int | None = None  # in a goodbye
+    error: str | None = None  # in a goodbye: the type of the exception that ended the sender
 
     def encode(self) -> bytes:
         return encode_object({"v": VERSION} | self._asdict() | {"type": str(self.type)})
@@ -86,7 +87,7 @@ class Envelope(NamedTuple):
             raise FieldError(
                 f"type must be one of {', '.join(_TYPES)}, not {fields.get('type')!r:.60}"
             )
-        exit_code = fields.get("exit_code")
+        exit_code, error = fields.get("exit_code"), fields.get("error")
         return cls(
             _TYPES[fields["type"]],
             check_text("sender", fields.get("sender"), MAX_NAME_CHARS),
@@ -95,6 +96,7 @@ class Envelope(NamedTuple):
             check_count("rows", _or_zero(fields.get("rows"))),
             check_count("dropped", _or_zero(fields.get("dropped"))),
             None if exit_code is None else check_count("exit_code", exit_code),
+            None if error is None else check_text("error", error, MAX_NAME_CHARS),
         )
 
 

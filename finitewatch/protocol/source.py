@@ -22,7 +22,7 @@ Variable = int | float | str
 # of requeue 2 is attempt 2003. Each node counts its own restarts, so only the requeues agree.
 ATTEMPTS_PER_REQUEUE = 1000
 
-NODE = "node"
+NODE, LAUNCHER = "node", "launcher"
 
 _SMALL_FRAME_BYTES = 1024
 
@@ -66,11 +66,18 @@ class Source:
     world_size: int | None = None
     imported: bool = False  # from a file, so it says nothing about a job that is running now
     program: str | None = None  # the same text for every run of one user's script
-    reporter: str | None = None  # NODE, if it reports on a machine and belongs to no job
+    # NODE reports on a machine and belongs to no job. LAUNCHER has started the job's processes.
+    reporter: str | None = None
+    job_name: str | None = None
+    user: str | None = None
 
     @property
     def is_node(self) -> bool:
         return self.reporter == NODE
+
+    @property
+    def is_launcher(self) -> bool:
+        return self.reporter == LAUNCHER
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
@@ -90,6 +97,8 @@ class Source:
             imported=given.get("imported", False),
             program=_optional_text(given, "program"),
             reporter=_optional_text(given, "reporter"),
+            job_name=_optional_text(given, "job_name"),
+            user=_optional_text(given, "user"),
         )
 
     def encode(self) -> bytes:

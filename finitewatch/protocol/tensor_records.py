@@ -57,7 +57,7 @@ class KnownCause(StrEnum):
 TEXT = (
     *("record", "role", "step_source", "phase", "model", "module", "module_type", "tensor"),
     *("dtype", "op", "file", "note", "damaged_buffers", "capture"),
-    *("cause", "parameter", "batch_rows", "measure", "work"),
+    *("cause", "parameter", "batch_rows", "measure", "work", "layers"),
 )
 COUNTS = (
     *("turn", "step", "order", "elements", *KINDS, "line"),

@@ -5,7 +5,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from finitewatch.reports.advice import advice
+from finitewatch.reports.endings import attempt_in_words, earlier_endings, ending
 from finitewatch.reports.gpu_health import gpu_in_words
+from finitewatch.reports.harmless import harmless_values
+from finitewatch.reports.moments import to_the_minute
 from finitewatch.reports.roofline.captions import counted
 from finitewatch.stages.incidents.summary import counts_of, layer, step_of, where, who
 
@@ -32,15 +35,21 @@ def early_warning(job: Json) -> str:
     return _headroom_in_words(job["headroom"]) if is_low else ""
 
 
-def severity_key(job: Json) -> tuple[int, bool, bool]:
-    """A sort key for the API's list of jobs, with the most severe first."""
-    severity = {"critical": 0, "warning": 1}.get(job["severity"], 2)
-    return severity, job["incident_state"] != "open", not headline(job)
-
-
 def headline(job: Json) -> str:
-    slowest = next(map(_straggler_in_words, job.get("stragglers", ())), "")
-    return job["summary"] or early_warning(job) or slowest
+    """The sentence for a job in a list."""
+    if not (summary := job["summary"]):
+        slowest = next(map(_straggler_in_words, job.get("stragglers", ())), "")
+        return ending(job) or early_warning(job) or slowest or next(earlier_endings(job), "")
+    if job.get("earlier_run"):
+        when = to_the_minute(job["incident_seen"])
+        return f"{ending(job)} In an earlier run, {when}: {summary}".strip()
+    return str(summary)
+
+
+def occasion(incident: Json) -> str:
+    """When an incident began, and in which run of its job."""
+    run = ", an earlier run" if incident.get("earlier_run") else ""
+    return f"{to_the_minute(incident['first_seen'])}, {attempt_in_words(incident['attempt'])}{run}"
 
 
 def _straggler_in_words(straggler: Json) -> str:
@@ -91,8 +100,7 @@ def details(incident: Json) -> Iterator[tuple[str, str]]:
     machine = ", ".join(filter(None, (node, origin["gpu_uuid"])))
     counting = _COUNTING.get(origin["step_source"], "")
     when = "" if origin["step"] is None else f", {step_of(origin)}{counting}"
-    attempt = f", attempt {incident['attempt']}" if incident["attempt"] else ""
-    yield "Began", f"{who(origin)}{machine and f' ({machine})'}{when}{attempt}"
+    yield "Began", f"{who(origin)}{machine and f' ({machine})'}{when}"
     if (seconds := origin.get("unix_time")) is not None and seconds < _LAST_TIME:
         time = datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         updates = origin["optimizer_steps"]
@@ -106,7 +114,6 @@ def details(incident: Json) -> Iterator[tuple[str, str]]:
         yield "Began", f"{origin['op']}{line}"
     if origin.get("batch_rows"):
         yield "Batch", f"{origin['batch_rows']} returned NaN or +Inf"
-    yield "First seen", incident["first_seen"]
     for doubt in origin["doubts"]:
         yield "Uncertain", _DOUBTS.get(doubt, doubt)
     if note := origin.get("note"):  # incidents from history may be older than this key
@@ -148,6 +155,8 @@ def details(incident: Json) -> Iterator[tuple[str, str]]:
 
 def notes(report: Json) -> Iterator[tuple[str, str]]:
     training, headroom = report["training"] or {}, report["headroom"]
+    for text in filter(None, (ending(report), *earlier_endings(report))):
+        yield "Outcome", text
     if headroom and headroom["is_low"]:
         yield "Headroom", f"Low: {_headroom_in_words(headroom)}"
     if growth := training.get("growth"):
@@ -156,11 +165,7 @@ def notes(report: Json) -> Iterator[tuple[str, str]]:
         yield "Straggler", _straggler_in_words(straggler)
     if training.get("skipped_steps"):
         yield "Skipped", f"{counted(training['skipped_steps'], 'step')}, for non-finite gradients"
-    totals: dict[str, dict[str, int]] = {}
-    for row in report["tensor_invalid_values"] if not report["incidents"] else ():
-        counts = totals.setdefault(row["phase"], {"nan": 0, "posinf": 0, "neginf": 0})
-        counts[row["kind"]] = row["count"]
-    for phase, counts in totals.items():
-        yield "Counted", f"{counts_of(counts)} in {phase} tensors, with no sign of damage"
+    for text in harmless_values(report) if not report["incidents"] else ():
+        yield "Counted", text
     for note in training.get("blind_spots", ()):
         yield "Blind spot", note

@@ -20,6 +20,7 @@ _MAX_UPTIME_GAP_NS = 10 * SECOND_NS
 _DOUBTFUL_GAP_NS = 86_400 * SECOND_NS
 
 _MESSAGE, _HEARTBEAT, _GOODBYE = EntryKind.MESSAGE, MessageType.HEARTBEAT, MessageType.GOODBYE
+_HELLO = MessageType.HELLO
 
 
 class Decoded(NamedTuple):
@@ -76,6 +77,7 @@ def decode(state: State, entry: Entry, policy: Policy) -> Decoded | None:
 def accept(state: State, decoded: Decoded, sender: Sender) -> Message:
     """Notes that the job and its sender are alive, and counts the records that they have lost."""
     entry, envelope, source, _, is_new, rows = decoded
+    reuses_id = is_new and envelope.type is _HELLO and _reuses_id(state, source)
     if source.is_node:
         sender.heard_ns = state.uptime_ns
     else:
@@ -101,6 +103,7 @@ def accept(state: State, decoded: Decoded, sender: Sender) -> Message:
         dropped,
         envelope.exit_code,
         entry.records,
+        reuses_id,
     )
 
 
@@ -111,6 +114,12 @@ def reject(state: State, decoded: Decoded, why: str) -> Iterator[SetAside | Noti
         batch = SetAside(source, entry.at_ns, str(envelope.type), rows, bytes(entry.body), why)
         yield from set_aside(state, batch)
     state.count("records:dropped", sender.newly_dropped(envelope) if sender else 0)
+
+
+def _reuses_id(state: State, source: Source) -> bool:
+    """Clients that follow one another may be one program, so only a launcher or expiry shows it."""
+    job = state.registry.jobs.get(source.job_id)
+    return job is None or (source.is_launcher and not job.running_senders)
 
 
 def _count_refusal(state: State, entry: Entry) -> None:

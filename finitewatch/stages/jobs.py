@@ -4,13 +4,15 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from finitewatch.protocol.messages import Envelope, MessageType
-from finitewatch.protocol.source import Source
+from finitewatch.protocol.source import ATTEMPTS_PER_REQUEUE, Source
+from finitewatch.stages.outcomes import Ending, Failure, Outcome
 from finitewatch.stages.policy import SECOND_NS, Policy
 
 # How long a sender's sequence numbers are kept, which is how long a resend is recognised. A sender
 # that said goodbye is exiting. A silent one may be behind a broken link, and resend much later.
 _KEEP_ENDED_NS = 3600 * SECOND_NS
 _KEEP_SILENT_NS = 7 * 86_400 * SECOND_NS
+_MAX_NODES = 4096  # that are listed for one job
 
 
 class Liveness(StrEnum):
@@ -49,12 +51,36 @@ class Job:
     dropped_records: int = 0
     refused_records: int = 0
     first_silent: tuple[str, int | None] | None = None  # the node and rank quiet for longest
+    name: str | None = None
+    user: str | None = None
+    nodes: frozenset[str] = frozenset()
+    running_launchers: int = 0
+    silent_launchers: int = 0
+    ending: Ending | None = None  # None if only an earlier release has heard from the job
 
     @property
     def state(self) -> Liveness:
         if self.running_senders:
             return Liveness.RUNNING
         return Liveness.SILENT if self.silent_senders else Liveness.ENDED
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.ending is None:
+            return Outcome.UNKNOWN
+        if self.running_senders:
+            return Outcome.RUNNING
+        if failure := self.failure:
+            return Outcome.FAILED if failure.exit_code or failure.error else Outcome.LOST
+        return Outcome.FINISHED if self.records or self.tensor_records else Outcome.NO_DATA
+
+    @property
+    def failure(self) -> Failure | None:
+        """Of the latest run, as far as it has got."""
+        place = self.first_silent if self.silent_senders else None
+        silent = None if place is None else Failure(self.attempt, *place)
+        ending = self.ending or Ending()
+        return ending.failure(silent, is_launcher_silent=self.silent_launchers > 0)
 
 
 @dataclass(slots=True)
@@ -68,6 +94,7 @@ class Sender:
     floor: int = 0  # every seq below this has been seen
     seen: set[int] = field(default_factory=set)  # the seqs at or above `floor` that have been seen
     dropped: int = 0
+    is_launcher: bool = False
 
     def is_new(self, envelope: Envelope) -> bool:
         """Marks the message as seen."""
@@ -102,7 +129,7 @@ class JobRegistry:
             if len(self.senders) >= policy.max_senders and not self._evict_sender():
                 return None
             sender = Sender(source.job_id, source.attempt, source.node, source.rank)
-            self.senders[key] = sender
+            self.senders[key], sender.is_launcher = sender, source.is_launcher
         return sender
 
     def longest_idle_job(self) -> str | None:
@@ -117,14 +144,16 @@ class JobRegistry:
         if (job := self.jobs.get(source.job_id)) is None:
             job = self.jobs[source.job_id] = Job(source, at_ns, at_ns)
         job.last_ns, job.idle_since_ns = at_ns, uptime_ns
-        if source.attempt > job.attempt:
-            job.attempt = source.attempt
+        if sender.state is None or job.ending is None or source.attempt > job.attempt:
+            self._join(job, source)
         # A sender that is heard after a restart is part of it, whatever its own node has counted.
         sender.heard_ns, sender.attempt = uptime_ns, job.attempt
         state = _ENDED if envelope.type is _GOODBYE else _RUNNING
         # A resent batch can arrive after the goodbye.
         if sender.state is not state and sender.state is not _ENDED:
             self._set_liveness(sender, state, uptime_ns)
+            if state is _ENDED:
+                self._note_goodbye(job, envelope, source, uptime_ns)
 
     def assign_slice(self, source: Source, at_ns: int, policy: Policy) -> tuple[int, bool]:
         """The slice for records that arrive now, and whether it has pushed an old one out."""
@@ -164,6 +193,9 @@ class JobRegistry:
                 and sender.attempt < self.jobs[sender.job_id].attempt
             ):
                 self._stop_counting(sender)  # the job has started again without it
+                job = self.jobs[sender.job_id]
+                lost = Failure(sender.attempt, sender.node, sender.rank)
+                job.ending = job.ending and job.ending.with_lost(lost)
             elif sender.state is Liveness.RUNNING:
                 self._set_liveness(sender, Liveness.SILENT, uptime_ns)
             elif quiet_ns > (_KEEP_ENDED_NS if sender.state is Liveness.ENDED else _KEEP_SILENT_NS):
@@ -184,6 +216,41 @@ class JobRegistry:
             if sender.state is Liveness.SILENT and sender.job_id in job_ids:
                 sender.state = None  # its seqs are kept, but it counts towards no job
 
+    def _join(self, job: Job, source: Source) -> None:
+        """A new sender may begin a new run of the job."""
+        ending = job.ending or Ending()
+        is_restart = source.attempt > job.attempt
+        is_rerun = not (job.running_senders or source.imported) and (
+            source.is_launcher or not ending.has_launcher
+        )
+        if is_restart or is_rerun:
+            failure = job.failure
+            ending = Ending(job.running_launchers > 0, earlier=ending.earlier).with_earlier(failure)
+            job.attempt = max(job.attempt, source.attempt)
+        if is_rerun:
+            job.name, job.user = source.job_name or job.name, source.user or job.user
+            for sender in self._senders_of(source.job_id) if job.silent_senders else ():
+                self._stop_counting(sender)
+        job.ending = replace(ending, has_launcher=ending.has_launcher or source.is_launcher)
+        job.name, job.user = job.name or source.job_name, job.user or source.user
+        if source.node not in job.nodes and len(job.nodes) < _MAX_NODES:
+            job.nodes |= {source.node}
+
+    def _note_goodbye(self, job: Job, envelope: Envelope, source: Source, uptime_ns: int) -> None:
+        # A process of an earlier requeue may say goodbye after the next one has begun.
+        if source.attempt // ATTEMPTS_PER_REQUEUE == job.attempt // ATTEMPTS_PER_REQUEUE:
+            job.ending = job.ending and job.ending.with_goodbye(envelope, source, job.attempt)
+        if source.is_launcher and job.running_senders and not job.running_launchers:
+            # These were killed. One that is alive after all runs again with its next message.
+            senders = self._senders_of(source.job_id)
+            for sender in senders:
+                if sender.state is _RUNNING:
+                    self._set_liveness(sender, Liveness.SILENT, uptime_ns)
+            self._note_first_silent([each for each in senders if each.state is Liveness.SILENT])
+
+    def _senders_of(self, job_id: str) -> list[Sender]:
+        return [sender for sender in self.senders.values() if sender.job_id == job_id]
+
     def _note_first_silent(self, silent: list[Sender]) -> None:
         silent.sort(key=lambda sender: (sender.heard_ns, sender.rank or 0), reverse=True)
         for job_id, first in {sender.job_id: sender for sender in silent}.items():
@@ -198,6 +265,9 @@ class JobRegistry:
 
         job.running_senders += change(Liveness.RUNNING)
         job.silent_senders += change(Liveness.SILENT)
+        if sender.is_launcher:
+            job.running_launchers += change(Liveness.RUNNING)
+            job.silent_launchers += change(Liveness.SILENT)
         job.idle_since_ns = uptime_ns
 
     def _evict_sender(self) -> bool:
@@ -211,4 +281,6 @@ class JobRegistry:
     def _stop_counting(self, sender: Sender) -> None:
         if sender.state is Liveness.SILENT:
             sender.state = None
-            self.jobs[sender.job_id].silent_senders -= 1
+            job = self.jobs[sender.job_id]
+            job.silent_senders -= 1
+            job.silent_launchers -= sender.is_launcher

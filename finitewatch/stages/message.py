@@ -21,6 +21,7 @@ class Message(NamedTuple):
     dropped: int  # the records that its sender has dropped since its last message
     exit_code: int | None
     records: Records | None  # `body`, if the collector has passed it on decoded
+    reuses_id: bool  # if the id has been used before, that run is over
 
 
 def records_in(messages: Sequence[Message]) -> list[Records]:

@@ -1,6 +1,9 @@
 # One page for each incident. Merge the routes and inhibit rules into your own Alertmanager, and
 # replace the two webhooks with your pager and your chat or ticket system.
 
+templates:
+  - finitewatch.tmpl
+
 route:
   receiver: ticket
   group_by: [alertname, job_id, incident_id, instance]
@@ -32,7 +35,17 @@ receivers:
     webhook_configs:
       - url: http://127.0.0.1:19412/page
         send_resolved: true
+    # For a chat, remove the `#` before these lines and the last line. The file holds the webhook's URL.
+    #slack_configs: &chat
+    #  - api_url_file: /run/credentials/finitewatch-alertmanager.service/chat.url
+    #    send_resolved: true
+    #    title: '{{ template "finitewatch.title" . }}'
+    #    title_link: '{{ .CommonAnnotations.job_url }}'
+    #    text: '{{ template "finitewatch.text" . }}'
+    #    fallback: '{{ template "finitewatch.title" . }}'
+    #    mrkdwn_in: [pretext]  # not in the text, where a job's `*` and `_` must stay as they are
   - name: ticket
     webhook_configs:
       - url: http://127.0.0.1:19412/ticket
         send_resolved: true
+    #slack_configs: *chat

@@ -11,6 +11,9 @@ workers: 1
 listen: tcp://127.0.0.1:19410
 # Where /metrics and the API are served.
 http: 127.0.0.1:19411
+# Where people reach the page, for the links in alerts. By default `http`, with this host's name
+# in place of 0.0.0.0.
+external_url: null
 # Allows addresses other than loopback without the keys, TLS and token under `access`.
 insecure: false
 # The default is $XDG_STATE_HOME/finitewatch, or ~/.local/state/finitewatch.

@@ -11,9 +11,9 @@ tests:
     input_series:
       - series: finitewatch_incident_last_timestamp_seconds{instance="a", job_id="7", incident_id="i", severity="critical", reason="divergence"}
         values: _x10 600+60x2 720x30
-      - series: finitewatch_incident_info{instance="a", job_id="7", incident_id="i", state="open", certain="true", summary="On rank 1."}
+      - series: finitewatch_incident_info{instance="a", job_id="7", incident_id="i", state="open", certain="true", node="n1", summary="On rank 1."}
         values: _x10 1x2 stale
-      - series: finitewatch_incident_info{instance="a", job_id="7", incident_id="i", state="job_ended", certain="true", summary="On rank 1."}
+      - series: finitewatch_incident_info{instance="a", job_id="7", incident_id="i", state="job_ended", certain="true", node="n1", summary="On rank 1."}
         values: _x13 1x30
     alert_rule_test:
       - {eval_time: 9m, alertname: FinitewatchTrainingDiverged}
@@ -25,6 +25,9 @@ tests:
               summary: "Job 7: On rank 1."
               description: &explain "`finitewatch explain 7` says how it spread, and what to do."
               runbook: docs/alerts.md#finitewatchtrainingdiverged
+              runbook_url: docs/alerts.md#finitewatchtrainingdiverged
+              job_url: "?job=7"
+              node: n1
       - {eval_time: 10m, alertname: FinitewatchNaNBurst}
       - {eval_time: 12m, alertname: FinitewatchIncidentWarning}
       - {eval_time: 16m, alertname: FinitewatchTrainingDiverged, exp_alerts: *diverged}
@@ -35,13 +38,13 @@ tests:
     input_series:
       - series: finitewatch_incident_last_timestamp_seconds{instance="a", job_id="7", incident_id="i", severity="critical", reason="divergence"}
         values: _x4 60x4 stale
-      - series: finitewatch_incident_info{instance="a", job_id="7", incident_id="i", state="open", certain="false", summary="On rank 0."}
+      - series: finitewatch_incident_info{instance="a", job_id="7", incident_id="i", state="open", certain="false", node="n1", summary="On rank 0."}
         values: _x4 1 stale
-      - series: finitewatch_incident_info{instance="a", job_id="7", incident_id="i", state="open", certain="true", summary="On rank 1."}
+      - series: finitewatch_incident_info{instance="a", job_id="7", incident_id="i", state="open", certain="true", node="n1", summary="On rank 1."}
         values: _x5 1x3 stale
       - series: finitewatch_incident_last_timestamp_seconds{instance="b", job_id="7", incident_id="i", severity="critical", reason="divergence"}
         values: _x8 60x10
-      - series: finitewatch_incident_info{instance="b", job_id="7", incident_id="i", state="open", certain="true", summary="On rank 1."}
+      - series: finitewatch_incident_info{instance="b", job_id="7", incident_id="i", state="open", certain="true", node="n1", summary="On rank 1."}
         values: _x8 1x10
     alert_rule_test:
       - {eval_time: 60s, alertname: FinitewatchTrainingDiverged}
@@ -54,7 +57,7 @@ tests:
     input_series:
       - series: finitewatch_incident_last_timestamp_seconds{job_id="7", incident_id="i", severity="critical", reason="divergence"}
         values: 0x10 stale
-      - series: finitewatch_incident_info{job_id="7", incident_id="i", state="open", certain="true", summary="On rank 1."}
+      - series: finitewatch_incident_info{job_id="7", incident_id="i", state="open", certain="true", node="n1", summary="On rank 1."}
         values: 1x10 stale
     alert_rule_test:
       - {eval_time: 9m, alertname: FinitewatchTrainingDiverged, exp_alerts: *diverged}
@@ -66,7 +69,7 @@ tests:
     input_series:
       - series: finitewatch_incident_last_timestamp_seconds{job_id="7", incident_id="i", severity="critical", reason="burst"}
         values: _x10 590 stale
-      - series: finitewatch_incident_info{job_id="7", incident_id="i", state="job_ended", certain="false", summary="On node n."}
+      - series: finitewatch_incident_info{job_id="7", incident_id="i", state="job_ended", certain="false", node="n1", summary="On node n."}
         values: _x10 1 stale
     alert_rule_test:
       - {eval_time: 10m15s, alertname: FinitewatchNaNBurst}
@@ -78,6 +81,9 @@ tests:
               summary: "Job 7: On node n."
               description: *explain
               runbook: docs/alerts.md#finitewatchnanburst
+              runbook_url: docs/alerts.md#finitewatchnanburst
+              job_url: "?job=7"
+              node: n1
       - {eval_time: 11m30s, alertname: FinitewatchTrainingDiverged}
       - {eval_time: 16m, alertname: FinitewatchNaNBurst}
 
@@ -86,7 +92,7 @@ tests:
     input_series:
       - series: finitewatch_incident_last_timestamp_seconds{job_id="7", incident_id="i", severity="critical", reason="burst"}
         values: _x30 10x10 stale _x20 10x10
-      - series: finitewatch_incident_info{job_id="7", incident_id="i", state="job_ended", certain="true", summary="On node n."}
+      - series: finitewatch_incident_info{job_id="7", incident_id="i", state="job_ended", certain="true", node="n1", summary="On node n."}
         values: _x30 1x10 stale _x20 1x10
     alert_rule_test:
       - {eval_time: 30m, alertname: FinitewatchNaNBurst, exp_alerts: *burst}
@@ -98,7 +104,7 @@ tests:
     input_series:
       - series: finitewatch_incident_last_timestamp_seconds{job_id="7", incident_id="i", severity="warning", reason="burst"}
         values: _ 60x20
-      - series: finitewatch_incident_info{job_id="7", incident_id="i", state="recovered", certain="true", summary="A few."}
+      - series: finitewatch_incident_info{job_id="7", incident_id="i", state="recovered", certain="true", node="n1", summary="A few."}
         values: _ 1x20
       - series: finitewatch_incident_last_timestamp_seconds{job_id="8", incident_id="j", severity="warning", reason="burst"}
         values: _ 60 stale
@@ -114,6 +120,9 @@ tests:
               summary: "Job 7: A few."
               description: *explain
               runbook: docs/alerts.md#finitewatchincidentwarning
+              runbook_url: docs/alerts.md#finitewatchincidentwarning
+              job_url: "?job=7"
+              node: n1
       - {eval_time: 3m, alertname: FinitewatchNaNBurst}
       - {eval_time: 7m, alertname: FinitewatchIncidentWarning}
 
@@ -134,6 +143,8 @@ tests:
               summary: "Job 7: a float16 tensor overflows if it grows 1.5 times."
               description: "`finitewatch explain 7` names the tensor."
               runbook: docs/alerts.md#finitewatchlowheadroom
+              runbook_url: docs/alerts.md#finitewatchlowheadroom
+              job_url: "?job=7"
       - {eval_time: 16m, alertname: FinitewatchLowHeadroom}
 
   - name: growth warns while the job runs and has not diverged
@@ -153,6 +164,8 @@ tests:
               summary: "Job 7: the output in blocks.3 is 12.5 times its own past, and still finite."
               description: "`finitewatch explain 7` gives the trend."
               runbook: docs/alerts.md#finitewatchmagnitudegrowing
+              runbook_url: docs/alerts.md#finitewatchmagnitudegrowing
+              job_url: "?job=7"
       - {eval_time: 12m, alertname: FinitewatchMagnitudeGrowing}
 
   - name: a straggler warns after ten minutes, and only while its job runs
@@ -171,6 +184,8 @@ tests:
               summary: "Job 7: rank 5 on n1 takes 1.21 times as long as its peers for the same work."
               description: "`finitewatch explain 7` lists the slow ranks."
               runbook: docs/alerts.md#finitewatchstraggler
+              runbook_url: docs/alerts.md#finitewatchstraggler
+              job_url: "?job=7"
       - {eval_time: 16m, alertname: FinitewatchStraggler}
 
   - name: a suspect GPU warns once, with all its reasons
@@ -187,6 +202,7 @@ tests:
             exp_annotations:
               summary: "GPU-a on n1 is suspect: lost xid_79."
               runbook: docs/alerts.md#finitewatchgpususpect
+              runbook_url: docs/alerts.md#finitewatchgpususpect
       - {eval_time: 18m, alertname: FinitewatchGpuSuspect}
 
   - name: a silent rank is named
@@ -202,6 +218,8 @@ tests:
             exp_annotations:
               summary: "Job 7: 2 of its processes stopped without a goodbye, first rank 12 on n3."
               runbook: docs/alerts.md#finitewatchranksilent
+              runbook_url: docs/alerts.md#finitewatchranksilent
+              job_url: "?job=7"
       - {eval_time: 8m, alertname: FinitewatchRankSilent}
 
   - name: drops count when their series is born above 0, and when it grows
@@ -218,6 +236,8 @@ tests:
             exp_annotations:
               summary: Job 7 dropped 500 records in ten minutes, most of all on n1.
               runbook: docs/alerts.md#finitewatchrecordsdropped
+              runbook_url: docs/alerts.md#finitewatchrecordsdropped
+              job_url: "?job=7"
       - {eval_time: 17m, alertname: FinitewatchRecordsDropped}
       - {eval_time: 22m, alertname: FinitewatchRecordsDropped, exp_alerts: *dropped}
       - {eval_time: 32m, alertname: FinitewatchRecordsDropped}
@@ -237,6 +257,8 @@ tests:
             exp_annotations:
               summary: finitewatch at a does not answer, so no NaN pages.
               runbook: docs/alerts.md#finitewatchdaemondown
+              runbook_url: docs/alerts.md#finitewatchdaemondown
+              description: Jobs continue. Read the daemon's log and start it. The runbook opens only while a daemon runs.
       - {eval_time: 17m, alertname: FinitewatchDaemonDown}
 
   - name: a daemon whose target is gone is down until another takes its place
@@ -253,6 +275,8 @@ tests:
             exp_annotations:
               summary: finitewatch at finitewatch does not answer, so no NaN pages.
               runbook: docs/alerts.md#finitewatchdaemondown
+              runbook_url: docs/alerts.md#finitewatchdaemondown
+              description: Jobs continue. Read the daemon's log and start it. The runbook opens only while a daemon runs.
       - {eval_time: 13m, alertname: FinitewatchDaemonDown}
 
   - name: a daemon is behind when its stages stall, or messages keep waiting
@@ -270,6 +294,7 @@ tests:
             exp_annotations:
               summary: finitewatch at a is behind its jobs, so pages may come late.
               runbook: docs/alerts.md#finitewatchdaemonbehind
+              runbook_url: docs/alerts.md#finitewatchdaemonbehind
       - {eval_time: 16m, alertname: FinitewatchDaemonBehind}
       - {eval_time: 28m, alertname: FinitewatchDaemonBehind, exp_alerts: *behind}
       - {eval_time: 31m, alertname: FinitewatchDaemonBehind}
@@ -297,6 +322,7 @@ tests:
             exp_annotations:
               summary: No worker of f serves 1 of its partitions, so their jobs' NaNs do not page.
               runbook: docs/alerts.md#finitewatchpartitionsunheld
+              runbook_url: docs/alerts.md#finitewatchpartitionsunheld
       - {eval_time: 41m, alertname: FinitewatchPartitionsUnheld}
 
   - name: one daemon goes from two workers to one
@@ -323,6 +349,7 @@ tests:
             exp_annotations:
               summary: finitewatch at a has 2GiB of disk left, which at this rate lasts less than six hours.
               runbook: docs/alerts.md#finitewatchdiskfillingup
+              runbook_url: docs/alerts.md#finitewatchdiskfillingup
       - {eval_time: 72m, alertname: FinitewatchDiskFillingUp}
       - {eval_time: 5m45s, alertname: FinitewatchDiskFull}
       - eval_time: 69m
@@ -332,6 +359,7 @@ tests:
             exp_annotations:
               summary: finitewatch at a cannot write its journal or data folder, so no NaN pages.
               runbook: docs/alerts.md#finitewatchdiskfull
+              runbook_url: docs/alerts.md#finitewatchdiskfull
       - {eval_time: 72m, alertname: FinitewatchDiskFull}
 
   - name: records that were not processed, and a reload that failed
@@ -349,6 +377,7 @@ tests:
             exp_annotations:
               summary: finitewatch at a counted records as lost in the last ten minutes.
               runbook: docs/alerts.md#finitewatchrecordsnotprocessed
+              runbook_url: docs/alerts.md#finitewatchrecordsnotprocessed
       - {eval_time: 23m, alertname: FinitewatchRecordsNotProcessed}
       - {eval_time: 5m, alertname: FinitewatchReloadFailed}
       - eval_time: 9m
@@ -358,6 +387,7 @@ tests:
             exp_annotations:
               summary: finitewatch at a refused its new config, and would not start with it.
               runbook: docs/alerts.md#finitewatchreloadfailed
+              runbook_url: docs/alerts.md#finitewatchreloadfailed
       - {eval_time: 14m, alertname: FinitewatchReloadFailed}
 
   - name: the dashboards' counts take in a new series, and no spike comes of a gap
@@ -366,11 +396,11 @@ tests:
       - series: finitewatch_invalid_values_total{job_id="7", node="n", metric="m", kind="nan", cause="input"}
         values: _x2 500x1 520 stale _x3 520x3
       - {series: 'finitewatch_incident_info{job_id="7", gpu_uuid="G", node="n", certain="true", phase="forward"}', values: 1 stale}
-      - {series: 'finitewatch_incident_info{job_id="8", gpu_uuid="G", node="n", certain="true"}', values: _x5 1 stale}
+      - {series: 'finitewatch_incident_info{job_id="8", gpu_uuid="G", node="pod", certain="true"}', values: _x5 1 stale}
       - {series: 'finitewatch_incident_info{job_id="9", gpu_uuid="G", node="n", certain="true", phase="input"}', values: 1x9}
     promql_expr_test:
       - {expr: &added "sum(job_id_node_kind_cause:finitewatch_invalid_values:increase1m)", eval_time: 2m, exp_samples: [{value: 500}]}
       - {expr: *added, eval_time: 3m, exp_samples: [{value: 0}]}
       - {expr: *added, eval_time: 4m, exp_samples: [{value: 20}]}
       - {expr: *added, eval_time: 9m, exp_samples: [{value: 0}]}
-      - {expr: "sum(gpu_uuid_node:finitewatch_origin_jobs:count7d)", eval_time: 12m, exp_samples: [{value: 2}]}
+      - {expr: "max(gpu_uuid_node:finitewatch_origin_jobs:count7d)", eval_time: 12m, exp_samples: [{value: 2}]}

@@ -9,6 +9,11 @@ groups:
     # An incident's alert has only the job and the incident as labels. With more labels it would
     # page again when a late rank corrects the origin, or when another daemon takes over the job.
     rules:
+      # For the links in alerts. It is the daemon's `external_url`.
+      - record: url:finitewatch_page_info:last
+        expr: |
+          max by (url) (finitewatch_page_info or on () last_over_time(finitewatch_page_info[1d]))
+
       - record: incident:finitewatch_last_evidence_seconds:max
         expr: |
           max by (job_id, incident_id, severity, reason) (
@@ -61,9 +66,22 @@ groups:
             {{ with printf "topk(1, %s * 1e9 or count_over_time(%s[1h]))" $info $info | query -}}
             {{ . | first | label "summary" }}
             {{- else }}incident {{ $labels.incident_id }}.{{ end }}
+          # People paste this into a shell, so it never holds an id that a shell would interpret.
           description: &explain >-
-            `finitewatch explain {{ $labels.job_id }}` says how it spread, and what to do.
+            `finitewatch explain {{ if match "^\\w[\\w.:/@+-]*$" $labels.job_id }}{{ $labels.job_id }}{{ else }}JOB{{ end }}`
+            says how it spread, and what to do.
           runbook: docs/alerts.md#finitewatchtrainingdiverged
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchtrainingdiverged
+          # With several daemons, the page is that of the one that has the job.
+          job_url: &job_url >-
+            {{ $own := printf "finitewatch_page_info and on (instance) {__name__=~'finitewatch_(job|incident)_info', job_id=%q}" $labels.job_id -}}
+            {{ with printf "(%s) or on () url:finitewatch_page_info:last" $own | query }}{{ . | first | label "url" }}/{{ end -}}
+            ?job={{ $labels.job_id | urlquery }}
+          node: &node >-
+            {{ $info := printf "finitewatch_incident_info{incident_id=%q}" $labels.incident_id -}}
+            {{ with printf "topk(1, %s * 1e9 or count_over_time(%s[1h]))" $info $info | query -}}
+            {{ . | first | label "node" }}{{ end }}
 
       - alert: FinitewatchNaNBurst
         expr: max by (job_id, incident_id) (incident:finitewatch_due:max{severity="critical", reason="burst"})
@@ -73,6 +91,10 @@ groups:
           summary: *origin
           description: *explain
           runbook: docs/alerts.md#finitewatchnanburst
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchnanburst
+          job_url: *job_url
+          node: *node
 
       - alert: FinitewatchIncidentWarning
         expr: |
@@ -86,6 +108,10 @@ groups:
           summary: *origin
           description: *explain
           runbook: docs/alerts.md#finitewatchincidentwarning
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchincidentwarning
+          job_url: *job_url
+          node: *node
 
   - name: finitewatch-jobs
     interval: 15s
@@ -100,8 +126,13 @@ groups:
         annotations:
           summary: >-
             Job {{ $labels.job_id }}: a float16 tensor overflows if it grows {{ $value | printf "%.2g" }} times.
-          description: "`finitewatch explain {{ $labels.job_id }}` names the tensor."
+          description: >-
+            `finitewatch explain {{ if match "^\\w[\\w.:/@+-]*$" $labels.job_id }}{{ $labels.job_id }}{{ else }}JOB{{ end }}`
+            names the tensor.
           runbook: docs/alerts.md#finitewatchlowheadroom
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchlowheadroom
+          job_url: *job_url
 
       - alert: FinitewatchMagnitudeGrowing
         expr: |
@@ -114,8 +145,13 @@ groups:
           summary: >-
             Job {{ $labels.job_id }}: the {{ $labels.tensor }}{{ with $labels.module }} in {{ . }}{{ end }} is
             {{ $value | printf "%.3g" }} times its own past, and still finite.
-          description: "`finitewatch explain {{ $labels.job_id }}` gives the trend."
+          description: >-
+            `finitewatch explain {{ if match "^\\w[\\w.:/@+-]*$" $labels.job_id }}{{ $labels.job_id }}{{ else }}JOB{{ end }}`
+            gives the trend.
           runbook: docs/alerts.md#finitewatchmagnitudegrowing
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchmagnitudegrowing
+          job_url: *job_url
 
       - alert: FinitewatchStraggler
         expr: |
@@ -130,8 +166,13 @@ groups:
             {{ with printf "topk(1, finitewatch_straggler_ratio{job_id=%q})" $labels.job_id | query -}}
             {{ with . | first | label "rank" }}rank {{ . }}{{ else }}a GPU{{ end }} on {{ . | first | label "node" }}
             {{- else }}a rank{{ end }} takes {{ $value | printf "%.3g" }} times as long as its peers for the same work.
-          description: "`finitewatch explain {{ $labels.job_id }}` lists the slow ranks."
+          description: >-
+            `finitewatch explain {{ if match "^\\w[\\w.:/@+-]*$" $labels.job_id }}{{ $labels.job_id }}{{ else }}JOB{{ end }}`
+            lists the slow ranks.
           runbook: docs/alerts.md#finitewatchstraggler
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchstraggler
+          job_url: *job_url
 
       - alert: FinitewatchGpuSuspect
         expr: max by (node, gpu_uuid) (max_over_time(finitewatch_gpu_suspect[10m]))
@@ -142,6 +183,8 @@ groups:
             {{ $labels.gpu_uuid }} on {{ $labels.node }} is suspect:
             {{- range printf "max by (reason) (max_over_time(finitewatch_gpu_suspect{gpu_uuid=%q}[10m]))" $labels.gpu_uuid | query | sortByLabel "reason" }} {{ .Labels.reason }}{{ end }}.
           runbook: docs/alerts.md#finitewatchgpususpect
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchgpususpect
 
       - alert: FinitewatchRankSilent
         expr: max by (job_id) (finitewatch_silent_senders) > 0
@@ -155,6 +198,9 @@ groups:
             {{ with . | first | label "rank" }}rank {{ . }} {{ end }}on {{ . | first | label "node" }}
             {{- end }}.
           runbook: docs/alerts.md#finitewatchranksilent
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchranksilent
+          job_url: *job_url
 
       # Not a sum: when a partition moves, two workers can have its series until the next scrape.
       - record: job_id_node:finitewatch_dropped_records:sum
@@ -177,6 +223,9 @@ groups:
             {{- with printf "topk(1, job_id_node:finitewatch_dropped_records:sum{job_id=%q})" $labels.job_id | query }}, most
             of all on {{ . | first | label "node" }}{{ end }}.
           runbook: docs/alerts.md#finitewatchrecordsdropped
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchrecordsdropped
+          job_url: *job_url
 
   - name: finitewatch-daemon
     interval: 15s
@@ -192,7 +241,11 @@ groups:
           severity: critical
         annotations:
           summary: finitewatch at {{ or $labels.instance $labels.job }} does not answer, so no NaN pages.
+          description: >-
+            Jobs continue. Read the daemon's log and start it. The runbook opens only while a daemon runs.
           runbook: docs/alerts.md#finitewatchdaemondown
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchdaemondown
 
       - alert: FinitewatchPartitionsUnheld
         # A cluster's workers can all be gone from the targets while its collectors answer.
@@ -211,6 +264,8 @@ groups:
           summary: >-
             No worker of {{ $labels.job }} serves {{ $value }} of its partitions, so their jobs' NaNs do not page.
           runbook: docs/alerts.md#finitewatchpartitionsunheld
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchpartitionsunheld
 
       - alert: FinitewatchDaemonBehind
         expr: |
@@ -222,6 +277,8 @@ groups:
         annotations:
           summary: finitewatch at {{ $labels.instance }} is behind its jobs, so pages may come late.
           runbook: docs/alerts.md#finitewatchdaemonbehind
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchdaemonbehind
 
       - alert: FinitewatchDiskFull
         expr: finitewatch_ready == 0
@@ -231,6 +288,8 @@ groups:
         annotations:
           summary: finitewatch at {{ $labels.instance }} cannot write its journal or data folder, so no NaN pages.
           runbook: docs/alerts.md#finitewatchdiskfull
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchdiskfull
 
       - alert: FinitewatchDiskFillingUp
         # The daemon stops taking records when 512 MiB are left.
@@ -246,6 +305,8 @@ groups:
             finitewatch at {{ $labels.instance }} has {{ $value | humanize1024 }}B of disk left,
             which at this rate lasts less than six hours.
           runbook: docs/alerts.md#finitewatchdiskfillingup
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchdiskfillingup
 
       - alert: FinitewatchRecordsNotProcessed
         expr: increase(finitewatch_records_total{outcome=~"refused|set_aside|lost"}[10m]) > 0
@@ -256,6 +317,8 @@ groups:
             finitewatch at {{ $labels.instance }} counted records as {{ $labels.outcome }} in the
             last ten minutes.
           runbook: docs/alerts.md#finitewatchrecordsnotprocessed
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchrecordsnotprocessed
 
       - alert: FinitewatchReloadFailed
         expr: finitewatch_config_last_reload_successful == 0
@@ -265,6 +328,8 @@ groups:
         annotations:
           summary: finitewatch at {{ $labels.instance }} refused its new config, and would not start with it.
           runbook: docs/alerts.md#finitewatchreloadfailed
+          runbook_url: >-
+            {{ with query "url:finitewatch_page_info:last" }}{{ . | first | label "url" }}/{{ end }}docs/alerts.md#finitewatchreloadfailed
 
   - name: finitewatch-dashboards
     interval: 15s
@@ -306,10 +371,15 @@ groups:
             finitewatch_incident_info{gpu_uuid!="", certain="true", phase!="input"}
           )
 
+      # By the GPU alone: in a pod without NODE_NAME the node is the pod, and so differs for each job.
       - record: gpu_uuid_node:finitewatch_origin_jobs:count7d
         expr: |
-          count by (gpu_uuid, node) (
-            count by (gpu_uuid, node, job_id) (
+          count by (gpu_uuid) (
+            count by (gpu_uuid, job_id) (
               last_over_time(gpu_uuid_node_job_id:finitewatch_origin:count[7d])
             )
+          )
+          * on (gpu_uuid) group_left (node)
+          topk by (gpu_uuid) (1,
+            group by (gpu_uuid, node) (last_over_time(gpu_uuid_node_job_id:finitewatch_origin:count[7d]))
           )

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from finitewatch.daemon.settings import load_settings
+
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 
@@ -53,6 +55,14 @@ def test_it_does_not_start_without_a_password_for_grafana(compose):
 def test_ports_are_published_on_loopback_only(services):
     assert set(services) == {"finitewatch", "prometheus", "alertmanager", "grafana"}
     assert {port["host_ip"] for s in services.values() for port in s["ports"]} == {"127.0.0.1"}
+
+
+def test_the_daemon_s_config_has_the_published_ports(services):
+    daemon = services["finitewatch"]
+    config = load_settings(mounts(daemon)[daemon["command"][-1]], {}).config
+
+    assert [f"tcp://0.0.0.0:{daemon['ports'][0]['target']}"] == [config.listen]
+    assert config.external_url == "http://{host_ip}:{published}".format(**daemon["ports"][1])
 
 
 def test_prometheus_accepts_its_config_with_the_one_rules_file(services, program, tmp_path):

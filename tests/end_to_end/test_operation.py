@@ -22,6 +22,7 @@ from tests.end_to_end.secured import (
     secret_in,
 )
 from tests.rig.commands import invoke
+from tests.rig.daemon_process import DaemonProcess
 from tests.rig.waiting import eventually
 
 PACK = "metrics:\n  {}: {{expr: hits / misses}}\n"
@@ -230,6 +231,17 @@ def test_systemd_hears_of_readiness_life_reloads_and_the_end(systemd, serve, mon
     daemon.process.terminate()
     until(systemd, "STOPPING=1")
     assert daemon.process.wait(60) == 0
+
+
+def test_systemd_s_timeout_is_extended_before_the_data_folder_is_open(systemd, tmp_path):
+    (tmp_path / "data").mkdir()
+    os.mkfifo(tmp_path / "data" / "manifest.json")  # reading it never ends
+    daemon = DaemonProcess(tmp_path)
+    daemon.spawn()
+    try:
+        assert [len(until(systemd, "EXTEND_TIMEOUT_USEC")) for _ in range(2)] == [1, 1]
+    finally:
+        daemon.kill()
 
 
 def test_systemd_hears_no_ready_during_a_replay_and_no_ping_while_a_thread_hangs(systemd):

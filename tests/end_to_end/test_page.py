@@ -8,7 +8,7 @@ from selenium.webdriver import ActionChains
 
 from finitewatch import Client
 from finitewatch.agent.client.client import InternalClient
-from tests.rig.browser import open_browser
+from tests.rig.browser import find, open_browser, texts
 from tests.rig.training import steps
 from tests.rig.waiting import eventually
 
@@ -30,27 +30,28 @@ def browser(chromium):
     assert complaints == []
 
 
-def texts(browser, selector, what="innerText"):
-    """In one go, since the page replaces its parts."""
-    script = "return [...document.querySelectorAll(arguments[0])].map(e => e[arguments[1]])"
-    return browser.execute_script(script, selector, what)
-
-
-def find(browser, selector):
-    return browser.find_element("css selector", selector)
-
-
 def test_jobs_appear_by_themselves_gravest_first_and_an_outage_shows(serve, browser):
     daemon = serve()
     browser.get(daemon.url)
     assert "No job has sent anything" in texts(browser, "#jobs")[0]
+    assert texts(browser, "#jobs code") == [daemon.endpoint]
     for job_id, nans in (("few", 2), ("burst", 20), *((f"fine-{n}", 0) for n in range(198))):
         with Client(daemon.endpoint, job_id=job_id) as client:
             client.send({"kernel": "k", "x": [1.0, *[math.nan] * nans]})
     eventually(lambda: texts(browser, "#tally .badge") == ["1 critical", "1 warning", "198 ok"])
     assert texts(browser, "#jobs a")[:3] == ["burst", "few", "fine-197"]
     assert browser.title == "(1 critical) finitewatch"
-    find(browser, "[name=find]").send_keys("FEW")
+    browser.execute_script("getSelection().selectAllChildren(document.querySelector('#jobs a'))")
+    long_ids = [f"{'sweep-' * 8}{n}{'-seed' * 8}" for n in (1, 2)]
+    for job_id in long_ids:
+        with Client(daemon.endpoint, job_id=job_id) as client:
+            client.send({"kernel": "k", "x": [math.nan] * 20})
+    eventually(lambda: texts(browser, "#jobs a")[:3] == [*long_ids[::-1], "burst"])
+    assert browser.execute_script("return String(getSelection())") == "burst"
+    find(browser, "[name=user]").send_keys("nobody at all")
+    eventually(lambda: texts(browser, "#jobs a") == ["Search all history", "see all jobs"])
+    browser.get(f"{daemon.url}/?severity=warning")
+    find(browser, "[name=find]").send_keys(" FEW ")
     eventually(lambda: texts(browser, "#jobs a") == ["few"])
     daemon.stop()
     eventually(find(browser, "#offline").is_displayed)
@@ -110,6 +111,8 @@ def test_the_roofline_is_drawn_to_scale_and_can_be_zoomed_and_filtered(daemon, b
 
 def test_the_map_follows_a_fault_as_it_happens_and_outlives_its_job(serve, browser):
     daemon = serve(config="jobs: {expire_after_seconds: 1}")
+    browser.get(f"{daemon.url}/?job=7")
+    assert texts(browser, "h1") == ["There is no job “7”"]
     courses = [steps(6, 3, role="received"), steps(6, 3)]
     clients = [InternalClient(daemon.endpoint, job_id="7", rank=rank) for rank in (0, 1)]
 
@@ -123,8 +126,7 @@ def test_the_map_follows_a_fault_as_it_happens_and_outlives_its_job(serve, brows
         return [name.removeprefix("cell ") for name in texts(browser, "td.cell", "className")]
 
     report(0, 2)
-    browser.get(f"{daemon.url}/?job=7")
-    assert (texts(browser, ".sentence"), cells()) == (["No incident."], ["clean"] * 4)
+    eventually(lambda: (texts(browser, ".sentence"), cells()) == (["No incident."], ["clean"] * 4))
     report(2, 6)
     expected = [
         c for own in ("received", "origin") for c in [*["clean"] * 3, own, *["damaged"] * 2]
@@ -134,8 +136,39 @@ def test_the_map_follows_a_fault_as_it_happens_and_outlives_its_job(serve, brows
     for client in clients:
         client.close()
     eventually(lambda: not daemon.jobs())
-    daemon.report("7")  # which waits for a commit
-    browser.refresh()
-    assert "from history" in texts(browser, "#head")[0]
+    eventually(lambda: "from history" in texts(browser, "#head")[0])
     assert (texts(browser, ".sentence")[0][:19], cells()) == ("On rank 1 at step 3", expected)
+    with InternalClient(daemon.endpoint, job_id="7", rank=0) as again:
+        again.send_tensor_records(steps(1)[0])
+        eventually(lambda: texts(browser, ".sentence")[0] == "No incident in this run.")
+    assert "UTC, attempt 0, an earlier run" in texts(browser, ".earlier p")[0]
+    browser.get(daemon.url)
+    assert texts(browser, "#jobs .badge") == ["critical", "ok"]
+    browser.get(texts(browser, "#jobs a", "href")[0])
+    assert (texts(browser, ".earlier"), cells()) == ([], expected)
     assert daemon.get("/?job=8")[0] == 404
+
+
+def test_the_roofline_and_the_map_fit_a_phone(daemon, program, tmp_path):
+    with InternalClient(daemon.endpoint, job_id="phone", rank=0, ceilings=CEILINGS) as client:
+        client.send(
+            {"kernel": ["a", "b"], "flops": [1e4, 1e6], "duration_ns": 1e3, "dram_bytes": 1e5}
+        )
+        client.send_tensor_records([row for batch in steps(60, 30) for row in batch])
+    daemon.jobs()
+    with open_browser(program, tmp_path, phone_width=375) as phone:
+        phone.get(f"{daemon.url}/?job=phone")
+        eventually(lambda: texts(phone, ".dot"))
+
+        def boxes(selector):
+            return [each.rect for each in phone.find_elements("css selector", selector)]
+
+        assert len(cells := boxes("td.cell")) == 40
+        assert len({cell["y"] for cell in cells}) == 1
+        assert all(box["x"] + box["width"] <= 375 for box in cells + boxes(".plot text"))
+        assert min(box["height"] for box in boxes(".plot text")) >= 11
+        find(phone, ".plot li").click()
+        assert texts(phone, "[data-part=detail] code") == texts(phone, ".plot li code")[:1]
+        before = boxes(".dot")
+        find(phone, "[data-part=closer]").click()
+        assert boxes(".dot") != before

@@ -1,15 +1,18 @@
 """From a job to a webhook, through real Prometheus and Alertmanager."""
 
+import html
 import json
 import math
 import re
+import shlex
 import subprocess
 import sys
+from urllib.parse import unquote
 
 import yaml
 
 from finitewatch import Client
-from tests.rig.daemon_process import finitewatch
+from tests.rig.daemon_process import fetch, finitewatch
 from tests.rig.monitoring import IN_REAL_TIME, SERVICES
 from tests.rig.waiting import eventually
 
@@ -64,11 +67,32 @@ def burst(daemon, job_id):
         assert client.flush(30)
 
 
-def test_a_burst_pages_once_if_its_job_is_never_scraped_or_the_daemon_restarts(serve, monitoring):
-    daemon, odd = serve(), 'a "b" {{ c }}\\'
-    burst(daemon, odd)
-    monitoring.start_alertmanager().start_prometheus(daemon)
-    eventually(monitoring.pages, PATIENCE)
+def check_chat_message(message, job_id):
+    escaped = html.escape(job_id, quote=False)
+    summary, node, advice, links = message["text"].splitlines()
+    assert message["title"] == f"[critical] NaNBurst: job {escaped}"
+    assert summary.startswith(f"Job {escaped}: On node n1, 'residual' arrived as NaN")
+    assert (node, advice[:25]) == ("Node: n1", "`finitewatch explain JOB`")
+    assert "text" not in message["mrkdwn_in"]
+    page, runbook, silence = re.findall(r"<([^|<>]+)\|", links)
+    assert page == message["title_link"]
+    assert f"</span> {job_id}</h1>" in html.unescape(fetch(page)[1].decode())
+    url, anchor = runbook.split("#")
+    assert f'<h3 id="{anchor}">FinitewatchNaNBurst</h3>' in fetch(url)[1].decode()
+    assert unquote(silence.partition("filter=")[2]) == f"{{job_id={json.dumps(job_id)}}}"
+
+
+def test_a_burst_pages_once_with_working_links_through_a_restart_unless_silenced(serve, monitoring):
+    daemon, odd = serve(), 'a "b" {{ c }} `d` <!channel> & e+f\\'
+    burst(daemon, odd)  # it has ended before the first scrape
+    burst(daemon, "4711")
+    manual = (SERVICES.parent / "docs" / "alerts.md").read_text()
+    silence = shlex.split(re.search(r"^amtool (silence add .*)", manual, re.M)[1])
+    monitoring.start_alertmanager()
+    eventually(lambda: monitoring.amtool(*silence, "--author=test").returncode == 0)
+    monitoring.start_prometheus(daemon)
+    check_chat_message(eventually(lambda: monitoring.chat, PATIENCE)[0], odd)
+    assert "4711" in monitoring.amtool("alert", "query", "--silenced").stdout
     burst(daemon, "before the restart")
     daemon.kill()
     daemon.start()
@@ -99,3 +123,4 @@ def test_each_alert_has_a_severity_a_summary_and_a_runbook():
         assert alert["labels"]["severity"] in ("critical", "warning")
         assert "$labels" in alert["annotations"]["summary"]
         assert alert["annotations"]["runbook"] == f"docs/alerts.md#{alert['alert'].lower()}"
+        assert alert["annotations"]["runbook_url"].endswith(alert["annotations"]["runbook"])

@@ -5,6 +5,7 @@ import math
 import re
 import time
 from contextlib import ExitStack, closing
+from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +19,7 @@ from tests.rig.waiting import eventually
 
 FOLDER = Path(__file__).parents[2] / "grafana" / "dashboards"
 DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in FOLDER.iterdir()}
-JOB = """lab\\ana's "run" (v1.2|b) {ü} & 100%"""
+JOB = """lab\\ana's "run" `x` (v1.2|b) {ü} & 100%"""
 BANDWIDTH, COMPUTE = {"dram": 2e12, "l2": 5e12}, {"fp32": 2e13, "matrix_bf16": 4e14}
 KERNELS = {
     "kernel": ["gemm<8, 'T'>", "relu", "softmax"],
@@ -50,10 +51,23 @@ class Grafana:
     def __init__(self, daemon, prometheus):
         self.daemon, self.prometheus = daemon, prometheus
 
+    @cached_property
+    def jobs(self):
+        """The value of each of the variable's options, by its text."""
+        variable = DASHBOARDS["job"]["templating"]["list"][1]
+        query = re.fullmatch(r"query_result\((.+)\)", variable["query"])[1].replace(
+            "$__range", "1h"
+        )
+        labels = (each["metric"] for each in self.prometheus.api("query", query=query)["result"])
+        lines = ("{" + ",".join(f'{k}="{v}"' for k, v in each.items()) + "} 1 0" for each in labels)
+        pattern = variable["regex"].strip("/").replace("(?<", "(?P<")
+        return dict(re.search(pattern, line).group("text", "value") for line in lines)
+
     def run(self, target, job=JOB, later=0):
         instance = re.escape(self.daemon.url.removeprefix("http://")).replace("\\", "\\\\")
         values = {"__range": "3600s", "__interval": "1m", "__rate_interval": "1m"}
-        values |= {"{job:raw}": job, "instance": instance}
+        quoted = self.jobs[job].replace('"', '\\"')
+        values |= {"{job:doublequote}": f'"{quoted}"', "instance": instance}
         expr = re.sub(r"\$(\{.*?\}|[a-z_]+)", lambda found: values[found[1]], target["expr"])
         now = time.time() + later
         if target.get("instant"):
@@ -152,13 +166,12 @@ def test_every_column_and_legend_names_a_label_that_its_query_returns(grafana):
 
 
 def test_the_variables_offer_every_job_and_the_daemon(grafana):
-    offered = {}
-    for variable in (v for each in DASHBOARDS.values() for v in each["templating"]["list"][1:]):
-        selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
-        values = grafana.prometheus.api(f"label/{label}/values", **{"match[]": selector})
-        offered[variable["name"]] = set(values)
-    instance = grafana.daemon.url.removeprefix("http://")
-    assert offered == {"job": set(grafana.daemon.jobs()), "instance": {instance}}
+    assert set(grafana.jobs) == set(grafana.daemon.jobs())
+    assert grafana.jobs["bad data"] == "bad data"  # so that a link can name a job by its id
+    _, variable = DASHBOARDS["daemon"]["templating"]["list"]
+    selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
+    values = grafana.prometheus.api(f"label/{label}/values", **{"match[]": selector})
+    assert values == [grafana.daemon.url.removeprefix("http://")]
 
 
 @pytest.mark.parametrize("name", ["cluster", "job"])

@@ -54,7 +54,7 @@ class Folder(Offline):
 
     def past_report(self, job_id="job", span=None):
         past = PastJob(self.path, job_id, span)
-        return incident_report(job_id, past.state, *past.findings())
+        return incident_report(past.facts(), past.findings())
 
 
 def _raise(error):

@@ -75,7 +75,8 @@ def test_an_id_that_was_used_again_gives_its_latest_run_and_a_range_gives_the_ot
     (old_ns, old), (_, new) = live
     assert folder.past_report() == new
     assert folder.past_report(span=Span(until_ns=old_ns)) == old
-    assert folder.past_report(span=Span())["incidents"] == new["incidents"] + old["incidents"]
+    earlier = [each | {"earlier_run": True} for each in old["incidents"]]
+    assert folder.past_report(span=Span())["incidents"] == new["incidents"] + earlier
     assert kernels(folder.past_roofline()) == [("new", 1)]
     assert kernels(folder.past_roofline(span=Span())) == [("old", 1), ("new", 1)]
 

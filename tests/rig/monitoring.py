@@ -35,15 +35,21 @@ def free_address():
 class Monitoring:
     def __init__(self, folder, program):
         self.notifications = []  # each is the path that it was posted to, and its body
+        self.chat = []  # the attachment of each message
         self._folder, self._program, self._processes = folder, program, []
         self._prometheus, self._alertmanager = free_address(), None
         self._webhook = ThreadingHTTPServer(("127.0.0.1", 0), self._handler())
         threading.Thread(target=self._webhook.serve_forever, daemon=True).start()
 
     def start_alertmanager(self):
+        """With the chat receiver, whose lines the shipped config has as comments."""
         self._alertmanager = free_address()
         webhook = f"127.0.0.1:{self._webhook.server_port}"
-        config = self._write("alertmanager/alertmanager.yml", {"127.0.0.1:19412": webhook})
+        (self._folder / "chat.url").write_text(f"http://{webhook}/chat")
+        changes = {"127.0.0.1:19412": webhook, "    #slack": "    slack", "    #  ": "      "}
+        changes["/run/credentials/finitewatch-alertmanager.service"] = str(self._folder)
+        config = self._write("alertmanager/alertmanager.yml", changes)
+        self._write("alertmanager/finitewatch.tmpl", {})
         self._spawn(
             shutil.which("alertmanager") or self._program("prometheus-alertmanager"),
             f"--config.file={config}",
@@ -78,6 +84,10 @@ class Monitoring:
     def query(self, expression, *labels):
         series = self.api("query", query=expression)["result"]
         return {tuple(s["metric"][name] for name in labels): float(s["value"][1]) for s in series}
+
+    def amtool(self, *arguments):
+        command = [self._program("amtool"), f"--alertmanager.url=http://{self._alertmanager}"]
+        return subprocess.run([*command, *arguments], capture_output=True, text=True)
 
     def pages(self, status="firing"):
         return [
@@ -115,13 +125,17 @@ class Monitoring:
         self._processes.append(subprocess.Popen([*command, "--log.level=warn"]))
 
     def _handler(self):
-        notifications = self.notifications
+        notifications, chat = self.notifications, self.chat
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                body = self.rfile.read(int(self.headers["Content-Length"]))
-                notifications.append((self.path, json.loads(body)))
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                if self.path == "/chat":
+                    chat.extend(body["attachments"])
+                else:
+                    notifications.append((self.path, body))
                 self.send_response(200)
                 self.end_headers()
+                self.wfile.write(b"ok")
 
         return Handler

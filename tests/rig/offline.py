@@ -66,12 +66,12 @@ class Script:
     def tensors(self, rows, job_id="job", **options):
         return self.say("tensors", job_id, table=to_tensor_table(rows), **options)
 
-    def say(self, kind, job_id="job", *, table=None, node="n0", dropped=0, **source):
+    def say(self, kind, job_id="job", *, table=None, node="n0", dropped=0, error=None, **source):
         sender, exit_code = source.pop("sender", node), source.pop("exit_code", None)
         seq = self._seqs[job_id, sender] = self._seqs.get((job_id, sender), -1) + 1
         rows = 0 if table is None else table.num_rows
         frames = [
-            Envelope(kind, sender, seq, 0, rows, dropped, exit_code).encode(),
+            Envelope(kind, sender, seq, 0, rows, dropped, exit_code, error).encode(),
             Source.from_fields({"job_id": job_id, "node": node} | source).encode(),
             *([] if table is None else [encode_batch(table).to_pybytes()]),
         ]

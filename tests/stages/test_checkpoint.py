@@ -21,7 +21,7 @@ STORED = Path(__file__).parents[1] / "fixtures" / "stored"
     for version in range(1, schema.VERSION + 1)
 )
 TESTED_APART = {"State.tables", "State.recent"}  # the second is not stored
-SETS = {"seen", "members", "unresolved", "rank_numbers", "noticed", "past_senders"}
+SETS = {"seen", "members", "unresolved", "rank_numbers", "noticed", "past_senders", "nodes"}
 
 
 def stored_json(archive):

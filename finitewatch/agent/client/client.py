@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from finitewatch.agent.client import identity
 from finitewatch.agent.client.device_timers import DeviceTimer
+from finitewatch.agent.client.errors import error_name, uncaught_error
 from finitewatch.agent.client.launches import HostTimer
 from finitewatch.agent.client.outbox import Stats
 from finitewatch.agent.client.sender import Options, Sender
@@ -80,6 +81,7 @@ class Client:
         source = Source.from_fields(
             identity.launcher_fields(os.environ, socket.gethostname(), os.getpid())
             | identity.gpu_fields()
+            | identity.owner_fields(os.environ, self._script())
             | {"program": identity.program()}
             | self._extra_source_fields()
             | {name: _python_scalar(value) for name, value in given.items() if value is not None}
@@ -148,8 +150,11 @@ class Client:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        _close([self], error)
+
+    def _script(self) -> str | None:
+        return getattr(sys.modules.get("__main__"), "__file__", None)
 
     def _extra_source_fields(self) -> dict[str, Any]:
         return {}
@@ -174,8 +179,10 @@ class InternalClient(Client):
         world_size: int | None = None,
         imported: bool = False,
         reporter: str | None = None,
+        script: str | None = None,
         **options: Any,
     ) -> None:
+        self._given_script = script
         self._extra_fields = {"world_size": world_size, "imported": imported, "reporter": reporter}
         super().__init__(*args, **options)
 
@@ -188,8 +195,9 @@ class InternalClient(Client):
     def count_dropped(self, records: int, why: str) -> None:
         (self._sender or self._start()).count_dropped(records, why)
 
-    def set_exit_code(self, code: int) -> None:
-        (self._sender or self._start()).exit_code = code
+    def set_exit_code(self, code: int, error: Exception | None = None) -> None:
+        sender = self._sender or self._start()
+        sender.exit_code, sender.error = code, error_name(error)
 
     def abandon(self) -> None:
         """Close without waiting. The thread goes on sending for up to `close_timeout`."""
@@ -199,6 +207,9 @@ class InternalClient(Client):
 
     def _extra_source_fields(self) -> dict[str, Any]:
         return self._extra_fields
+
+    def _script(self) -> str | None:
+        return self._given_script or super()._script()
 
 
 def _python_scalar(value: Any) -> Any:
@@ -227,18 +238,19 @@ _open_clients: set[Client] = set()
 _hooked_pid = 0
 
 
-def _close(clients: list[Client]) -> None:
+def _close(clients: list[Client], error: BaseException | None = None) -> None:
     """Closes the clients concurrently, so that their timeouts do not add up."""
     senders = [c._sender for c in clients if c in _open_clients and c._sender is not None]
     _open_clients.difference_update(clients)
     for sender in senders:
+        sender.error = sender.error or error_name(error)
         sender.begin_close()
     for sender in senders:
         sender.finish_close()
 
 
 def _close_all() -> None:
-    _close(list(_open_clients))
+    _close(list(_open_clients), uncaught_error())
 
 
 def _close_when_a_worker_exits() -> None:

@@ -1,5 +1,7 @@
 """Reads this process's job, rank and GPU from its launcher's environment and from PyTorch."""
 
+import contextlib
+import getpass
 import hashlib
 import json
 import os
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from finitewatch.protocol.fields import FieldError
+from finitewatch.protocol.limits import MAX_NAME_CHARS
 from finitewatch.protocol.source import ATTEMPTS_PER_REQUEUE, Ceilings
 
 # JSON: the id of a Slurm job, and the variables that were set for that job alone.
@@ -81,6 +84,21 @@ def _pod_job(environ: Mapping[str, str], hostname: str) -> str | None:
     else:
         match = re.fullmatch(r"(.+)-(?:master|worker|launcher)-\d+", hostname)
     return match[1] if match else None
+
+
+def owner_fields(environ: Mapping[str, str], script: str | None) -> dict[str, str]:
+    """The job's name and its user, as far as they are known."""
+    name = environ.get("FINITEWATCH_JOB_NAME") or environ.get("SLURM_JOB_NAME")
+    user = environ.get("FINITEWATCH_USER") or environ.get("SLURM_JOB_USER")
+    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        user = user or getpass.getuser()
+    fields = {"job_name": name or Path(script or "").name, "user": user}
+    return {key: sendable(text) for key, text in fields.items() if text}
+
+
+def sendable(name: str) -> str:
+    """Keeps the end of a long name, which for a path says the most."""
+    return name.encode(errors="replace").decode()[-MAX_NAME_CHARS:]
 
 
 def program() -> str:

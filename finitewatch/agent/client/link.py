@@ -24,6 +24,7 @@ class InFlight:
     type: MessageType | RecordType
     pieces: Sequence[Piece]
     exit_code: int | None
+    error: str | None
     resend_seconds: float
     due_at: float = -math.inf
     # The envelope's `dropped` in the first transmission. A reply may answer any transmission, so
@@ -62,10 +63,11 @@ class Link:
         kind: MessageType | RecordType,
         pieces: Sequence[Piece] = (),
         exit_code: int | None = None,
+        error: str | None = None,
     ) -> None:
         """Never blocks. If the message cannot leave at once, a later `exchange` transmits it."""
         seq, self._next_seq = self._next_seq, self._next_seq + 1
-        self.in_flight[seq] = InFlight(kind, pieces, exit_code, self._min_resend_seconds)
+        self.in_flight[seq] = InFlight(kind, pieces, exit_code, error, self._min_resend_seconds)
         if self.connection.is_up:
             self._transmit(seq, self.in_flight[seq])
 
@@ -97,7 +99,8 @@ class Link:
             return
         rows, dropped = sum(piece.rows for piece in message.pieces), self._count_dropped()
         envelope = Envelope(
-            message.type, self._sender_id, seq, self._floor, rows, dropped, message.exit_code
+            *(message.type, self._sender_id, seq, self._floor, rows, dropped),
+            *(message.exit_code, message.error),
         )
         batch = [join(message.pieces)] if message.pieces else []
         try:

@@ -58,6 +58,7 @@ class Sender:
         self.tensor_rows = tensor_rows.TensorRows(self._make_room, self._hurry_tensor_rows)
         self.observations = Observations(self.tensor_rows, self._outbox.drop)
         self.exit_code: int | None = None
+        self.error: str | None = None
         self._has_finished = False
         self._denial: str | None = None
         self._launches_due_at = self._tensor_rows_due_at = 0.0
@@ -238,7 +239,7 @@ class Sender:
 
     def _say_goodbye(self, link: Link) -> None:
         self._outbox.close()
-        link.send(MessageType.GOODBYE, exit_code=self.exit_code)
+        link.send(MessageType.GOODBYE, exit_code=self.exit_code, error=self.error)
         while link.in_flight and self._time_left() > 0:
             self._clear_wake()
             link.wait(min(LINGER_SECONDS, self._time_left()))

@@ -55,7 +55,8 @@ class ModuleCalls:
         self._activations = ActivationProbes(prober, self.final_outputs)
         self._taps: dict[tuple[int, int, int], GradientTap] = {}
         self._leaf_hooks: list[tuple[GradientTap, Any]] = []
-        self.entered: set[Layer] = set()  # in this turn
+        self.entered: dict[Layer, None] = {}  # in this turn, in order
+        self.entered_before: dict[Layer, None] = {}  # in the last turn that called any
         self.untapped: dict[Layer, Layer] = {}  # built-in module -> the module that used its output
 
     def enter(
@@ -93,7 +94,7 @@ class ModuleCalls:
                     tap.consumers.append(call)
         self.stack.append(call)
         if layer.model_id:  # skip modules made on the fly, whose number has no bound
-            self.entered.add(layer)
+            self.entered[layer] = None
         return call
 
     def leave(self, call: Call, output: Any, into: Pass, *, is_repeat: bool) -> None:
@@ -140,7 +141,7 @@ class ModuleCalls:
 
     def skip_finished(self, layers: list[Layer]) -> None:
         """Keeps only what `add_finished` would have kept of the calls in an uneventful module."""
-        self.entered.update(layer for layer in layers if layer.model_id)
+        self.entered |= {layer: None for layer in layers if layer.model_id}
         self.untapped.update(dict.fromkeys(layers, self.stack[-1].layer))
 
     def unwind(self, call: Call, into: Pass) -> None:
@@ -151,7 +152,7 @@ class ModuleCalls:
     def forget_graphs(self) -> None:
         self._taps.clear()
         self.untapped.clear()
-        self.entered.clear()
+        self.entered_before, self.entered = self.entered or self.entered_before, {}
         while self._leaf_hooks:
             self._leaf_hooks.pop()[1].remove()
 

@@ -6,7 +6,7 @@ Modules and parameters are referenced only weakly.
 import re
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -82,6 +82,7 @@ class ModuleNames:
         self._parents = parents
         self._on_new = on_new
         self._layers = _ByIdentity()
+        self._defined: dict[str, list[str]] = {}  # the names in the latest model of each class
 
     def of(self, module: nn.Module, caller: Layer | None) -> Layer:
         if (layer := self._layers.get(module)) is not None:
@@ -104,9 +105,16 @@ class ModuleNames:
     def known(self, module: nn.Module) -> Layer | None:
         return self._layers.get(module)  # type: ignore[no-any-return]
 
+    def in_order(self, model: str, called: Iterable[Layer]) -> list[str]:
+        """Compiled code calls no module, so those that were not called follow as defined."""
+        own = [layer.name for layer in called if layer.name and layer.model == model]
+        return own + self._defined.get(model, [])
+
     def add_model(self, outermost: nn.Module) -> None:
         model, is_model = _class_of(outermost).__name__, _has_parameters(outermost)
-        for name, module in walk(outermost, "", set()):
+        modules = list(walk(outermost, "", set()))
+        self._defined[model] = [name for name, _ in modules]
+        for name, module in modules:
             if self._layers.get(module) is None:
                 kind = _class_of(module)
                 is_loss = isinstance(module, nn.modules.loss._Loss)

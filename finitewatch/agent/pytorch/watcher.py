@@ -82,7 +82,11 @@ class Watcher:
         self._tracer = OperatorTracer(
             self.guard.call, lambda: self._job.place(), self._declared.has_operator
         )
-        builder = StepRecordBuilder(self._learn, lambda found: self._hooks.origin_candidates(found))
+        builder = StepRecordBuilder(
+            self._learn,
+            lambda found: self._hooks.origin_candidates(found),
+            lambda model: self._names.in_order(model, self._calls.entered_before),
+        )
         self._graphs = GraphCalls(
             prober=self._prober,
             calls=self._calls,

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from finitewatch.agent.steps import blind_spots
-from finitewatch.agent.steps.blame import HealthyBaseline
+from finitewatch.agent.steps.blame import HealthyBaseline, layer_to_blame
 from finitewatch.agent.steps.call_records import CallRecordBuilder
 from finitewatch.agent.steps.causes import cause_columns, weight_read_by
 from finitewatch.agent.steps.found import take_found
+from finitewatch.agent.steps.outline import outline
 from finitewatch.agent.steps.probes import Pass, Probe, ProbeKind
 from finitewatch.agent.steps.rows import Row, doubt_of, tensor_row, totals_rows
 from finitewatch.agent.steps.trends import Trends
@@ -39,7 +40,10 @@ class StepRecordBuilder:
         self,
         on_healthy: Callable[[Sequence[Probe]], None],
         origin_candidates: Callable[[list[Probe]], list[Probe]],
+        layer_names: Callable[[str], Sequence[str]] = lambda _model: (),
     ) -> None:
+        """`layer_names` lists a model's layers in the order in which they run."""
+        self._layer_names = layer_names
         self._on_healthy, self._origin_candidates = on_healthy, origin_candidates
         self._baseline = HealthyBaseline()
         self._turn = self._bad_losses = self._skips = self._damaged = 0
@@ -167,6 +171,7 @@ class StepRecordBuilder:
                     is_outside = after_bad_call and rows[-1]["phase"] in ("input", "loss")
                     note = blind_spots.AFTER_BAD_CALL if is_outside else None
                     rows[-1]["note"] = doubt_of(probe) or turn.doubt or note
+                    rows[-1]["layers"] = self._outline(turn, rows[-1], candidates)
         rows = [row | shared for row in rows] + totals_rows(turn.passes, rows)
         summary = self._summary(turn) | shared
         if is_healthy and has_backward:
@@ -176,6 +181,14 @@ class StepRecordBuilder:
             rows += [row | fault for row in self.trends.lead_up()]
         self._turn += 1
         return [*calls, *rows, summary]
+
+    def _outline(self, turn: Turn, origin: Row, invalid: list[Probe]) -> str | None:
+        callees = (each.callee.model for each in turn.passes if each.callee)
+        model = origin.get("model") or next(callees, "")
+        phase = "forward" if origin["phase"] == "input" else origin["phase"]
+        layers = (layer_to_blame(probe) for probe in invalid if probe.phase == phase)
+        bad = [each.name for each in layers if each and each.name and each.model == model]
+        return outline(self._layer_names(model), origin.get("module"), bad)
 
     def _is_teacher(self, call: Pass, turn: Turn) -> bool:
         """Another model that runs in every turn feeds the loss, which may mask its NaN."""

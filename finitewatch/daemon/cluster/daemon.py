@@ -20,9 +20,9 @@ from finitewatch.daemon.intake import Intake
 from finitewatch.daemon.service import Service
 from finitewatch.daemon.settings import Settings
 from finitewatch.exporters.api.app import all_jobs_routes, dispatch_by_job, status_routes
-from finitewatch.exporters.api.requests import build_app
 from finitewatch.exporters.prometheus.families import Family, by_name
 from finitewatch.exporters.prometheus.health import readiness
+from finitewatch.exporters.requests import build_app
 from finitewatch.journal.jetstream.layout import Buckets, Layout, set_up
 from finitewatch.journal.jetstream.link import Link
 from finitewatch.journal.jetstream.publisher import Publisher
@@ -38,7 +38,8 @@ class ClusterDaemon(Service, Collector):
         self._partitions: Partitions | None = None
         self.status = self
         super().__init__(settings)
-        taking = f"taking records on {self._intake.endpoint}, " if self._intake else ""
+        self.endpoint = self._intake.endpoint if self._intake else None
+        taking = f"taking records on {self.endpoint}, " if self.endpoint else ""
         data = f"data in {settings.config.data_dir}, " if self._partitions else ""
         cluster = settings.config.jetstream.name
         self.summary = f"{taking}serving {self.url}, {data}in the cluster {cluster}"
@@ -94,7 +95,7 @@ class ClusterDaemon(Service, Collector):
         if config.role == "collector":
             return build_app(*status, Route("/{path:path}", _not_served, methods=["GET", "POST"]))
         jobs = self._open_worker(link, layout, buckets, resources)
-        others = all_jobs_routes(jobs, config.data_dir, self._query_seconds)
+        others = all_jobs_routes(jobs, config.data_dir, self._query_seconds, self._site)
         return dispatch_by_job(jobs, build_app(*status, *others))
 
     def _open_worker(

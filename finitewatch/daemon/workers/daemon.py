@@ -21,9 +21,9 @@ from finitewatch.daemon.settings import Settings
 from finitewatch.daemon.workers.messages import Reload, Start
 from finitewatch.daemon.workers.process import WorkerProcess
 from finitewatch.exporters.api.app import all_jobs_routes, dispatch_by_job, status_routes
-from finitewatch.exporters.api.requests import build_app
 from finitewatch.exporters.prometheus.families import Family, by_name
 from finitewatch.exporters.prometheus.health import readiness
+from finitewatch.exporters.requests import build_app
 from finitewatch.history.manifest import NAME, Manifest, read_manifest
 
 _ANSWER_SECONDS, _SCRAPE_SECONDS = 90.0, 8.0
@@ -34,8 +34,9 @@ class DaemonWithWorkers(Service, Collector):
         self._workers: list[WorkerProcess] = []
         self.status = self
         super().__init__(settings)
+        self.endpoint = self._intake.endpoint
         self.summary = (
-            f"taking records on {self._intake.endpoint}, serving {self.url}, "
+            f"taking records on {self.endpoint}, serving {self.url}, "
             f"data in {settings.config.data_dir}, with {len(self._workers)} workers"
         )
 
@@ -85,7 +86,7 @@ class DaemonWithWorkers(Service, Collector):
             self._threads.add(f"worker {number}", worker.listen, self._stop_workers)
         self._registry.register(self)
         jobs = _WorkersJobs(self._workers)
-        others = all_jobs_routes(jobs, root, self._query_seconds)
+        others = all_jobs_routes(jobs, root, self._query_seconds, self._site)
         return dispatch_by_job(jobs, build_app(*status_routes(self, self._registry), *others))
 
     def _stop_workers(self) -> None:

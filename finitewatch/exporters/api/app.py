@@ -18,14 +18,17 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from finitewatch.exporters.api.requests import choice
+from finitewatch.exporters.job_finder import JobFinder
 from finitewatch.exporters.job_list import JobListing
 from finitewatch.exporters.prometheus.exposition import exposition
-from finitewatch.exporters.web.routes import list_routes
+from finitewatch.exporters.requests import choice, filters, limit
+from finitewatch.exporters.web.list_page import Site, list_routes
 from finitewatch.history.sql_process import MAX_SQL_BYTES, BusyError, Queries, QueryRefusedError
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _JOB_PATH = re.compile(r"/api/v1/jobs/(.+)/\w+", re.DOTALL)
+_JOB_IN_QUERY = re.compile(r"/api/v1/job/(\w+)")
+_PAST_JOBS, _RECURRING = 1000, 3
 
 
 class Status(Protocol):
@@ -39,7 +42,7 @@ class Status(Protocol):
 class AllJobs(Protocol):
     """The jobs of a standalone daemon, or of a whole cluster."""
 
-    def listing(self, *, caught_up: bool) -> JobListing: ...
+    def listing(self, *, caught_up: bool, with_past: bool) -> JobListing: ...
 
     def ask_for_commit(self) -> bool:
         """Returns whether history holds every record that has been acknowledged so far."""
@@ -47,13 +50,20 @@ class AllJobs(Protocol):
 
 def requested_job(scope: Scope) -> str | None:
     if scope["path"] in ("/", "/ui/roofline"):
-        return QueryParams(scope["query_string"]).get("job")
+        return _query_job(scope)
     found = _JOB_PATH.fullmatch(scope["path"])
     return found[1] if found else None
 
 
+def _query_job(scope: Scope) -> str | None:
+    return QueryParams(scope["query_string"]).get("job")
+
+
 def dispatch_by_job(job_app: ASGIApp, other_app: ASGIApp) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        # Browsers and proxies resolve an id such as `..` in a path, even if it is percent-encoded.
+        if (found := _JOB_IN_QUERY.fullmatch(scope["path"])) and (job_id := _query_job(scope)):
+            scope = {**scope, "path": f"/api/v1/jobs/{job_id}/{found[1]}"}
         await (other_app if requested_job(scope) is None else job_app)(scope, receive, send)
 
     return app
@@ -84,13 +94,28 @@ def status_routes(status: Status, registry: CollectorRegistry) -> Sequence[BaseR
 
 
 def all_jobs_routes(
-    all_jobs: AllJobs, folder: Path, query_seconds: Callable[[], float]
+    all_jobs: AllJobs, folder: Path, query_seconds: Callable[[], float], site: Callable[[], Site]
 ) -> Sequence[BaseRoute]:
-    queries = Queries(folder)
+    queries, finder = Queries(folder), JobFinder(all_jobs.listing, folder)
 
-    def jobs(_: Request) -> Response:
-        listing = all_jobs.listing(caught_up=True)
-        return JSONResponse({"jobs": listing.jobs, "complete": listing.is_complete})
+    def jobs(request: Request) -> Response:
+        wanted = filters(request)
+        most = limit(request, _PAST_JOBS if wanted.has_past else None)
+        by_severity = choice(request, "sort", ["newest", "severity"]) == "severity"
+        found = finder.find(wanted, caught_up=True)
+        return JSONResponse(
+            {
+                "jobs": found.jobs(most, by_severity=by_severity),
+                "total": found.total,
+                "counts": found.counts(),
+                "recurring": found.places(2, _RECURRING),
+                "complete": found.current.is_complete,
+            }
+        )
+
+    def nodes(request: Request) -> Response:
+        most, found = limit(request, None), finder.find(filters(request, "7d"), caught_up=True)
+        return JSONResponse(found.places(1, most) | {"complete": found.current.is_complete})
 
     async def query(request: Request) -> Response:
         # Against CSRF: a form on another site can post to loopback, but not with this type.
@@ -124,7 +149,8 @@ def all_jobs_routes(
         return b'{"complete": %b, %b' % (json.dumps(is_complete).encode(), content[1:])
 
     return [
-        *list_routes(lambda: all_jobs.listing(caught_up=False)),
+        *list_routes(finder, site),
         Route("/api/v1/jobs", jobs),
+        Route("/api/v1/nodes", nodes),
         Route("/api/v1/query", query, methods=["POST"]),
     ]

@@ -1,9 +1,7 @@
 """The HTTP routes about a single job. They run in threads, and read snapshots and history."""
 
 import io
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 from starlette.convertors import PathConvertor, register_url_convertor
@@ -12,17 +10,16 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from finitewatch.exporters.api.requests import choice
 from finitewatch.exporters.gpu_evidence import names_a_gpu, with_gpu_evidence
-from finitewatch.exporters.job_list import JobListing, incident_report, list_incidents, list_jobs
+from finitewatch.exporters.job_list import JobListing, list_incidents, list_jobs
+from finitewatch.exporters.one_job import OneJob, find_job
+from finitewatch.exporters.requests import choice, span
 from finitewatch.exporters.snapshot_holder import SnapshotHolder
-from finitewatch.exporters.web.routes import job_page_routes
+from finitewatch.exporters.web.job_page import job_page_routes
 from finitewatch.history.gpus import GpuHistory
-from finitewatch.history.past import PastJob, Span
-from finitewatch.reports.analysis.jobs import job_report
+from finitewatch.history.past import Span
 from finitewatch.reports.analysis.selection import By, Selection, SelectionError
 from finitewatch.reports.roofline.drawing_process import MEDIA_TYPES, DrawingError, DrawingProcess
-from finitewatch.reports.roofline.report import roofline_report
 from finitewatch.stages.recent import SCHEMAS, records_of
 from finitewatch.stages.state import Snapshot
 
@@ -34,23 +31,6 @@ _NO_SCRIPTS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe
 
 class _AnyText(PathConvertor):
     regex = r"[\s\S]+"  # a job id may hold slashes and line breaks
-
-
-def _span(request: Request) -> Span | None:
-    """A time without a zone is UTC."""
-    ends = {}
-    for name in request.query_params.keys() & {"since", "until"}:
-        text = request.query_params[name]
-        try:
-            moment = datetime.fromisoformat(text)
-            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-        except (ValueError, OverflowError):
-            raise HTTPException(400, f"{name} must be an ISO 8601 time, not {text!r:.60}") from None
-        ends[f"{name}_ns"] = min(max(round(seconds * 1e6) * 1000, 0), Span().until_ns)
-    span = Span(**ends)
-    if span.since_ns > span.until_ns:
-        raise HTTPException(400, "since is after until")
-    return span if ends else None
 
 
 class JobRoutes:
@@ -68,8 +48,10 @@ class JobRoutes:
             Route("/api/v1/jobs/{job_id:any_text}/incidents", self.incidents),
         ]
 
-    def listing(self, *, caught_up: bool) -> JobListing:
+    def listing(self, *, caught_up: bool, with_past: bool) -> JobListing:
         snapshot = self._latest() if caught_up else self._snapshots.recent()
+        if with_past and self._snapshots.may_lack_expired_jobs:
+            self.ask_for_commit()
         return JobListing(list_jobs(snapshot), self._snapshots.why_not_ready)
 
     def ask_for_commit(self) -> bool:
@@ -77,11 +59,7 @@ class JobRoutes:
 
     def roofline(self, request: Request) -> Response:
         wanted = choice(request, "format", ["json", *MEDIA_TYPES])
-        snapshot, job_id = self._latest(), request.path_params["job_id"]
-        if (span := _span(request)) is None and job_id in snapshot.jobs:
-            report = roofline_report(snapshot, job_id)
-        else:
-            report = self._past(job_id, span).roofline(snapshot.catalog)
+        report = self._find(request, span(request)).roofline()
         if wanted == "json":
             return JSONResponse(report)
         try:
@@ -94,50 +72,39 @@ class JobRoutes:
         by, asked = By(choice(request, "by", [By.ALL, By.KERNEL])), request.query_params.getlist
         selection = Selection(by, asked("kernel"), metrics=asked("metric"))
         try:
-            report = job_report(*self._job(request), selection)
+            report = self._find(request, None).metrics(selection)
         except SelectionError as error:
             raise HTTPException(400, str(error)) from None
         return JSONResponse(report | {"metrics": list(report["metrics"])})
 
     def records(self, request: Request) -> Response:
         which = choice(request, "set", list(SCHEMAS))
-        snapshot, job_id = self._job(request)
+        snapshot, job_id = self._latest(), request.path_params["job_id"]
+        if job_id not in snapshot.jobs:
+            raise HTTPException(404, f"there is no job {job_id!r:.200}; it may have expired")
         frame = records_of(snapshot.recent[which], which, job_id, snapshot.jobs[job_id].first_ns)
         stream = io.BytesIO()
         frame.write_ipc_stream(stream, compat_level=pl.CompatLevel.oldest())
         return Response(stream.getvalue(), media_type="application/vnd.apache.arrow.stream")
 
     def incidents(self, request: Request) -> Response:
-        snapshot = self._latest()
-        report = self._incidents(snapshot, request.path_params["job_id"], _span(request))
-        if names_a_gpu(report):
-            self._snapshots.ask_for_commit(_GPU_COMMIT_SECONDS)
-        return JSONResponse(with_gpu_evidence(report, self._gpus, snapshot.at_ns))
-
-    def _incidents(self, snapshot: Snapshot, job_id: str, span: Span | None) -> dict[str, Any]:
-        if span is None and job_id in snapshot.jobs:
-            return list_incidents(snapshot, job_id)
+        period, job_id = span(request), request.path_params["job_id"]
         try:
-            past = self._past(job_id, span)
+            report = self._find(request, period).incidents()
         except HTTPException:
-            if span or job_id not in snapshot.findings:
+            if period or job_id not in self._snapshots.snapshot.findings:
                 raise
             # History comes first, since the snapshot keeps only an expired job's incidents.
-            return list_incidents(snapshot, job_id)
-        return incident_report(job_id, past.state, *past.findings())
+            report = list_incidents(self._snapshots.snapshot, job_id)
+        if names_a_gpu(report):
+            self._snapshots.ask_for_commit(_GPU_COMMIT_SECONDS)
+        return JSONResponse(with_gpu_evidence(report, self._gpus, self._snapshots.snapshot.at_ns))
 
     def _latest(self) -> Snapshot:
         return self._snapshots.caught_up(_CATCH_UP_SECONDS)
 
-    def _past(self, job_id: str, span: Span | None) -> PastJob:
-        self.ask_for_commit()
-        past = PastJob(self._folder, job_id, span)
-        if not past.exists:
-            raise HTTPException(404, f"there is no job {job_id!r:.200}, now or in history")
-        return past
-
-    def _job(self, request: Request) -> tuple[Snapshot, str]:
-        snapshot, job_id = self._latest(), request.path_params["job_id"]
-        if job_id not in snapshot.jobs:
-            raise HTTPException(404, f"there is no job {job_id!r:.200}; it may have expired")
-        return snapshot, job_id
+    def _find(self, request: Request, period: Span | None) -> OneJob:
+        job_id = request.path_params["job_id"]
+        if job := find_job(self._snapshots, self._latest(), self._folder, job_id, period):
+            return job
+        raise HTTPException(404, f"there is no job {job_id!r:.200}, now or in history")

@@ -12,6 +12,7 @@ from finitewatch.exporters.prometheus.families import Family, counter, gauge
 from finitewatch.exporters.snapshot_holder import SnapshotHolder
 from finitewatch.history.manifest import Manifest
 from finitewatch.history.tables import Table
+from finitewatch.protocol.limits import DEFAULT_HTTP
 
 _DENIALS = ("key", "handshake", "token", "connections", "endless_message", "idle_http")
 
@@ -27,10 +28,12 @@ class Health(Collector):
         self.reloads = Counter(dict.fromkeys(("applied", "failed"), 0))
         self.last_reload_worked = True
         self.suppressed_lines: Callable[[], int] = int
+        self.page_url: Callable[[], str] = lambda: f"http://{DEFAULT_HTTP}"
         self._version = version("finitewatch")
 
     def collect(self) -> Iterator[Family]:
         yield gauge("build_info", "The daemon's version.", ["version"], [[self._version, 1]])
+        yield gauge("page_info", "Where people reach the page.", ["url"], [[self.page_url(), 1]])
         worked = [[int(self.last_reload_worked)]]
         yield gauge("config_last_reload_successful", "0 if the last reload failed.", [], worked)
         for name, text, label, counts in (

@@ -24,6 +24,11 @@ def optional_label(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else label(str(value))
 
 
+def without_digest(value: str) -> str:
+    """The beginning of the name, if `value` is a shortened one."""
+    return _SHORTENED.sub("", value)
+
+
 def _is_shortened(name: str) -> bool:
     return "~" in name and bool(_SHORTENED.search(name))
 

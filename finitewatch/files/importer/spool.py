@@ -1,11 +1,13 @@
 """Encodes whole captures before any is sent, so that a bad line leaves nothing half sent."""
 
+import os
 import socket
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Self
 
+from finitewatch.agent.client.identity import owner_fields, sendable
 from finitewatch.agent.client.pieces import cut
 from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.errors import ReadError
@@ -31,6 +33,9 @@ class Spool:
         """Leaves out the capture's first `skip` records."""
         capture, checker, batches = found.open(context), BatchChecker(), []
         fields = asdict(capture.machine) | {"job_id": job_id, "imported": True}
+        fields |= owner_fields(os.environ, None) | {
+            "job_name": sendable(str(found.path.absolute()))
+        }
         try:
             source = Source.from_fields(fields | {"node": fields["node"] or socket.gethostname()})
             for table in capture.tables:

@@ -22,11 +22,18 @@ from finitewatch.storage import free_and_total_bytes
 _log = logging.getLogger(__name__)
 
 _FETCH_BYTES, _FETCH_MESSAGES = 32 << 20, 256
+_MAX_PULL_BYTES = 256 << 20  # if every message turns out to be as large as NATS allows
 _FETCH_SECONDS = 0.2
 _POLL_SECONDS = 1.0
 _STALL_SECONDS = 5.0
 _ROUNDING_SECONDS = 0.001
 _IDLE_CONSUMER_SECONDS = 60
+
+
+def pull_count(max_payload: int, mean_bytes: int) -> int:
+    """The client drops messages beyond its limit on pending bytes, and a pull names no size."""
+    usual = max(_FETCH_BYTES // max_payload, _FETCH_BYTES // 8 // mean_bytes)
+    return max(1, min(_FETCH_MESSAGES, usual, _MAX_PULL_BYTES // max_payload))
 
 
 class StreamReader:
@@ -175,10 +182,13 @@ class StreamReader:
                 mem_storage=True,
             )
             name = (await jetstream.add_consumer(self._stream, config)).name
-            self._consumer = name, await jetstream.pull_subscribe_bind(name, self._stream)
+            # The messages of a pull that has timed out can arrive together with the next one's.
+            pulled = jetstream.pull_subscribe_bind(
+                name, self._stream, pending_bytes_limit=3 * _MAX_PULL_BYTES
+            )
+            self._consumer = name, await pulled
             self._delivered, self._progress_at = 0, time.monotonic()
-        fit = _FETCH_BYTES // self._link.client.max_payload
-        count = max(1, min(_FETCH_MESSAGES, max(fit, _FETCH_BYTES // 8 // self._mean_bytes)))
+        count = pull_count(self._link.client.max_payload, self._mean_bytes)
         try:
             return await self._consumer[1].fetch(count, seconds)
         except TimeoutError:

@@ -16,7 +16,13 @@ def _to_version_2(state: dict[str, Any]) -> None:
 def _to_version_3(state: dict[str, Any]) -> None:
     state |= {"gpus": {}, "doubted_ns": 0, "doubted_until_ns": 0, "quarantine_free_at": 0.0}
     for job in state["roster"]["jobs"].values():
-        job["source"] |= {"program": None, "reporter": None}
+        job["source"] |= dict.fromkeys(("program", "reporter", "job_name", "user"))
+        job |= dict.fromkeys(("name", "user", "ending")) | {"nodes": []}
+        job |= {"running_launchers": 0, "silent_launchers": 0}
+    for sender in state["roster"]["senders"].values():
+        sender["is_launcher"] = False
+        if job := state["roster"]["jobs"].get(sender["job_id"]):
+            job["nodes"].append(sender["node"])
     for job in state["watches"].values():
         job["paces"] = {}
         for each in (*job["ranks"].values(), *job["episodes"].values()):

@@ -44,12 +44,30 @@ class Source(Stored):
     imported: bool
     program: str | None
     reporter: str | None
+    job_name: str | None
+    user: str | None
 
 
 class Slice(Stored):
     index: int
     first_ns: int
     last_ns: int
+
+
+class Failure(Stored):
+    attempt: int
+    node: str
+    rank: int | None
+    gpu_uuid: str | None
+    exit_code: int | None
+    error: str | None
+
+
+class Ending(Stored):
+    has_launcher: bool
+    launcher_code: int | None
+    first_failure: Failure | None
+    earlier: tuple[Failure, ...]
 
 
 class Job(Stored):
@@ -66,6 +84,12 @@ class Job(Stored):
     dropped_records: int
     refused_records: int
     first_silent: tuple[str, int | None] | None
+    name: str | None
+    user: str | None
+    nodes: frozenset[str]
+    running_launchers: int
+    silent_launchers: int
+    ending: Ending | None
 
 
 class Sender(Stored):
@@ -78,6 +102,7 @@ class Sender(Stored):
     floor: int
     seen: set[int]
     dropped: int
+    is_launcher: bool
 
 
 class JobRegistry(Stored):

@@ -45,8 +45,10 @@ def detect(
         state = states.get(job_id) or states.setdefault(job_id, IncidentState())
         is_heartbeat = message.type is _HEARTBEAT
         # Time alone can end a burst, and only a job with incidents is kept when it is forgotten.
-        if job_id not in before and (state.incidents or not is_heartbeat):
+        if job_id not in before and (state.incidents or message.reuses_id or not is_heartbeat):
             before[job_id] = _severities(state)
+        if message.reuses_id and (state.incidents or state.ranks):
+            state.start_run()  # or an old incident would be open again until the first step
         state.forgotten_at, state.heard_at = None, message.uptime
         if rank := state.ranks.get(message.sender):
             rank.heard_at = message.uptime

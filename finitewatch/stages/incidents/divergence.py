@@ -3,6 +3,7 @@
 Faults are related by their steps, and never by their time of arrival.
 """
 
+from finitewatch.protocol.exit_codes import STOPPED
 from finitewatch.protocol.messages import MessageType
 from finitewatch.stages.incidents.evidence import Evidence, Fault, Steps
 from finitewatch.stages.incidents.ranks import Episode, Rank
@@ -13,7 +14,6 @@ from finitewatch.stages.message import Message
 
 _KEPT_EPISODES = 4  # of each rank, besides its first in each incident
 _KEPT_LEAD_UP = 16
-_STOPPED = (130, 143)  # exit codes of SIGINT and SIGTERM: someone stopped the job
 
 
 def detect_divergence(
@@ -57,7 +57,7 @@ def detect_death(
     for rank in ranks:
         rank.has_ended = True
         for episode in state.latest_episodes(rank) if exit_code else ():
-            if not (exit_code in _STOPPED or episode.is_over or episode.is_routine or episode.died):
+            if not (exit_code in STOPPED or episode.is_over or episode.is_routine or episode.died):
                 episode.died = True
                 _update_incident(state, message, episode, thresholds)
 

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from finitewatch.protocol.layer_outline import decode_outline
 from finitewatch.protocol.tensor_records import KINDS, PHASES, KnownCause, Measure
 from finitewatch.stages.incidents.bursts import precedence
 from finitewatch.stages.incidents.ranks import Episode
@@ -152,6 +153,7 @@ def _incident(
         "reason": incident.reason,
         "state": "recovered" if is_over else "open" if is_current else "job_ended",
         "attempt": incident.attempt,
+        "earlier_run": incident.run != state.run,
         "first_ns": incident.first_ns,
         "last_ns": incident.last_ns,
         "series": [] if burst is None else _series(burst),
@@ -207,6 +209,7 @@ def _divergence(
         "unheard_ranks": unheard,
         "last_clean_step": _last_clean_step(origin | {"step": step}),
         "lead_up": list(first.lead_up),
+        "layers": _layers(first.first or {}),
         "last_step": incident.last_step,
         "first_invalid_loss_step": min(losses, default=None),
         "weights_damaged": any(member.damaged for member in members),
@@ -239,6 +242,7 @@ def _burst(burst: Burst, is_critical: bool) -> Json:
         "unheard_ranks": 0,
         "last_clean_step": _last_clean_step(first),
         "lead_up": [],
+        "layers": [],
         "last_step": None,
         "first_invalid_loss_step": None,
         "weights_damaged": None,
@@ -251,6 +255,11 @@ def _burst(burst: Burst, is_critical: bool) -> Json:
             if tensor is not tied[0]
         ][:_LISTED],
     }
+
+
+def _layers(origin: Json) -> list[Json]:
+    lines = decode_outline(origin.get("layers") or "")
+    return [line._asdict() | {"mark": line.mark.name.lower()} for line in lines]
 
 
 def _last_clean_step(origin: Json) -> int | None:

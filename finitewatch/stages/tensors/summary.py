@@ -15,7 +15,7 @@ PLACE = ("step", "phase", "model", "module", "module_type", "tensor", "dtype")
 TENSOR_INFO = (
     *("role", "turn", "order", *PLACE, "op", "file", "line", *KINDS, "elements"),
     *("note", "capture", "cause", "parameter", "batch_rows"),
-    *("optimizer_steps", "unix_time", "calls"),
+    *("optimizer_steps", "unix_time", "calls", "layers"),
 )
 HEADROOM = ("headroom", "abs_max", "dtype", "module", "tensor")
 

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from finitewatch.journal.entry import Entry, EntryKind, JournalError
 from finitewatch.journal.jetstream.parts import Assembler, split
+from finitewatch.journal.jetstream.reader import pull_count
 
 ENTRIES = [Entry(EntryKind.MESSAGE, 7, n, b"e", b"s", bytes([n]) * 60 * n) for n in range(4)]
 PARTS = [part for entry in ENTRIES for part in split(entry, 100)]
@@ -41,3 +42,8 @@ def test_damage_is_reported_and_a_newer_format_is_refused():
         assert Assembler().take(1, 7, damaged, 0) == Entry(EntryKind.DAMAGED, 7, rows)
     with pytest.raises(JournalError, match="format version 2"):
         Assembler().take(1, 7, b"FWP2" + part[4:], 0)
+
+
+@pytest.mark.parametrize("max_payload", [1 << 20, 8 << 20, 64 << 20])
+def test_a_pull_after_small_messages_fits_the_client_if_all_are_of_the_largest_size(max_payload):
+    assert max_payload <= pull_count(max_payload, mean_bytes=60) * max_payload <= 256 << 20

@@ -1,9 +1,9 @@
 // Draws a job's roofline. Text from a job goes only into text nodes, so it cannot inject markup.
 
 const PAUSE_MS = 5000;
-const WIDTH = 820;
-const LABEL_WIDTH = 150;
-const FRAME = { left: 84, right: WIDTH, top: 12, bottom: 396 };
+const NARROW = 560; // pixels; a narrower plot has its roofs' labels inside
+const LABEL_WIDTH = 170;
+const FRAME = { left: 84, right: 0, top: 12, bottom: 0 };
 const LISTED = 14;
 const LABEL_HEIGHT = 14;
 const PREFIXES = ["", "k", "M", "G", "T", "P", "E"];
@@ -32,8 +32,9 @@ function scaled(value, unit) {
 
 // Positions are base-10 logarithms from here on, so that no product can overflow.
 function axis([low, high], from, to) {
-  const stride = Math.ceil((high - low) / 9);
-  const marks = high - low < 2.5 ? [1, 2, 5] : [1];
+  const room = Math.min(9, Math.abs(to - from) / 44); // in ticks
+  const stride = Math.ceil((high - low) / room);
+  const marks = 3 * (high - low) < room ? [1, 2, 5] : [1];
   let ticks = [];
   for (let power = Math.floor(low); power <= high; power += stride) {
     ticks.push(...marks.map((mark) => power + Math.log10(mark)));
@@ -96,13 +97,14 @@ function roofs({ slopes, peaks }, { x, y }) {
   ];
 }
 
-function peakLabels({ peaks }, { y }) {
+function peakLabels({ peaks }, { y }, isInside) {
   let lowest = 0;
   return peaks
     .filter(([, peak]) => y.low <= peak && peak <= y.high)
     .map(([name, peak]) => {
-      lowest = Math.max(lowest + LABEL_HEIGHT, y.at(peak) + 4);
-      return shape("text", { x: FRAME.right + 6, y: lowest }, `${name} ${scaled(10 ** peak, "FLOP/s")}`);
+      lowest = Math.max(lowest + LABEL_HEIGHT, y.at(peak) + (isInside ? -4 : 4));
+      const place = isInside ? { class: "before", x: FRAME.right - 4 } : { x: FRAME.right + 6 };
+      return shape("text", { ...place, y: lowest }, `${name} ${scaled(10 ** peak, "FLOP/s")}`);
     });
 }
 
@@ -110,7 +112,7 @@ const isFound = (kernel) => kernel.name.toLowerCase().includes(part("find").valu
 
 function choosable(element, kernel) {
   element.kernel = kernel;
-  for (const event of ["pointerenter", "focus"]) element.addEventListener(event, () => choose(kernel.name));
+  for (const event of ["pointerenter", "focus", "click"]) element.addEventListener(event, () => choose(kernel.name));
   return element;
 }
 
@@ -130,7 +132,7 @@ function choose(name) {
   view.chosen = name;
   for (const each of section.querySelectorAll(".dot, li")) each.classList.toggle("chosen", each.kernel?.name === name);
   const kernel = data.kernels.find((each) => each.name === name);
-  if (!kernel) return part("detail").replaceChildren(html("span", { class: "faint" }, "Point at a kernel for its figures. A larger dot takes more of the time."));
+  if (!kernel) return part("detail").replaceChildren(html("span", { class: "faint" }, "Point at or tap a kernel for its figures. A larger dot takes more of the time."));
   const intensities = Object.entries(kernel.intensity).map(([level, value]) => `${plain(value)} at ${data.levels[level]}`);
   part("detail").replaceChildren(
     html("code", {}, kernel.name),
@@ -153,7 +155,13 @@ function levelSwitch([level, name]) {
 
 function draw() {
   const now = scene();
-  FRAME.right = WIDTH - (now.peaks.length ? LABEL_WIDTH : 20);
+  // One unit is one pixel, so that text keeps its size on a phone.
+  const width = svg.clientWidth || NARROW;
+  const height = Math.min(440, Math.max(320, width));
+  const isNarrow = width < NARROW;
+  svg.setAttribute("viewBox", `0 0 ${width} ${height}`);
+  FRAME.right = width - (now.peaks.length && !isNarrow ? LABEL_WIDTH : 14);
+  FRAME.bottom = height - 44;
   const { left, right, top, bottom } = FRAME;
   const range = view.zoom ?? extent(now);
   const frame = { x: left, y: top, width: right - left, height: bottom - top };
@@ -162,7 +170,7 @@ function draw() {
     shape("clipPath", { id: "frame" }, shape("rect", frame)),
     ...grid(axes),
     shape("rect", { class: "frame", ...frame }),
-    ...peakLabels(now, axes),
+    ...peakLabels(now, axes, isNarrow),
     shape("g", { "clip-path": "url(#frame)" }, ...roofs(now, axes), ...dots(now, axes)),
   );
   const item = (kernel) => html("li", { tabindex: 0 }, html("code", {}, kernel.short), html("span", {}, kernel.share < 0.01 ? "<1%" : `${Math.round(100 * kernel.share)}%`));
@@ -195,7 +203,7 @@ function dragged(event) {
 }
 
 svg.addEventListener("pointerdown", (event) => {
-  if (event.button === 0) drag = { from: position(event), box: svg.appendChild(shape("rect", { class: "zoom" })) };
+  if (event.button === 0 && event.pointerType !== "touch") drag = { from: position(event), box: svg.appendChild(shape("rect", { class: "zoom" })) };
 });
 addEventListener("pointermove", (event) => drag && fill(drag.box, dragged(event), []));
 for (const end of ["pointerup", "pointercancel"]) {
@@ -204,23 +212,36 @@ for (const end of ["pointerup", "pointercancel"]) {
     const { x, y, width, height } = dragged(event);
     const isWanted = end === "pointerup" && Math.min(width, height) > 8 && axes.x.high - axes.x.low > 0.01;
     if (isWanted) view.zoom = { x: [x, x + width].map(axes.x.power), y: [y + height, y].map(axes.y.power) };
+    drag.box.remove();
     drag = null;
-    draw();
+    if (isWanted) draw();
   });
 }
 part("find").addEventListener("input", draw);
+addEventListener("resize", () => data && draw());
+// Halves both ranges around the chosen kernel. On a touch screen a drag scrolls the page.
+part("closer").addEventListener("click", () => {
+  const point = scene().points.find(({ kernel }) => kernel.name === view.chosen);
+  const half = ({ low, high }, middle = (low + high) / 2) => [middle - (high - low) / 4, middle + (high - low) / 4];
+  if (axes.x.high - axes.x.low > 0.01) view.zoom = { x: half(axes.x, point?.x), y: half(axes.y, point?.y) };
+  draw();
+});
 part("reset").addEventListener("click", () => {
   view.zoom = null;
   draw();
 });
 
-let last;
-do {
-  if (!last || !(document.hidden || drag)) {
+// A job in history is read again only if live.js has found that it has changed.
+const head = document.getElementById("head").dataset;
+let last, drawnRecords;
+for (;;) {
+  const records = head.records;
+  if (!last || (!(document.hidden || drag) && ("current" in head || records !== drawnRecords))) {
     const url = new URL(section.dataset.source, location.origin + location.pathname);
     const text = await fetch(url).then((response) => (response.ok ? response.text() : null)).catch(() => null);
+    if (text) drawnRecords = records;
     if (text && text !== last) show(JSON.parse((last = text)));
     if (!last) part("empty").textContent = "The roofline could not be loaded.";
   }
   await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
-} while ("refresh" in section.dataset && document.querySelector("[data-live]"));
+}
