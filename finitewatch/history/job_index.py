@@ -16,7 +16,7 @@ from finitewatch.history.tables import KEYS, RECENCY, Table
 from finitewatch.reports.job_facts import COLUMNS
 from finitewatch.reports.job_search import ORIGIN, searchable, with_text
 
-_KEEP_SECONDS = 3600
+_KEEP_SECONDS, _MAX_CHUNKS = 3600, 512
 _SPAN = ("first_seen", "last_seen")
 _OF_JOBS = (*COLUMNS, *_SPAN, "step", "invalid_count")
 _OF_INCIDENTS = (*KEYS[Table.INCIDENTS], *_SPAN, "state", "summary", "earlier_run", *ORIGIN)
@@ -51,19 +51,22 @@ class _LatestRows:
         if not (new := set(filter(is_new, own))):
             self._files -= gone
             return bool(gone)
-        frames = (
-            self._prepare(self._latest(pl.concat([self._empty, each], how="diagonal_relaxed")))
-            for each in read_frames(self._folder, is_new, {}, self._empty.columns)
-        )
-        self.rows = self._latest(pl.concat([self.rows, *frames], rechunk=True))
+        frames = read_frames(self._folder, is_new, {}, self._empty.columns)
+        added = self._prepare(pl.concat([self._empty, *frames], how="diagonal_relaxed"))
+        rows = self._latest(pl.concat([self.rows, added]))
+        self.rows = rows.rechunk() if rows.n_chunks() > _MAX_CHUNKS else rows
         self._files = (known - gone) | new
         return True
 
     def _latest(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Sorts only the keys, since moving the lists of nodes would take most of the time."""
+        """Sorts only the keys, since sorting the lists of nodes would take most of the time."""
         keys = rows[[*KEYS[self._table], *RECENCY]].with_row_index().sort(RECENCY)
         kept = keys.unique(KEYS[self._table], keep="last")["index"]
-        return rows if len(kept) == rows.height else rows[kept.sort()]
+        return (
+            rows
+            if len(kept) == rows.height
+            else rows.filter(pl.int_range(pl.len()).is_in(kept.implode()))
+        )
 
 
 def _covers(file: DataFile, other: DataFile) -> bool:
@@ -73,12 +76,13 @@ def _covers(file: DataFile, other: DataFile) -> bool:
 class JobIndex:
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder, threading.Lock()
-        self._forget()
+        self._frame: pl.DataFrame | None = None
+        self._forget_at = 0.0
 
     def frame(self, since_ns: int) -> pl.DataFrame:
         """Has at least the jobs that were heard since then."""
         with self._lock:
-            if time.monotonic() > self._forget_at:
+            if time.monotonic() >= self._forget_at:
                 self._forget()
             files, known, self._frame = committed_files(self._folder), self._frame, None
             has_changed = self._jobs.update(files, since_ns) | self._incidents.update(files, 0)
@@ -91,8 +95,7 @@ class JobIndex:
         """Or a page that stays open on the last day would collect every job for months."""
         self._jobs = _LatestRows(self._folder, Table.JOBS, _OF_JOBS, with_text)
         self._incidents = _LatestRows(self._folder, Table.INCIDENTS, _OF_INCIDENTS)
-        self._frame: pl.DataFrame | None = None
-        self._forget_at = time.monotonic() + _KEEP_SECONDS
+        self._frame, self._forget_at = None, time.monotonic() + _KEEP_SECONDS
 
 
 def _with_incidents(jobs: pl.DataFrame, incidents: pl.DataFrame) -> pl.DataFrame:

@@ -32,6 +32,7 @@ def _templates() -> jinja2.Environment:
         "printable": captions.printable,
         "minute": moments.to_the_minute,
         "number": "{:,}".format,
+        "figure": lambda value: f"{value:,.0f}" if 1e3 <= abs(value) < 1e6 else f"{value:.3g}",
         "quoted": lambda text: quote(text, safe=""),
     }
     return templates
