@@ -186,7 +186,9 @@ class StepRecordBuilder:
         callees = (each.callee.model for each in turn.passes if each.callee)
         model = origin.get("model") or next(callees, "")
         phase = "forward" if origin["phase"] == "input" else origin["phase"]
-        layers = (layer_to_blame(probe) for probe in invalid if probe.phase == phase)
+        probes = [probe for probe in invalid if probe.phase == phase]
+        given = (probe.subject or () for probe in probes if probe.kind is ProbeKind.ACTIVATION)
+        layers = [*map(layer_to_blame, probes), *(call.layer for calls in given for call in calls)]
         bad = [each.name for each in layers if each and each.name and each.model == model]
         return outline(self._layer_names(model), origin.get("module"), bad)
 
