@@ -150,27 +150,27 @@ def run(
         }
         relay = _start_relay(endpoint, counters=counters) if stream or counters else None
         variables |= relay.variables if relay else {}
-        code = _run(command, job_environment(os.environ, variables), mask)
+        ended = _run(command, job_environment(os.environ, variables), mask)
         if relay is not None:
             relay.close()
             if not relay.has_connected:
                 say("finitewatch: no kernel stream: no process on this machine started CUDA")
-        client.set_exit_code(code if code >= 0 else 128 - code)
+        client.set_exit_code(ended.reported_code)
         client.close()
         if daemon is not None:
             _print_findings(daemon, job_id)
-    if code < 0:
+    if ended.code < 0:
         sys.stdout.flush()
-        process.exit_by_signal(-code)
-    raise typer.Exit(code)
+        process.exit_by_signal(-ended.code)
+    raise typer.Exit(ended.code)
 
 
-def _run(command: list[str], environ: dict[str, str], mask: "set[int]") -> int:
+def _run(command: list[str], environ: dict[str, str], mask: "set[int]") -> process.Ended:
     try:
         pid = process.start(command, environ, mask)
     except OSError as error:
         say(f"error: cannot run {command[0]}: {error.strerror}")
-        return _NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE
+        return process.Ended(_NOT_FOUND if error.errno == errno.ENOENT else _NOT_EXECUTABLE)
     raise_file_limit()  # for the relay, and only now, so that the job keeps its own limit
     return process.wait(pid)
 

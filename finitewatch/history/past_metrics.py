@@ -30,6 +30,8 @@ def past_metrics(job: PastJob, catalog: Catalog, selection: Selection) -> Json:
 
 def _records(job: PastJob, rules: Rules, context: ReadContext) -> Iterator[pa.Table]:
     sent, rows, cells = job.facts()["records"], 0, 0
+    if not sent:
+        raise SelectionError("this job has sent no kernel records")
     invalid = [each[[_ID, "metric", "value"]] for each in job.rows(Table.QUARANTINE)]
     for stored in job.rows(Table.RECORDS):
         if cells > _MAX_CELLS:
@@ -39,7 +41,7 @@ def _records(job: PastJob, rules: Rules, context: ReadContext) -> Iterator[pa.Ta
             records = _as_sent(stored, invalid, rules)
             rows, cells = rows + records.height, cells + records.height * records.width
             yield records.to_arrow(compat_level=pl.CompatLevel.oldest())
-    if rows < sent or not rows:
+    if rows < sent:
         raise SelectionError(
             f"history has {rows:,} of this job's {sent:,} kernel records, so it has no metrics for "
             "it. Records expire after history.records_days, and `history.records: invalid` keeps "

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from finitewatch.protocol.exit_codes import OUT_OF_MEMORY, STOPPED, signal_of
+from finitewatch.protocol.exit_codes import LOST_PEER, OUT_OF_MEMORY, STOPPED, signal_of
 from finitewatch.protocol.source import ATTEMPTS_PER_REQUEUE
 from finitewatch.reports.roofline.captions import counted
 
@@ -27,6 +27,8 @@ def nodes_in_brief(nodes: Sequence[str]) -> str:
 def ending(job: Json) -> str:
     """A sentence, or nothing if the job is running or has finished."""
     if job.get("outcome") == "no_data":
+        if refused := job.get("refused_records"):
+            return f"The daemon refused all of its {refused:,} records; the daemon's log says why."
         return "It ended without sending a record, so nothing is known of its values."
     if job.get("outcome") not in ("failed", "lost"):
         return ""
@@ -49,6 +51,8 @@ def attempt_in_words(attempt: int) -> str:
 def _failure(failure: Json, code: int | None) -> str:
     rank = "" if failure["rank"] is None else f"rank {failure['rank']} of "
     place, error = f"on {rank}node {failure['node']}", failure["error"]
+    if error == LOST_PEER:
+        return f"lost contact with another rank, which was first noticed {place}"
     if error:
         return f"{'ran out of memory' if error == OUT_OF_MEMORY else f'raised {error}'} {place}"
     if not code:

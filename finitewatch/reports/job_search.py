@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from finitewatch.protocol.exit_codes import STOPPED
+from finitewatch.protocol.exit_codes import LOST_PEER, STOPPED
 from finitewatch.stages.outcomes import Outcome
 
 Json = dict[str, Any]
@@ -121,7 +121,7 @@ def faults_by_place(
 
 
 def _faults(jobs: pl.DataFrame) -> pl.DataFrame:
-    """Leaves out an origin that may be on another node, and a job that someone has stopped."""
+    """Leaves out a fault that may have begun on another node, and a job that was stopped."""
     jobs = jobs.select(*_RUN, "last_seen", "origins", "failures", count=pl.col("nodes").list.len())
     origins, failures = (
         jobs.filter(pl.col(name).list.len() > 0).explode(name).unnest(name)
@@ -131,7 +131,8 @@ def _faults(jobs: pl.DataFrame) -> pl.DataFrame:
     is_lost = pl.col("exit_code").is_null() & pl.col("error").is_null()
     place = [*_RUN, "last_seen", "node", "gpu_uuid"]
     nans = origins.filter(pl.col("severity") == "critical", is_known)
-    others = failures.filter(~pl.col("exit_code").is_in(STOPPED).fill_null(False))
+    is_stopped = pl.col("exit_code").is_in(STOPPED).fill_null(False)
+    others = failures.filter(~is_stopped, pl.col("error").ne_missing(LOST_PEER))
     kind = pl.when(is_lost).then(pl.lit("lost")).otherwise(pl.lit("failed"))
     # A job that died of a NaN has one fault, where the NaN began.
     others = others.join(nans, _RUN, "anti").select(*place, kind=kind)

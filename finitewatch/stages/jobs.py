@@ -12,6 +12,7 @@ from finitewatch.stages.policy import SECOND_NS, Policy
 # that said goodbye is exiting. A silent one may be behind a broken link, and resend much later.
 _KEEP_ENDED_NS = 3600 * SECOND_NS
 _KEEP_SILENT_NS = 7 * 86_400 * SECOND_NS
+_LATE_CHILD_NS = 10 * SECOND_NS  # a process may first be heard just after its launcher has ended
 _MAX_NODES = 4096  # that are listed for one job
 
 
@@ -143,9 +144,9 @@ class JobRegistry:
     ) -> None:
         if (job := self.jobs.get(source.job_id)) is None:
             job = self.jobs[source.job_id] = Job(source, at_ns, at_ns)
-        job.last_ns, job.idle_since_ns = at_ns, uptime_ns
         if sender.state is None or job.ending is None or source.attempt > job.attempt:
-            self._join(job, source)
+            self._join(job, source, uptime_ns - job.idle_since_ns)
+        job.last_ns, job.idle_since_ns = at_ns, uptime_ns
         # A sender that is heard after a restart is part of it, whatever its own node has counted.
         sender.heard_ns, sender.attempt = uptime_ns, job.attempt
         state = _ENDED if envelope.type is _GOODBYE else _RUNNING
@@ -216,12 +217,12 @@ class JobRegistry:
             if sender.state is Liveness.SILENT and sender.job_id in job_ids:
                 sender.state = None  # its seqs are kept, but it counts towards no job
 
-    def _join(self, job: Job, source: Source) -> None:
+    def _join(self, job: Job, source: Source, idle_ns: int) -> None:
         """A new sender may begin a new run of the job."""
         ending = job.ending or Ending()
         is_restart = source.attempt > job.attempt
         is_rerun = not (job.running_senders or source.imported) and (
-            source.is_launcher or not ending.has_launcher
+            source.is_launcher or not ending.has_launcher or idle_ns > _LATE_CHILD_NS
         )
         if is_restart or is_rerun:
             failure = job.failure

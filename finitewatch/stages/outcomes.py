@@ -7,6 +7,7 @@ them again or expect some to fail. A job's id can be used again, so all this is 
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from finitewatch.protocol.exit_codes import LOST_PEER, STOPPED, is_crash
 from finitewatch.protocol.messages import Envelope
 from finitewatch.protocol.source import Source
 
@@ -33,6 +34,11 @@ class Failure:
     exit_code: int | None = None
     error: str | None = None
 
+    @property
+    def is_own(self) -> bool:
+        """Whether it began in this process, and does not follow from another's failure."""
+        return self.error != LOST_PEER if self.error else is_crash(self.exit_code)
+
 
 @dataclass(frozen=True, slots=True)
 class Ending:
@@ -45,9 +51,13 @@ class Ending:
         code, failure = self.launcher_code, self.first_failure
         if source.is_launcher and not code:
             code = envelope.exit_code
-        if failure is None and (envelope.exit_code or envelope.error):
+        if envelope.exit_code or envelope.error:
             place = attempt, source.node, source.rank, source.gpu_uuid
-            failure = Failure(*place, envelope.exit_code, envelope.error)
+            new = Failure(*place, envelope.exit_code, envelope.error)
+            if failure is None or (failure.error == LOST_PEER and new.is_own):
+                failure = new
+        elif source.is_launcher and code == 0 and failure and failure.node == source.node:
+            failure = None  # the launcher has expected it
         return replace(self, launcher_code=code, first_failure=failure)
 
     def with_earlier(self, failure: Failure | None) -> "Ending":
@@ -72,6 +82,12 @@ class Ending:
         first = self.first_failure
         if self.launcher_code == 0 and not is_launcher_silent:
             return None
-        if first is None or silent is None or (first.error and not is_launcher_silent):
-            return first or silent
+        if first is None:
+            return silent
+        if self.launcher_code in STOPPED and not first.is_own:
+            # A scheduler also stops a job because it has lost a node.
+            stopped = replace(first, exit_code=self.launcher_code, error=None)
+            return silent if is_launcher_silent else stopped
+        if silent is None or (first.error and first.is_own and not is_launcher_silent):
+            return first
         return replace(silent, exit_code=self.launcher_code or first.exit_code or 1)

@@ -59,7 +59,7 @@ def test_a_killed_rank_is_named_at_once_and_not_the_one_that_its_launcher_stoppe
 
 def test_a_node_that_dies_is_named_and_not_those_that_time_out():
     job = Job().start("n1", "n1.0", "n2", "n2.1").kill("n2", "n2.1").wait()
-    job.end("n1.0", 1, "DistBackendError").end("n1", 1)
+    job.end("n1.0", 1, "CommunicationError").end("n1", 1)
     job.check("failed", 1, "It exited with code 1, after a failure on node n2")
 
 
@@ -120,3 +120,37 @@ def test_an_incident_is_not_open_again_while_the_next_run_starts():
     [listed] = list_jobs(job.run.snapshot())
     assert (listed["outcome"], listed["incident_state"]) == ("running", "job_ended")
     assert headline(listed).startswith("In an earlier run, 2027-01-15 08:00 UTC: On rank 0")
+
+
+@pytest.mark.parametrize("launchers", [(), ("n1", "n2")])
+def test_a_killed_rank_is_named_and_not_the_one_that_lost_contact_with_it(launchers):
+    job = Job().start(*launchers, "n1.0", "n2.1").kill("n2.1").end("n1.0", 1, "CommunicationError")
+    for name in launchers:
+        job.end(name, 1)
+    job.wait().check("failed", 1, "It exited with code 1, after a failure on rank 1 of node n2")
+
+
+def test_an_exception_is_named_although_another_rank_was_heard_to_lose_contact_first():
+    job = Job().start("n1.0", "n2.1").end("n1.0", 1, "CommunicationError")
+    job.end("n2.1", 1, "KeyError").check("failed", 1, "It raised KeyError on rank 1 of node n2")
+
+
+def test_an_exception_is_named_and_not_the_rank_that_was_killed_for_it():
+    job = Job().start("n1", "n1.0", "n2.1").end("n1.0", 1, "KeyError").kill("n2.1").end("n1", 1)
+    job.check("failed", 1, "It raised KeyError on rank 0 of node n1")
+
+
+def test_a_job_that_is_stopped_names_no_place_however_its_ranks_end():
+    job = Job().start("n1", "n1.0", "n1.1").kill("n1.1").end("n1.0", 1, "CommunicationError")
+    job.end("n1", 130).check("failed", 130, "It was stopped by SIGINT.")
+
+
+def test_a_failure_that_a_launcher_has_expected_is_not_taken_for_that_of_another_node():
+    job = Job().start("n1", "n1.0", "n2").end("n1.0", 1, "ValueError").end("n1", 0).end("n2", 2)
+    job.check("failed", 2, "It exited with code 2, after a failure on node n2")
+
+
+def test_a_later_step_without_a_launcher_is_a_run_of_its_own():
+    job = Job().start("n1").end("n1", 0)
+    job.run.idle(30)
+    job.start("n1.0").end("n1.0", 1, "ValueError").check("failed", 1, "It raised ValueError")

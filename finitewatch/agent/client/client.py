@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
@@ -244,6 +245,8 @@ def _close(clients: list[Client], error: BaseException | None = None) -> None:
     _open_clients.difference_update(clients)
     for sender in senders:
         sender.error = sender.error or error_name(error)
+        if isinstance(error, KeyboardInterrupt):
+            sender.exit_code = 128 + signal.SIGINT
         sender.begin_close()
     for sender in senders:
         sender.finish_close()

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Mapping
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 _FORWARDED = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
@@ -25,17 +25,31 @@ def start(command: list[str], environ: Mapping[str, str], mask: set[int | signal
     return os.posix_spawnp(command[0], command, environ, setsigmask=mask, setsigdef=defaults)
 
 
-def wait(pid: int) -> int:
-    """Returns the job's exit code, or minus the number of the signal that killed it."""
+class Ended(NamedTuple):
+    code: int  # or minus the number of the signal that killed the job
+    stopped_by: int | None = None  # SIGINT or SIGTERM, if the job was sent one
+
+    @property
+    def reported_code(self) -> int:
+        """torchrun exits with 1 when it is stopped, which would read as a failure of the job."""
+        if self.code > 0 and self.stopped_by:
+            return 128 + self.stopped_by
+        return self.code if self.code >= 0 else 128 - self.code
+
+
+def wait(pid: int) -> Ended:
     # Not `sigtimedwait`: Python returns a random signal from it after a stop, as by Ctrl-Z.
     threading.Thread(target=_signal_end, args=(pid, threading.get_ident()), daemon=True).start()
+    stopped_by = None
     while True:
         ended, status = os.waitpid(pid, os.WNOHANG)
         if ended:
-            return os.waitstatus_to_exitcode(status)
+            return Ended(os.waitstatus_to_exitcode(status), stopped_by)
         info = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD})
         if info.si_signo == signal.SIGCHLD:
             continue
+        if info.si_signo in (signal.SIGINT, signal.SIGTERM):
+            stopped_by = info.si_signo
         # The terminal sends Ctrl-C to the job too. A second SIGINT could abort the job's clean-up.
         is_from_terminal = info.si_code == _SI_KERNEL and info.si_signo != signal.SIGHUP
         if not is_from_terminal:

@@ -12,7 +12,7 @@ Json = dict[str, Any]
 _IN_TABLE = ("job_id", "severity", "outcome", "user", "last_seen", "step", "summary")
 _IN_CSV = (
     *("job_id", "severity", "state", "step", "summary", "outcome", "exit_code", "signal"),
-    *("name", "user", "nodes", "first_seen", "last_seen"),
+    *("status", "name", "user", "nodes", "first_seen", "last_seen"),
 )
 _OF_PLACES = (
     "node",
@@ -30,7 +30,8 @@ _OF_PLACES = (
 def print_jobs(answer: Json, form: Format) -> None:
     rows = [
         job
-        | {"severity": job["status"], "summary": job["headline"], "nodes": " ".join(job["nodes"])}
+        | {"severity": job["severity"] or "ok", "summary": job["headline"]}
+        | {"nodes": " ".join(job["nodes"])}
         for job in answer["jobs"]
     ]
     if form is Format.CSV:
@@ -38,7 +39,7 @@ def print_jobs(answer: Json, form: Format) -> None:
         return
     for row in rows:
         last_seen = "now" if row["outcome"] == "running" else to_the_minute(row["last_seen"])
-        row |= {"outcome": outcome_in_brief(row), "last_seen": last_seen}
+        row |= {"severity": row["status"], "outcome": outcome_in_brief(row), "last_seen": last_seen}
     print_rows(form, "jobs", _IN_TABLE, rows)
     for number, text in enumerate(recurrences(answer["recurring"])):
         print("\n" * (not number) + printable(text))
