@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0+cpu
 NEEDING_TORCH = 'triton>=3.6,<4' 'transformers>=5,<6' 'accelerate>=1.10,<2' 'lightning>=2.5,<3'
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-quick gpu bench bench-watching bench-stream bench-analyze bench-past bench-soak bench-kills test-install dashboards lint format clean
+.PHONY: help demo test test-quick gpu bench bench-watching bench-stream bench-analyze bench-files bench-past bench-soak bench-kills test-install dashboards lint format clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -39,6 +39,9 @@ bench-stream: $(VENV)/installed ## Measure the kernel stream with stand-ins, and
 
 bench-analyze: $(VENV)/installed ## Measure analyze with AMD's panels (needs ../shared/captures)
 	$(VENV)/bin/python benchmarks/analyze.py ../shared/captures
+
+bench-files: $(VENV)/installed ## Measure reading 200 MB and 2 GB of each profiler's format
+	$(VENV)/bin/python benchmarks/large_files.py $(ARGS)
 
 bench-past: $(VENV)/installed ## Measure the list and a search with 100,000 jobs in history
 	$(VENV)/bin/python benchmarks/past_jobs.py $(ARGS)

@@ -23,7 +23,7 @@ Group = tuple[int, int]  # the rank and the world size
 class ProcessReporter:
     def __init__(self, options: Options, group: Group | None) -> None:
         self._options, self._group = options, group
-        self._gpu: dict[str, str] = {}
+        self._gpu: dict[str, Any] = {}
         self._blind_spots: set[str] = set()
         self.job_id, self.rank = "", 0
         self._client = self._connect()
@@ -84,6 +84,7 @@ class ProcessReporter:
             world_size=world_size,
             gpu_model=self._gpu.get("gpu_model"),
             gpu_uuid=self._gpu.get("gpu_uuid"),
+            variables=self._gpu.get("variables"),
             buffer_bytes=_BUFFER_BYTES,
         )
         self.job_id = client.job_id

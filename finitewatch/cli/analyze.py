@@ -43,20 +43,20 @@ def analyze(
     ] = None,
     facts: options.Facts = None,
     decimal: options.DecimalOption = None,
-    job_id: options.JobId = None,
+    job_ids: options.JobIds = None,
     url: Url = DEFAULT_URL,
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Show the metrics of a profiler's capture. It needs no daemon."""
-    options.require_one_source(
-        path, job_id, pack=packs, dispatch=dispatches, norm=norm, set=facts, decimal=decimal
+    job_id = options.one_source(
+        path, job_ids, pack=packs, dispatch=dispatches, norm=norm, set=facts, decimal=decimal
     )
     by = by or (By.DISPATCH if dispatches else By.ALL)
     if path is None:
         if by is By.DISPATCH:
             fail("--by dispatch goes with a PATH; the daemon keeps sums by kernel")
         query = {"by": [by.value], "kernel": kernels or [], "metric": metrics or []}
-        report = fetch(url, job_id or "", "metrics", query)
+        report = fetch(url, job_id, "metrics", query)
     else:
         from finitewatch.reports.analysis import captures
 

@@ -12,6 +12,7 @@ from finitewatch.agent.client.identity import drop_inherited
 from finitewatch.cli.analyze import analyze
 from finitewatch.cli.ceilings import ceilings
 from finitewatch.cli.check import check
+from finitewatch.cli.compare import compare
 from finitewatch.cli.demo import demo
 from finitewatch.cli.explain import explain
 from finitewatch.cli.keygen import keygen
@@ -48,7 +49,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for kernel names in an ASCII locale
     drop_inherited(os.environ)
-    if sys.argv[1:2] in (["analyze"], ["roofline"], ["send"]):
+    if sys.argv[1:2] in (["analyze"], ["roofline"], ["compare"], ["send"]):
         tune_libraries()
     elif sys.argv[1:2] == ["serve"]:
         tune_for_daemon()
@@ -75,6 +76,7 @@ def make_app() -> typer.Typer:
         send,
         analyze,
         roofline,
+        compare,
         scan,
         ceilings,
         check,

@@ -24,8 +24,9 @@ CapturePath = Annotated[
     Path | None,
     typer.Argument(metavar="[PATH]", help="A profiler's file or folder.", show_default=False),
 ]
-JobId = Annotated[
-    str | None, typer.Option(help="A daemon's job, in place of a PATH.", show_default=False)
+JobIds = Annotated[
+    list[str] | None,
+    typer.Option("--job-id", help="A daemon's job, in place of a PATH.", show_default=False),
 ]
 DecimalOption = Annotated[
     Decimal | None,
@@ -72,12 +73,16 @@ def parse_facts(settings: Sequence[str] | None) -> dict[str, Variable]:
     return facts
 
 
-def require_one_source(path: Path | None, job_id: str | None, **path_options: object) -> None:
-    if (path is None) == (job_id is None):
+def one_source(path: Path | None, job_ids: list[str] | None, **path_options: object) -> str:
+    """Returns the job's id, which is empty if there is a path."""
+    if len(set(job_ids or ())) > 1:
+        fail("this takes one --job-id. `finitewatch compare A B` compares two jobs.")
+    if (path is None) == (not job_ids):
         both = ", not both" * (path is not None)
         fail(f"name a profiler's file or folder, or else a daemon's job with --job-id{both}")
-    if job_id is not None and (given := [name for name, value in path_options.items() if value]):
+    if job_ids and (given := [name for name, value in path_options.items() if value]):
         fail(f"--{given[0]} goes with a PATH; a job has the daemon's packs and its own facts")
+    return job_ids[0] if job_ids else ""
 
 
 @contextmanager

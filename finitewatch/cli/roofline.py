@@ -21,7 +21,7 @@ _WARNINGS_SHOWN = 20
 
 def roofline(
     path: options.CapturePath = None,
-    job_id: options.JobId = None,
+    job_ids: options.JobIds = None,
     url: Url = DEFAULT_URL,
     since: Since = None,
     until: Until = None,
@@ -38,13 +38,17 @@ def roofline(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Show the roofline of a profiler's capture, or of a daemon's job."""
-    options.require_one_source(path, job_id, pack=packs, kernel=kernels, set=facts, decimal=decimal)
+    job_id = options.one_source(
+        path, job_ids, pack=packs, kernel=kernels, set=facts, decimal=decimal
+    )
     if path and (since or until):
         fail("--since and --until go with --job-id")
     if output and output.suffix.lower() not in _SUFFIXES:
         fail(f"{output}: the name must end in one of {', '.join(_SUFFIXES)}")
     if path is None:
-        report = fetch(url, job_id or "", "roofline", time_range(since, until))
+        report = fetch(url, job_id, "roofline", time_range(since, until))
+        if "summary" not in report:
+            fail(f"the daemon at {url} is older than this command; upgrade it")
     else:
         from finitewatch.reports.analysis import captures
 

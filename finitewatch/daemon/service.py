@@ -103,7 +103,7 @@ class Service(ABC):
         return self.settings.config.external_url or with_host(self.url, socket.gethostname())
 
     def _site(self) -> Site:
-        return Site(self.endpoint, has_keys=self.settings.keys is not None)
+        return Site(self.endpoint, self.settings.keys is not None, self.settings.catalog)
 
     def _query_seconds(self) -> float:
         return self.settings.config.history.query_seconds

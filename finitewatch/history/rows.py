@@ -19,7 +19,7 @@ from finitewatch.stages.tensors.stage import TensorResults
 from finitewatch.stages.text import with_copied_text
 
 TIMESTAMP = pl.Datetime("us", "UTC")
-_STATISTICS = ("n", "sum", *column_names.KINDS)
+_STATISTICS = ("n", "sum", "m2", *column_names.KINDS)
 _FIRST, _LAST, _MINUTE = "min:at", "max:at", "_minute"
 SUMS_KEYS = (column_names.JOB, KERNEL, _MINUTE)
 

@@ -12,6 +12,7 @@ DISPATCH = "Dispatch_ID"  # a launch's number in a profiler's file
 # a reserved one, so that no sender's counter takes on this meaning.
 LAUNCHES = "_launches"
 MAX_LAUNCHES = 2**40
+DEVIATION = "duration_std_ns"  # the standard deviation among those launches
 
 TEXT_COLUMNS = (KERNEL, PRECISION, FLOPS_SOURCE, BYTES_SOURCE, TIME_SOURCE)
 

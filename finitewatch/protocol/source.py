@@ -18,6 +18,8 @@ from finitewatch.protocol.limits import MAX_ID_CHARS, MAX_NAME_CHARS
 
 Variable = int | float | str
 
+PARTITION = "compute_partition"  # a variable: SPX for a whole AMD GPU, or how it is divided
+
 # Slurm's requeues and torchrun's restarts both keep the job id, so `attempt` counts both: restart 3
 # of requeue 2 is attempt 2003. Each node counts its own restarts, so only the requeues agree.
 ATTEMPTS_PER_REQUEUE = 1000

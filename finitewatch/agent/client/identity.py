@@ -107,15 +107,18 @@ def program() -> str:
     return hashlib.sha256(ascii((os.getuid(), script)).encode()).hexdigest()[:12]
 
 
-def gpu_fields(index: int | None = None) -> dict[str, str]:
+def gpu_fields(index: int | None = None) -> dict[str, Any]:
     """A GPU, by default the current one, if the job has initialised CUDA. Never initialises it."""
     torch: Any = sys.modules.get("torch")
     try:
         if torch is None or not torch.cuda.is_initialized():
             return {}
         device = torch.cuda.get_device_properties(index)
-        prefix = "" if torch.version.hip else "GPU-"
-        return {"gpu_model": device.name, "gpu_uuid": f"{prefix}{device.uuid}"}
+        if not torch.version.hip:
+            return {"gpu_model": device.name, "gpu_uuid": f"GPU-{device.uuid}"}
+        # A partition of an AMD GPU has the whole GPU's name, and must not get its roof.
+        variables = {"cu_per_gpu": device.multi_processor_count}
+        return {"gpu_model": device.name, "gpu_uuid": str(device.uuid), "variables": variables}
     except (AttributeError, RuntimeError):
         return {}
 

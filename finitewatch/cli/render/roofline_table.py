@@ -1,46 +1,52 @@
 """A roofline report for a terminal or a spreadsheet."""
 
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
 from finitewatch.cli import terminal
 from finitewatch.reports.roofline import captions
+from finitewatch.reports.roofline.bounds import ranked
 from finitewatch.reports.roofline.captions import LEVEL_NAMES, Json
+from finitewatch.reports.roofline.verdicts import bound_in_brief
 
-_WIDE = 110  # narrower terminals get one level only
+_LEAST_NAME_WIDTH = 20
 _OF_KERNEL = ("kernel", "launches", "mean_seconds", "mean_flops", "flop_rate", "precision")
 _SOURCES = ("flops_source", "bytes_source", "time_source")
 _OF_POINT = ("mean_bytes", "intensity", "roof", "above_roof", "excluded")
+_OF_BOUND = ("rank", "time_share", "bound", "nearest_roof", "roof_share", "seconds_saved")
 
 
 def print_roofline(report: Json) -> None:
-    kernels = sorted(report["kernels"], key=captions.total_seconds, reverse=True)
+    kernels, width = ranked(report), terminal.width()
     levels = [
         level
         for level in LEVEL_NAMES
         if any(k["levels"].get(level, {}).get("intensity") is not None for k in kernels)
     ]
-    if terminal.width() < _WIDE:
-        levels = levels[:1]
-    numbers = [
-        "launches",
-        "mean time",
-        "rate",
-        *(f"{LEVEL_NAMES[n]} F/B" for n in levels),
-        "of roof",
-    ]
-    name_width = max(16, terminal.width() - 45 - 10 * len(levels))
+    columns = {"of time": _of("time_share", captions.percent), "bound": bound_in_brief}
+    columns |= {
+        "of roof": _of("roof_share", captions.percent),
+        "saves": _of("seconds_saved", captions.duration),
+    }
+    more = {"mean time": _of("mean_seconds", captions.duration), "rate": captions.work}
+    more |= {"launches": _of("launches", "{:,}".format)}
+    more |= {f"{LEVEL_NAMES[level]} F/B": partial(_intensity, level) for level in levels}
+    cells = {
+        title: [cell(kernel) for kernel in kernels] for title, cell in (columns | more).items()
+    }
+    # A narrow terminal gets the first columns. One that says nothing is left out.
+    shown = {}
+    for title, texts in cells.items():
+        needed = max(map(len, [title, *texts])) + 2
+        if set(texts) != {"-"} and (title in columns or width - needed >= _LEAST_NAME_WIDTH):
+            shown[title], width = texts, width - needed
+    names = [captions.shorten(kernel["kernel"], max(16, width - 1)) for kernel in kernels]
+    if report["summary"]:
+        print(textwrap.fill(report["summary"], min(terminal.width(), 100)), end="\n\n")
     terminal.print_table(
-        ["kernel", *numbers],
-        (
-            [
-                captions.shorten(kernel["kernel"], name_width),
-                f"{kernel['launches']:,}",
-                captions.duration(kernel["mean_seconds"]),
-                captions.scaled(kernel["flop_rate"], "FLOP/s"),
-                *(captions.intensity(kernel["levels"][level]) for level in levels),
-                captions.share_of_roof(kernel),
-            ]
-            for kernel in kernels
-        ),
-        numbers=numbers,
+        ["kernel", *shown], zip(names, *shown.values(), strict=True), numbers=list(shown)
     )
     if sampled := [kernel for kernel in kernels if kernel.get("measured_share") is not None]:
         _print_counters(sampled)
@@ -58,7 +64,15 @@ def print_roofline(report: Json) -> None:
         terminal.say(f"No point for {where} of {captions.counted(len(names), 'kernel')}: {reason}.")
 
 
-def _print_counters(kernels: list[Json]) -> None:
+def _of(key: str, spell: Callable[[Any], str]) -> Callable[[Json], str]:
+    return lambda kernel: spell(kernel[key])
+
+
+def _intensity(level: str, kernel: Json) -> str:
+    return captions.intensity(kernel["levels"][level])
+
+
+def _print_counters(kernels: Sequence[Json]) -> None:
     print()
     terminal.print_table(
         ["kernel", "time measured", "DRAM", "pipe use"],
@@ -77,9 +91,14 @@ def _print_counters(kernels: list[Json]) -> None:
 
 def print_roofline_csv(report: Json) -> None:
     terminal.print_csv(
-        [*_OF_KERNEL, *_SOURCES, "level", *_OF_POINT],
+        [*_OF_KERNEL, *_SOURCES, "level", *_OF_POINT, *_OF_BOUND],
         (
-            [*(kernel[key] for key in _OF_KERNEL + _SOURCES), level, *(point[k] for k in _OF_POINT)]
+            [
+                *(kernel[key] for key in _OF_KERNEL + _SOURCES),
+                level,
+                *(point[k] for k in _OF_POINT),
+                *(kernel[key] for key in _OF_BOUND),
+            ]
             for kernel in report["kernels"]
             for level, point in kernel["levels"].items()
         ),

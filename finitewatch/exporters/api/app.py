@@ -22,6 +22,7 @@ from finitewatch.exporters.job_finder import JobFinder
 from finitewatch.exporters.job_list import JobListing
 from finitewatch.exporters.prometheus.exposition import exposition
 from finitewatch.exporters.requests import choice, filters, limit
+from finitewatch.exporters.web.compare_page import compare_route
 from finitewatch.exporters.web.list_page import Site, list_routes
 from finitewatch.history.sql_process import MAX_SQL_BYTES, BusyError, Queries, QueryRefusedError
 
@@ -150,6 +151,7 @@ def all_jobs_routes(
 
     return [
         *list_routes(finder, site),
+        compare_route(folder, lambda: site().catalog, all_jobs.ask_for_commit),
         Route("/api/v1/jobs", jobs),
         Route("/api/v1/nodes", nodes),
         Route("/api/v1/query", query, methods=["POST"]),

@@ -17,6 +17,7 @@ from finitewatch.exporters.job_finder import JobFinder
 from finitewatch.exporters.requests import filters
 from finitewatch.exporters.web.manual import manual_routes
 from finitewatch.exporters.web.render import render
+from finitewatch.metrics.packs.catalog import Catalog
 from finitewatch.protocol.endpoints import with_host
 from finitewatch.reports.job_search import STATUSES, Filters
 from finitewatch.storage import StoreError
@@ -31,6 +32,7 @@ _PERIODS |= {_ALL_TIME: "All history"}
 class Site:
     endpoint: str | None  # None on a cluster's worker
     has_keys: bool
+    catalog: Catalog
 
 
 def list_routes(finder: JobFinder, site: Callable[[], Site]) -> list[BaseRoute]:

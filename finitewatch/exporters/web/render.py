@@ -7,7 +7,7 @@ from urllib.parse import quote
 import jinja2
 from starlette.responses import HTMLResponse, Response
 
-from finitewatch.reports import endings, explanation, moments
+from finitewatch.reports import comparison, endings, explanation, moments
 from finitewatch.reports.roofline import captions
 
 _HEADERS = {
@@ -20,7 +20,9 @@ _HEADERS = {
 @cache
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
+        loader=jinja2.ChoiceLoader(
+            [jinja2.PackageLoader(name) for name in (__package__, comparison.__name__)]
+        ),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -1,6 +1,6 @@
 """The arguments and results that all readers share."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
@@ -9,10 +9,12 @@ import polars as pl
 import pyarrow as pa
 
 from finitewatch.files.readers.decimal import Decimal
-from finitewatch.files.readers.files import Head, Progress
+from finitewatch.files.readers.files import Head, Progress, decode
+from finitewatch.protocol.kernel_records import KERNEL
 from finitewatch.protocol.source import Ceilings, Variable
 
 _CELLS_PER_TABLE = 1 << 23
+_NAME_BYTES_PER_TABLE = 32 << 20
 _SYNONYMS = ("num_hbm_channels", "num_memory_channels")  # rocprof-compute 3.8 renamed it
 
 
@@ -30,6 +32,17 @@ class ReadContext:
         """Only a remark: profilers end every line with a newline, but editors may not."""
         self.missing_newline.append(path)
         self.remark(f"{path}:{line}: the line has no end; is the file cut short?")
+
+    def decode(self, path: Path, text: bytes, first_line: int) -> str:
+        def note(before: int, done: str) -> None:
+            self.remark_once(f"{path}:{first_line + before}", f"the line is not UTF-8, and {done}")
+
+        return decode(text, note)
+
+    def remark_once(self, place: object, text: str) -> None:
+        """Names only the first place to which `text` applies."""
+        if not any(each.endswith(text) for each in self.remarks):
+            self.remark(f"{place}: {text}")
 
     def remark(self, text: str) -> None:
         if text not in self.remarks:
@@ -71,7 +84,13 @@ class Reader(Protocol):
     def read(self, path: Path, context: ReadContext) -> Capture: ...
 
 
-def to_tables(frames: Sequence[pl.DataFrame]) -> Iterator[pa.Table]:
+def to_tables(frames: Iterable[pl.DataFrame]) -> Iterator[pa.Table]:
     for frame in frames:
-        for piece in frame.iter_slices(max(1, _CELLS_PER_TABLE // frame.width)):
+        # Polars keeps a repeated name once, and Arrow keeps it for each row.
+        name_bytes = frame[KERNEL].str.len_bytes().cast(pl.Int64).sum() or 1
+        rows = min(
+            _CELLS_PER_TABLE // max(64, frame.width),
+            frame.height * _NAME_BYTES_PER_TABLE // name_bytes,
+        )
+        for piece in frame.iter_slices(max(1, int(rows))):
             yield piece.to_arrow(compat_level=pl.CompatLevel.oldest())

@@ -19,6 +19,7 @@ GZIP = b"\x1f\x8b"
 _HEAD_BYTES = 1 << 20
 _BLOCK_BYTES = 1 << 22
 MAX_LINE_BYTES = 32 << 20
+MARK = "\ufeff"  # of byte order. Files that were joined have one in the middle
 _DELIMITERS = ",;\t|"
 
 
@@ -47,7 +48,11 @@ class Head:
 
     def header(self, *keys: str) -> Header | None:
         """The first line that has one of the columns `keys`."""
-        return find_header(enumerate(self.text.split("\n"), 1), keys)
+        return next(self.headers(*keys), None)
+
+    def headers(self, *keys: str) -> Iterator[Header]:
+        lines = enumerate(self.text.split("\n"), 1)
+        return iter(lambda: find_header(lines, keys), None)
 
 
 def find_header(lines: Iterable[tuple[int, str]], keys: Iterable[str]) -> Header | None:
@@ -67,20 +72,26 @@ def find_header(lines: Iterable[tuple[int, str]], keys: Iterable[str]) -> Header
 
 
 def split(line: str, delimiter: str) -> list[str]:
+    line = line.rstrip("\r\n").lstrip(MARK)
     try:
-        cells = next(
-            csv.reader([line.rstrip("\r\n")], delimiter=delimiter, skipinitialspace=True), []
-        )
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []
     return [cell.strip(" \t\r\ufeff") for cell in cells]
 
 
-def decode(text: bytes) -> str:
+def decode(text: bytes, note: Callable[[int, str], None] | None = None) -> str:
+    """`note` takes how many lines precede the first that is not UTF-8, and what was done."""
     try:
         return codecs.utf_8_decode(text)[0]  # leaves out a last character that was cut short
-    except UnicodeDecodeError:
-        return text.decode("cp1252", errors="replace")  # Excel's CSV on Windows
+    except UnicodeDecodeError as error:
+        is_from_excel = text.decode(errors="ignore").isascii()
+        if note:
+            done = (
+                "is read as Windows-1252" if is_from_excel else "its bad bytes are read as \ufffd"
+            )
+            note(text.count(b"\n", 0, error.start), done)
+        return text.decode("cp1252" if is_from_excel else "utf-8", errors="replace")
 
 
 def blocks(path: Path, progress: Progress | None = None, size: int = 0) -> Iterator[bytes]:
@@ -140,15 +151,6 @@ def whole_lines(
             rest += piece
     if rest:
         yield rest
-
-
-def numbered_lines(path: Path, progress: Progress | None = None) -> Iterator[tuple[int, str]]:
-    """The lines keep their newlines."""
-    number = 0
-    for piece in whole_lines(path, text_blocks(path, progress)):
-        for line in re.findall(r"[^\n]*\n|[^\n]+", decode(piece)):
-            number += 1
-            yield number, line
 
 
 def find_sibling(path: Path, name: str) -> Path | None:

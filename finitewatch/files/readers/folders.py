@@ -17,12 +17,18 @@ from finitewatch.files.readers.amd.machine import FACTS
 from finitewatch.files.readers.capture import Capture, Machine, ReadContext
 from finitewatch.files.readers.errors import ExportError, ReadError, UnknownFormatError
 from finitewatch.files.readers.files import Head, files_in, natural_order, plain_name
-from finitewatch.files.readers.formats import GENERIC_READERS, reader_for
+from finitewatch.files.readers.formats import DERIVED, reader_for
 from finitewatch.protocol.kernel_records import DISPATCH
 
 _UNFINISHED = re.compile(r"\..*|.*(~|\.(tmp|temp|part|partial|crdownload|swp))", re.IGNORECASE)
 _SHARED = re.compile(r"(sysinfo|roofline|timestamps|pmc_dispatch_info|pmc_kernel_top)\.csv")
 _ROCPROFV3_FILE = re.compile(r"(.*)(counter_collection|kernel_trace|agent_info)(?:_trace)?\.csv")
+# The endings of the files in which one run has the same launches, the fullest first.
+_SAME_LAUNCHES = (
+    ("counter_collection.csv", "kernel_trace.csv", "kernel_stats.csv"),
+    (".csv", ".stats.csv"),
+    (".sqlite", "_cuda_gpu_trace.csv", "_cuda_gpu_kern_sum.csv", "_cuda_gpu_sum.csv"),
+)
 _TABLES = (".csv", ".json", ".jsonl", ".parquet", ".arrow")
 _NAMES_SHOWN = 5
 _PASS_FOLDER = re.compile(r"(pmc|pass)_\d+")
@@ -40,7 +46,7 @@ class FoundCapture:
 
 
 def find_captures(path: Path, context: ReadContext) -> list[FoundCapture]:
-    """If a folder has a profiler's files, its generic tables are left out as derived from them."""
+    """A folder's plain tables and summaries are left out if it has a profiler's fuller files."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on some names)
         raise ReadError(f"{path}: no such file or folder")
     if not path.is_dir():
@@ -50,7 +56,8 @@ def find_captures(path: Path, context: ReadContext) -> list[FoundCapture]:
     workloads, others = _workloads(path)
     passes: dict[Path, dict[Path, list[Path]]] = defaultdict(lambda: defaultdict(list))
     profiled: list[FoundCapture] = []
-    generic: list[FoundCapture] = []
+    derived: list[list[FoundCapture]] = [[] for _ in DERIVED]
+    unnumbered: list[Path] = []
     unread: dict[Path, UnknownFormatError] = {}
     for file in others:
         try:
@@ -63,18 +70,29 @@ def find_captures(path: Path, context: ReadContext) -> list[FoundCapture]:
             continue
         folder = next((p for p in file.parents if _PASS_FOLDER.fullmatch(p.name)), path)
         is_pass = folder != path and folder.is_relative_to(path)
-        if is_pass and rocprofv3.recognises(head := Head(file)) and is_long(head):
+        has_counters = reader is rocprofv3 and is_long(Head(file))
+        if is_pass and has_counters:
             passes[folder.parent][folder].append(file)
-        else:
-            (generic if reader in GENERIC_READERS else profiled).append(capture_in_file(file))
-    for parent, reruns in passes.items():
-        groups = list(reruns.values())
-        read = partial(rocprofv3.read_passes, groups)
-        profiled.append(FoundCapture(parent, tuple(chain(*groups)), read))
-    found = [*workloads, *profiled] or generic
+            continue
+        unnumbered += [file] * has_counters
+        groups = (
+            group for group, readers in zip(derived, DERIVED, strict=True) if reader in readers
+        )
+        next(groups, profiled).append(capture_in_file(file))
+    reruns = [(parent, list(folders.values())) for parent, folders in passes.items()]
+    if found_passes := rocprofv3.as_passes(unnumbered, context):
+        context.remark(
+            f"{path}: {len(found_passes)} runs with different counters are joined as passes"
+        )
+        profiled = [each for each in profiled if each.path not in unnumbered]
+        reruns.append((path, found_passes))
+    for parent, files in reruns:
+        read = partial(rocprofv3.read_passes, files)
+        profiled.append(FoundCapture(parent, tuple(chain(*files)), read))
+    found = [*workloads, *profiled] or next(filter(None, derived), [])
     if not found:
         raise next(iter(unread.values()), ReadError(f"{path}: there is no capture in this folder"))
-    if left_out := [*unread, *(each.path for each in generic if found is not generic)]:
+    if left_out := [*unread, *(each.path for g in derived if g is not found for each in g)]:
         names = ", ".join(file.name for file in left_out[:_NAMES_SHOWN])
         more = ", ..." * (len(left_out) > _NAMES_SHOWN)
         context.remark(f"{path}: left out, as no profiler's capture: {names}{more}")
@@ -122,7 +140,10 @@ def captures_among(files: Sequence[Path]) -> dict[Path, list[Path]]:
     shared = [f for f in files if _SHARED.fullmatch(plain_name(f)) or rocprof_compute.is_level(f)]
     runs: dict[str, dict[str, Path]] = defaultdict(dict)
     captures = {}
+    names = set(map(plain_name, files))
     for file in (file for file in files if file not in shared):
+        if _is_repeated(plain_name(file), names):
+            continue
         if found := _ROCPROFV3_FILE.fullmatch(plain_name(file)):
             runs[found[1]][found[2]] = file
         else:
@@ -132,6 +153,16 @@ def captures_among(files: Sequence[Path]) -> dict[Path, list[Path]]:
         if main := run.get("counter_collection") or run.get("kernel_trace"):
             captures[main] = [*shared, *(run[kind] for kind in run.keys() & {"agent_info"})]
     return {file: captures[file] for file in files if file in captures}
+
+
+def _is_repeated(name: str, others: set[str]) -> bool:
+    return any(
+        name.removesuffix(ending) + fuller in others
+        for endings in _SAME_LAUNCHES
+        for index, ending in enumerate(endings)
+        if name.endswith(ending)
+        for fuller in endings[:index]
+    )
 
 
 def walk(top: Path) -> Iterator[tuple[Path, list[Path]]]:
@@ -166,7 +197,7 @@ def _workloads(top: Path) -> tuple[list[FoundCapture], list[Path]]:
 def _numbered(capture: Capture) -> Iterator[pa.Table]:
     """A launch that has no id gets its position, from 0."""
     start = 0
-    for table in capture.tables:
+    for table in (table for table in capture.tables if table.num_rows):
         if DISPATCH not in table.schema.names:
             table = table.append_column(DISPATCH, pa.arange(start, start + table.num_rows))
         start += table.num_rows

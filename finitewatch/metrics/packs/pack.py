@@ -98,6 +98,12 @@ class Pack:
     built_in: bool = False
 
 
+# Such as 2,5 or 1 000, but not a version such as 6.4.1.
+_NUMBER_AS_TYPED = re.compile(
+    r"(?!\d+(\.\d+){2,}$)[+\-\u2212]?[\d,'\s\u2019.]*\d([eE][+-]?\d+)?\s*%?"
+)
+
+
 def _number(text: Any) -> int | float:
     if not isinstance(text, str):
         raise ValueError(f"expected a number, found {text!r:.60}")
@@ -117,9 +123,11 @@ def _variable(text: Any) -> Variable:
     try:
         return _number(text)
     except ValueError:
-        if isinstance(text, str):
+        if isinstance(text, str) and not _NUMBER_AS_TYPED.fullmatch(text):
             return text
-        raise
+        raise ValueError(
+            f"expected a word, or a number with a decimal point and no grouping, found {text!r:.60}"
+        ) from None
 
 
 def _name(name: str) -> str:

@@ -12,6 +12,7 @@ from finitewatch.metrics.formula.parser import parse
 from finitewatch.metrics.formula.printer import show
 from finitewatch.metrics.packs.norm import Norm
 from finitewatch.metrics.packs.pack import Cell, Limits, Metric, Pack
+from finitewatch.metrics.packs.panel_composites import expanded
 from finitewatch.metrics.packs.panel_variables import substitute
 from finitewatch.protocol.kernel_records import PASS_FILES, of_pass
 from finitewatch.protocol.source import Variable
@@ -209,7 +210,12 @@ def _row(document: Document, keys: KeyPath, header: dict[str, Any], *, is_box: b
         if str(title).lower() in ("unit", "units"):
             unit = "" if text == "None" else text
         elif not _TEXT_TITLES.fullmatch(str(title)):
-            cells[str(title)] = text or "None", document.place(*keys, key)
+            place = document.place(*keys, key)
+            try:
+                text = text and expanded(str(keys[-1]), key, _value_at(document, keys[:-1], dict))
+            except ValueError as error:
+                raise SettingsError(f"{place}: {keys[-1]}: {error}") from None
+            cells[str(title)] = text or "None", place
     for title, (text, place) in list(cells.items()):
         if text.lower() in ("true", "false"):  # a percentage of the peak, since 2026
             cells[title] = _share_of_peak(cells) if text.lower() == "true" else "None", place

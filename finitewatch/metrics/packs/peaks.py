@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from finitewatch.metrics.packs.pack import Gpu
-from finitewatch.protocol.source import Ceilings, Variable
+from finitewatch.protocol.source import PARTITION, Ceilings, Variable
 
 _VENDORS_AND_PUNCTUATION = re.compile(r"\b(nvidia|tesla|amd|instinct)\b|[^a-z0-9]")
 
@@ -13,7 +13,9 @@ def roof_for(
     gpus: Sequence[Gpu], model: str | None, facts: Mapping[str, Variable], given: Ceilings | None
 ) -> Ceilings | None:
     """A user's figures override the `given` roof, which overrides the built-in table."""
-    listed = next((gpu for gpu in gpus if gpu.built_in and _fits(gpu, model, facts)), None)
+    is_whole = str(facts.get(PARTITION, "SPX")).upper() == "SPX"
+    fitting = (gpu for gpu in gpus if gpu.built_in and is_whole and _fits(gpu, model, facts))
+    listed = next(fitting, None)
     overrides = [
         gpu
         for gpu in gpus

@@ -1,5 +1,7 @@
-"""Builds the reports of `analyze` and `roofline` for a capture."""
+"""Builds the reports of `analyze`, `roofline` and `compare` for a capture."""
 
+import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
@@ -7,21 +9,24 @@ from pathlib import Path
 import polars as pl
 
 from finitewatch.files.readers.amd.machine import FACTS, ROOFLINE_DEVICE
-from finitewatch.files.readers.capture import Capture, ReadContext
+from finitewatch.files.readers.capture import Capture, Machine, ReadContext
 from finitewatch.metrics.formula.errors import suggestion
 from finitewatch.metrics.packs import architectures
 from finitewatch.metrics.packs.catalog import Catalog, read_packs
 from finitewatch.metrics.packs.norm import Norm
 from finitewatch.metrics.packs.rules import Rules
-from finitewatch.protocol.kernel_records import KERNEL, QUANTITIES
-from finitewatch.protocol.source import Source
+from finitewatch.protocol.kernel_records import DURATION, KERNEL, LAUNCHES, QUANTITIES
+from finitewatch.protocol.source import PARTITION, Source
 from finitewatch.reports.analysis.choice import choose_metrics
+from finitewatch.reports.analysis.groups import GROUP
 from finitewatch.reports.analysis.report import Json, capture_report, remarks_on
 from finitewatch.reports.analysis.selection import By, Selection, SelectionError, matches
-from finitewatch.reports.analysis.totals import sum_capture
+from finitewatch.reports.analysis.totals import CaptureTotals, sum_capture
+from finitewatch.reports.comparison.runs import Run, count_invalid
 from finitewatch.reports.roofline.report import report_of
 
-_OTHER_FACTS = ("gpu_arch", "gpu_model", "num_memory_channels", ROOFLINE_DEVICE)
+_PAIRED_LAUNCHES = 1000
+_OTHER_FACTS = ("gpu_arch", "gpu_model", "num_memory_channels", ROOFLINE_DEVICE, PARTITION)
 
 
 def catalog_for(
@@ -68,15 +73,7 @@ def roofline(
 ) -> Json:
     machine, selection = capture.machine, Selection(By.KERNEL, kernels)
     totals = sum_capture(capture.tables, machine.variables, catalog, selection, _quantities)
-    source = Source(
-        name,
-        "",
-        gpu_model=machine.gpu_model,
-        variables=totals.variables,
-        ceilings=machine.ceilings,
-    )
-    rows = totals.sums.with_columns(pl.Series(KERNEL, totals.groups.labels))
-    report = report_of(rows, source, catalog)
+    report = _roofline_of(totals, name, machine, catalog)
     if not report["ceilings"]:
         known = [gpu.name for pack in catalog.packs for gpu in pack.gpus]
         alike = [name for name in known if machine.gpu_model and matches(name, [machine.gpu_model])]
@@ -87,6 +84,41 @@ def roofline(
         )
     report["warnings"] = context.remarks + remarks_on(totals) + report["warnings"]
     return report
+
+
+def run_to_compare(capture: Capture, name: str, catalog: Catalog, context: ReadContext) -> Run:
+    times: dict[int, list[float]] = defaultdict(list)
+
+    def keep_first_times(clean: pl.DataFrame) -> None:
+        if DURATION in clean and LAUNCHES not in clean:
+            first = pl.col(DURATION).cast(pl.Float64).fill_null(math.nan).head(_PAIRED_LAUNCHES)
+            for group, found in clean.group_by(GROUP).agg(first).rows():
+                times[group] += found[: _PAIRED_LAUNCHES - len(times[group])]
+
+    def choose(rules: Rules, columns: Collection[str]) -> list[str]:
+        return list(
+            dict.fromkeys([*_quantities(rules, columns), *choose_metrics(rules, columns, ())])
+        )
+
+    machine, selection = capture.machine, Selection(By.KERNEL)
+    totals = sum_capture(
+        capture.tables, machine.variables, catalog, selection, choose, keep_first_times
+    )
+    report = _roofline_of(totals, name, machine, catalog) | {"warnings": context.remarks}
+    return Run(
+        report,
+        count_invalid("metric", totals.invalid.to_dicts()),
+        {"metric": report["window"]["launches"]},
+        {name: times[group] for group, name in enumerate(totals.groups.labels)},
+    )
+
+
+def _roofline_of(totals: CaptureTotals, name: str, machine: Machine, catalog: Catalog) -> Json:
+    source = Source(
+        name, "", gpu_model=machine.gpu_model, variables=totals.variables, ceilings=machine.ceilings
+    )
+    rows = totals.sums.with_columns(pl.Series(KERNEL, totals.groups.labels))
+    return report_of(rows, source, catalog)
 
 
 def _quantities(rules: Rules, columns: Collection[str]) -> list[str]:

@@ -26,13 +26,16 @@ from finitewatch.stages.kernels.plan import Plan
 from finitewatch.stages.kernels.pooling import pool_kernels
 from finitewatch.stages.kernels.quantities import complete_quantities
 from finitewatch.stages.kernels.window import Window
+from finitewatch.stages.text import with_copied_text
 from finitewatch.stages.totals.grouping import Grouping
 from finitewatch.stages.totals.merging import merge_rows
 from finitewatch.yaml_file import SettingsError
 
 Choose = Callable[[Rules, Collection[str]], list[str]]
+Observe = Callable[[pl.DataFrame], None]
 
 _CELLS_PER_FRAME = 1 << 22
+_BYTES_PER_FRAME = 64 << 20
 _MAX_VALUES = 20_000_000
 _CARRIED = (GROUP, KERNEL, LAUNCHES, column_names.RECORD)
 
@@ -55,11 +58,14 @@ def sum_capture(
     catalog: Catalog,
     selection: Selection,
     choose: Choose,
+    observe: Observe | None = None,
 ) -> CaptureTotals:
+    """`observe` is shown the records' valid values, with their groups."""
     groups = Groups(selection)
     # Panels have thousands of sums, and none that needs the kernels kept apart.
     first = _Round(
-        by_kernel=selection.by is By.ALL and bool(selection.metrics or not catalog.panels)
+        by_kernel=selection.by is By.ALL and bool(selection.metrics or not catalog.panels),
+        observe=observe,
     )
     columns: dict[str, None] = {}
     retained: list[pl.DataFrame] = []
@@ -81,7 +87,8 @@ def sum_capture(
             own = [n for n in needed if n in rules.metrics and not rules.rounds[n]]
             first.add(records, rules, known, [*own, *(n for n in chosen if n not in rules.metrics)])
             later = rules.with_dependencies(name for name in needed if rules.rounds.get(name))
-            retained.append(records[[n for n in records.columns if n in later or n in _CARRIED]])
+            kept = records[[n for n in records.columns if n in later or n in _CARRIED]]
+            retained.append(kept if later else _one_per_group(kept))
     groups.check_selection_matched()
     sums, invalid = first.sums(rules.only(needed), known), first.invalid
     for number in range(1, max(rules.rounds.get(name, 0) for name in needed) + 1):
@@ -95,7 +102,8 @@ def sum_capture(
 class _Round:
     """One pass over the records."""
 
-    def __init__(self, *, by_kernel: bool = False) -> None:
+    def __init__(self, *, by_kernel: bool = False, observe: Observe | None = None) -> None:
+        self._observe = observe
         self._keys = [GROUP, KERNEL] if by_kernel else [GROUP]
         self.invalid: list[pl.DataFrame] = []
         self._sums: list[pl.DataFrame] = []
@@ -121,6 +129,8 @@ class _Round:
         counts = pl.Series("count", [len(cells.rows) for cells in filtered.invalid], pl.Int64)
         self.invalid.append(verdicts_of(filtered.invalid, plan).hstack([counts]))
         self._keep(filtered.clean, plan)
+        if self._observe:
+            self._observe(filtered.clean)
         if sum(frame.height * frame.width for frame in self._sums[1:]) > 4 * _CELLS_PER_FRAME:
             self._sums = [self._merged()]
 
@@ -156,7 +166,11 @@ class _Round:
             kept[name], text = None, pl.col(name)
             self._final_exprs[f"n:{name}"] = text.count()
             self._final_exprs[f"text:{name}"] = pl.when(text.min() == text.max()).then(text.min())
-        self._kept.append(clean[list(kept)])
+        self._kept.append(clean[list(kept)] if len(kept) > 1 else clean[[GROUP]].unique())
+
+
+def _one_per_group(records: pl.DataFrame) -> pl.DataFrame:
+    return with_copied_text(records.filter(pl.col(GROUP).is_first_distinct()))
 
 
 def _run_later_round(
@@ -193,7 +207,9 @@ def _frames(tables: Iterable[pa.Table]) -> Iterator[pl.DataFrame]:
             yield _drain(waiting)
         waiting.append(table)
         del table
-        if sum(each.num_rows for each in waiting) * waiting[0].num_columns >= _CELLS_PER_FRAME:
+        # Formulas add columns, so even a narrow table counts as many.
+        cells = sum(each.num_rows for each in waiting) * max(32, waiting[0].num_columns)
+        if cells >= _CELLS_PER_FRAME or sum(each.nbytes for each in waiting) >= _BYTES_PER_FRAME:
             yield _drain(waiting)
     if waiting:
         yield _drain(waiting)

@@ -56,10 +56,6 @@ def counted(count: int, one: str, many: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
-def total_seconds(kernel: Json) -> float:
-    return float((kernel["mean_seconds"] or 0.0) * kernel["launches"])
-
-
 def provenance(report: Json) -> str:
     def sources(key: str) -> str:
         return "/".join(sorted({k[key] for k in report["kernels"] if k[key]})) or "unstated"
@@ -105,7 +101,7 @@ def intensity(point: Json) -> str:
 
 
 def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.2%}" if 0 < share < 0.1 else f"{share:.0%}"
+    return "-" if share is None else f"{share:.2%}" if 0 < share < 0.1 else f"{min(share, 1e4):.0%}"
 
 
 def dram_rate(kernel: Json) -> str:
@@ -113,10 +109,13 @@ def dram_rate(kernel: Json) -> str:
     return scaled(moved / seconds if moved is not None and seconds else None, "B/s")
 
 
+def work(kernel: Json) -> str:
+    """The rate of FLOPs or else of bytes. Without a time, their amount in one launch."""
+    moved = kernel["levels"].get("dram", {}).get("mean_bytes")
+    if not kernel["mean_seconds"]:
+        return scaled(kernel["mean_flops"], "FLOP") if kernel["mean_flops"] else scaled(moved, "B")
+    return scaled(kernel["flop_rate"], "FLOP/s") if kernel["flop_rate"] else dram_rate(kernel)
+
+
 def pipe_use(kernel: Json) -> str:
     return ", ".join(f"{pipe} {use:.0%}" for pipe, use in kernel["pipe_use"].items() if use) or "-"
-
-
-def share_of_roof(kernel: Json) -> str:
-    roofs = [point["roof"] for point in kernel["levels"].values() if point["roof"]]
-    return f"{kernel['flop_rate'] / min(roofs):.0%}" if roofs and kernel["flop_rate"] else "-"

@@ -2,19 +2,25 @@
 
 import jinja2
 
-from finitewatch.reports.roofline import captions
+from finitewatch.reports.roofline import captions, verdicts
+from finitewatch.reports.roofline.bounds import ranked
 from finitewatch.reports.roofline.captions import LEVEL_NAMES, Json
 from finitewatch.reports.roofline.picture import draw
 
 
 def as_page(report: Json) -> bytes:
     svg = draw(report, "svg").decode()
-    kernels = sorted(report["kernels"], key=captions.total_seconds, reverse=True)
+    kernels = ranked(report)
     levels = {
         key: name for key, name in LEVEL_NAMES.items() if kernels and key in kernels[0]["levels"]
     }
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
     page = templates.get_template("roofline.html").render(
-        report=report, svg=svg[svg.index("<svg") :], kernels=kernels, levels=levels, c=captions
+        report=report,
+        svg=svg[svg.index("<svg") :],
+        kernels=kernels,
+        levels=levels,
+        c=captions,
+        v=verdicts,
     )
     return page.encode(errors="replace")

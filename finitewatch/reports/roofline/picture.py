@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import textwrap
 import warnings
 from collections.abc import Sequence
 from html import escape
@@ -17,6 +18,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from finitewatch.reports.roofline import captions
 from finitewatch.reports.roofline.captions import LEVEL_NAMES, Json
+from finitewatch.reports.roofline.verdicts import bound_in_brief
 
 # Okabe and Ito's colours, each with its own shape for colour-blind readers.
 _STYLES = {
@@ -30,6 +32,7 @@ _AREAS = {"dram": 1.0, "l2": 0.36, "l1": 0.2, "lds": 0.1}
 _INK, _FAINT, _ALARM = "#222222", "#666666", "#C00000"
 _WIDTH, _PLOT_HEIGHT, _LINE = 12.0, 6.0, 0.19  # inches
 _NUMBERED, _REASONS, _NAMES_PER_REASON = 12, 8, 3
+_SUMMARY_CHARS = 135
 _AXIS_LIMIT = 1e60  # Matplotlib's log ticks overflow near a float's limits
 
 _Line = tuple[str, str, bool]  # text, colour, is a heading
@@ -37,8 +40,10 @@ _Line = tuple[str, str, bool]  # text, colour, is a heading
 
 def draw(report: Json, image_format: str) -> bytes:
     drawn = [k for k in report["kernels"] if any(map(_is_drawn, k["levels"].values()))]
-    numbered = _choose_numbered(drawn)
-    lines = _kernel_list(numbered, len(drawn)) + _excluded_list(report["kernels"])
+    numbered = sorted(drawn, key=lambda kernel: kernel["rank"])[:_NUMBERED]
+    lines = [(line, _INK, True) for line in textwrap.wrap(report["summary"], _SUMMARY_CHARS)]
+    lines += [("", _INK, False)] * bool(lines)
+    lines += _kernel_list(numbered, len(drawn)) + _excluded_list(report["kernels"])
     below = 0.75 + _LINE * len(lines)
     height = _PLOT_HEIGHT + below + 0.85
     style = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10}
@@ -47,7 +52,8 @@ def draw(report: Json, image_format: str) -> bytes:
         figure = Figure(figsize=(_WIDTH, height))
         axes = figure.add_axes((0.095, below / height, 0.72, _PLOT_HEIGHT / height))
         _set_up_axes(axes, drawn, report["ceilings"])
-        _draw_roofs(axes, report["ceilings"])
+        applying = next((k["nearest_roof"] for k in numbered[:1] if k["bound"]), None)
+        _draw_roofs(axes, report["ceilings"], applying)
         tooltips = _draw_points(axes, drawn, report["ceilings"].get("bandwidth", {}))
         _label_points(axes, numbered)
         _draw_titles(figure, report, height)
@@ -67,10 +73,6 @@ def _is_drawn(point: Json) -> bool:
 
 def _clip(value: float) -> float:
     return min(max(value, 1 / _AXIS_LIMIT), _AXIS_LIMIT)
-
-
-def _choose_numbered(drawn: Sequence[Json]) -> list[Json]:
-    return sorted(drawn, key=captions.total_seconds, reverse=True)[:_NUMBERED]
 
 
 def _draw_titles(figure: Figure, report: Json, height: float) -> None:
@@ -107,17 +109,28 @@ def _set_up_axes(axes: Axes, drawn: Sequence[Json], ceilings: Json) -> None:
         axes.text(0.5, 0.1, "No point can be drawn", transform=axes.transAxes, ha="center", size=13)
 
 
-def _draw_roofs(axes: Axes, ceilings: Json) -> None:
+def _draw_roofs(axes: Axes, ceilings: Json, applying: str | None) -> None:
+    """The roof that applies to the first kernel is drawn thicker."""
     bandwidth = {k: v for k, v in ceilings.get("bandwidth", {}).items() if k in _STYLES}
     compute = ceilings.get("compute", {})
     (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
     for level, rate in bandwidth.items():
         end = max(compute.values()) / rate if compute else right
-        axes.plot([left, end], [left * rate, end * rate], color=_STYLES[level][0], linewidth=1.5)
+        axes.plot(
+            [left, end],
+            [left * rate, end * rate],
+            color=_STYLES[level][0],
+            linewidth=3.5 if level == applying else 1.5,
+        )
     label_height = 1.03  # as a share of the axes, moving down so that labels never overlap
     for precision, peak in sorted(compute.items(), key=lambda item: -item[1])[:24]:
         start = peak / max(bandwidth.values()) if bandwidth else left
-        axes.plot([start, right], [peak, peak], color=_FAINT, linewidth=1)
+        axes.plot(
+            [start, right],
+            [peak, peak],
+            color=_FAINT,
+            linewidth=3.5 if precision == applying else 1,
+        )
         label_height = min(label_height - 0.03, math.log(peak / bottom) / math.log(top / bottom))
         axes.annotate(
             f"{captions.shorten(precision, 12)}  {captions.scaled(peak, 'FLOP/s')}",
@@ -205,14 +218,15 @@ def _kernel_list(numbered: Sequence[Json], drawn: int) -> list[_Line]:
     if not numbered:
         return []
     heading = "Kernels" if drawn == len(numbered) else f"{len(numbered)} of {drawn:,} drawn kernels"
-    lines = [(f"{heading}, by total time", _INK, True)]
+    lines = [(f"{heading}, by the time that reaching their roof would save", _INK, True)]
+    lines.append((f"{'saves':>12}  {'of time':>7}  {'of roof':>7}  bound", _FAINT, False))
     for number, kernel in enumerate(numbered, 1):
         missing = " (a precision was not counted)" if kernel["missing_precisions"] else ""
         text = (
-            f"{number:>2}  {captions.duration(captions.total_seconds(kernel)):>8}  "
-            f"{captions.scaled(kernel['flop_rate'], 'FLOP/s'):>13}  "
-            f"{kernel['precision'] or '':<11}  "
-            f"{captions.shorten(kernel['kernel'], 120 - len(missing))}{missing}"
+            f"{number:>2}  {captions.duration(kernel['seconds_saved']):>8}  "
+            f"{captions.percent(kernel['time_share']):>7}  "
+            f"{captions.percent(kernel['roof_share']):>7}  {bound_in_brief(kernel):<21}  "
+            f"{captions.shorten(kernel['kernel'], 110 - len(missing))}{missing}"
         )
         lines.append((text, _INK, False))
     return [*lines, ("", _INK, False)]

@@ -11,6 +11,7 @@ from typing import Any
 
 from finitewatch.protocol import kernel_records
 from finitewatch.protocol.source import Ceilings
+from finitewatch.reports.roofline.bounds import bound_of, with_roof
 from finitewatch.stages.column_names import KINDS, TRAITS
 from finitewatch.stages.kernels import traits
 
@@ -70,12 +71,14 @@ def kernel_entry(sums: Mapping[str, Any], levels: Sequence[str], roof: Ceilings 
     rate = _ratio(flops.mean, seconds)
     declared = traits.unpack(bits, kernel_records.PRECISION)
     used = [name for name, quantity in by_precision.items() if quantity.mean] or declared
-    peak = _peak(used, roof, either_unit=not by_precision)
+    peak_name = _highest_peak(used, roof, either_unit=not by_precision)
+    peak = roof.compute[peak_name] if roof and peak_name else None
     bandwidths = roof.bandwidth if roof else {}
-    return {
+    entry = {
         "kernel": sums[kernel_records.KERNEL],
         "launches": sums["launches"],
         "mean_seconds": seconds,
+        "std_seconds": _deviation(sums, duration),
         "mean_flops": flops.mean,
         "flop_rate": rate,
         "flops_source": _least_reliable_source(bits, kernel_records.FLOPS_SOURCE),
@@ -101,6 +104,14 @@ def kernel_entry(sums: Mapping[str, Any], levels: Sequence[str], roof: Ceilings 
             for q in (duration, flops, *traffic.values())
         },
     }
+    if by_precision and not peak_name:
+        peak_name = _highest_peak([with_roof(each, roof) for each in used], roof, either_unit=False)
+    return entry | bound_of(entry, peak_name, roof)
+
+
+def _deviation(sums: Mapping[str, Any], duration: _Quantity) -> float | None:
+    variance = _ratio(sums.get(f"m2:{duration.name}"), max(0, duration.finite - 1))
+    return None if variance is None else math.sqrt(max(0.0, variance)) / 1e9
 
 
 def _measured_share(sums: Mapping[str, Any]) -> float | None:
@@ -127,17 +138,17 @@ def _precision(used: Sequence[str]) -> str | None:
     return None if not used or used[0] == traits.UNKNOWN_PRECISION else used[0]
 
 
-def _peak(used: Sequence[str], roof: Ceilings | None, *, either_unit: bool) -> float | None:
+def _highest_peak(used: Sequence[str], roof: Ceilings | None, *, either_unit: bool) -> str | None:
     """The highest roof of the precisions in use, or None if one of them has no known roof."""
     peaks = []
     for precision in used:
         # A sender that says "fp16" does not say whether matrix units did the work.
         names = [precision, f"matrix_{precision}"] if either_unit else [precision]
-        known = [roof.compute[name] for name in names if roof and name in roof.compute]
+        known = [(roof.compute[name], name) for name in names if roof and name in roof.compute]
         if not known:
             return None
         peaks += known
-    return max(peaks, default=None)
+    return max(peaks)[1] if peaks else None
 
 
 def _point(

@@ -11,7 +11,9 @@ from finitewatch.metrics.packs import architectures
 from finitewatch.metrics.packs.catalog import Catalog
 from finitewatch.protocol.kernel_records import BYTES, DURATION, KERNEL, ROOFLINE_COLUMNS
 from finitewatch.protocol.source import Ceilings, Source
+from finitewatch.reports.roofline.bounds import add_shares_and_ranks
 from finitewatch.reports.roofline.points import Json, kernel_entry
+from finitewatch.reports.roofline.verdicts import where_to_look
 from finitewatch.stages.column_names import FIRST, JOB, KINDS, SLICE
 from finitewatch.stages.kernels.quantities import complete_quantities
 from finitewatch.stages.totals.merging import merge_rows
@@ -73,10 +75,13 @@ def report_of(
         sums = part.to_dicts()
         kernels += [kernel_entry(each, levels or ["dram"], ceilings) for each in sums]
     unlisted = int(rows["launches"].sum()) - int(named["launches"].sum())
+    others = rows.filter(pl.col(KERNEL).is_null()).get_column(f"sum:{DURATION}", default=None)
+    add_shares_and_ranks(kernels, 0.0 if others is None else float(others.sum()) / 1e9)
     return {
         "format_version": FORMAT_VERSION,
         "job_id": source.job_id,
         "gpu_model": source.gpu_model,
+        "summary": where_to_look(kernels),
         "window": {
             "start": None,
             "end": None,

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from finitewatch.protocol.kernel_records import LAUNCHES
+from finitewatch.protocol.kernel_records import DEVIATION, DURATION, LAUNCHES
 from finitewatch.stages.column_names import FIRST, JOB, NODE, RECORD, TRAITS
 from finitewatch.stages.kernels.filter import Filtered, Nulled, Numbers, values_of
 from finitewatch.stages.kernels.plan import Plan
@@ -52,6 +52,9 @@ class Aggregator:
                 self._add_column(
                     clean[name], filtered.nulled.get(name), functions, numbers, weights
                 )
+            if weights is not None and DEVIATION in clean and DURATION in self._plan.aggregated:
+                within = clean[DEVIATION].cast(pl.Float64).fill_null(0).to_numpy() ** 2
+                np.add.at(self._array(f"m2:{DURATION}", 0.0), numbers, within * (weights - 1))
         self._count("launches", numbers, weights, slice(None))
         for cells in filtered.invalid:
             if cells.column in self._plan.aggregated:

@@ -15,6 +15,7 @@ from finitewatch.metrics.formula.values import NOTHING, Type, Value
 from finitewatch.metrics.packs.pack import Metric
 from finitewatch.metrics.packs.rules import Rules
 from finitewatch.protocol.kernel_records import (
+    DURATION,
     FLOPS_BY_PRECISION,
     LAUNCHES,
     QUANTITIES,
@@ -59,6 +60,7 @@ class Plan:
         self.exprs: dict[str, pl.Expr] = {}
         # For each column whose sums are kept, the aggregates that are asked of it.
         self._functions: dict[str, set[str]] = defaultdict(set)
+        self._functions[DURATION].add("STD")  # to tell a change of time from noise
         self._compile()
 
         self.renamed = {

@@ -68,7 +68,8 @@ ENCODINGS = ["utf-8", "utf-8 BOM", "utf-16-le", "utf-16-le BOM", "utf-16-be BOM"
 def test_text_gives_the_same_records_however_it_was_saved(tmp_path, kind, encoding, line_end, pack):
     text = "\ufeff" * encoding.endswith("BOM") + TEXTS[kind].replace("\n", line_end)
     capture = opened(written(tmp_path, {"x": pack(text.encode(encoding.split()[0]))}))
-    assert (capture.records["kernel"], capture.remarks) == (["café €"], [])
+    assert capture.records["kernel"] == ["café €"]
+    assert ["Windows-1252" in each for each in capture.remarks] == [True] * (encoding == "cp1252")
     assert capture.records == opened(written(tmp_path, {"y": TEXTS[kind]})).records
 
 

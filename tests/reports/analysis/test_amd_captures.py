@@ -86,7 +86,7 @@ def test_matrix_flops_are_counted_although_the_fp8_counter_is_missing(captures):
     report = as_json("roofline", captures / "amd" / "gemm_bf16_mi325x", "-k", "micro_tk")
     (kernel,) = report["kernels"]
     assert kernel["flops_by_precision"]["matrix_bf16"] == 2 * 8192**3
-    assert kernel["missing_precisions"] == ["matrix_fp8"]
+    assert kernel["missing_precisions"] == ["matrix_tf32", "matrix_fp8"]
     assert report["ceilings"]["origin"] == "published peaks of the MI325X"
 
 

@@ -4,7 +4,7 @@ const PAUSE_MS = 5000;
 const NARROW = 560; // pixels; a narrower plot has its roofs' labels inside
 const LABEL_WIDTH = 170;
 const FRAME = { left: 84, right: 0, top: 12, bottom: 0 };
-const LISTED = 14;
+const MAX_DRAWN = 500; // kernels, besides the chosen one
 const LABEL_HEIGHT = 14;
 const PREFIXES = ["", "k", "M", "G", "T", "P", "E"];
 
@@ -49,10 +49,13 @@ function axis([low, high], from, to) {
   };
 }
 
+const hasPoint = (kernel) => Object.keys(kernel.intensity).length > 0;
+
 function scene() {
   const logs = (entries) => entries.map(([name, value]) => [name, Math.log10(value)]);
   const shown = (byLevel) => Object.entries(byLevel).filter(([level]) => !view.hiddenLevels.has(level));
-  const points = data.kernels.flatMap((kernel) =>
+  const drawn = data.kernels.filter(hasPoint).filter((kernel, index) => index < MAX_DRAWN || kernel.key === view.chosen);
+  const points = drawn.flatMap((kernel) =>
     logs(shown(kernel.intensity)).map(([level, x]) => ({ kernel, level, x, y: Math.log10(kernel.rate) })),
   );
   const used = new Set(points.map((point) => point.level));
@@ -86,14 +89,14 @@ function grid({ x, y }) {
 }
 
 function roofs({ slopes, peaks }, { x, y }) {
-  const line = (name, x1, y1, x2, y2) => shape("line", { class: `roof ${name}`, x1: x.at(x1), y1: y.at(y1), x2: x.at(x2), y2: y.at(y2) });
+  const line = (look, name, x1, y1, x2, y2) => shape("line", { class: `roof ${look}`, "data-roof": name, x1: x.at(x1), y1: y.at(y1), x2: x.at(x2), y2: y.at(y2) });
   const steepest = Math.max(...slopes.map(([, slope]) => slope));
   return [
     ...slopes.map(([level, slope]) => {
       const end = peaks.length ? peaks[0][1] - slope : x.high;
-      return line(level, Math.min(x.low, end), Math.min(x.low, end) + slope, end, end + slope);
+      return line(level, level, Math.min(x.low, end), Math.min(x.low, end) + slope, end, end + slope);
     }),
-    ...peaks.map(([, peak]) => line("peak", slopes.length ? Math.min(peak - steepest, x.high) : x.low, peak, x.high, peak)),
+    ...peaks.map(([name, peak]) => line("peak", name, slopes.length ? Math.min(peak - steepest, x.high) : x.low, peak, x.high, peak)),
   ];
 }
 
@@ -108,11 +111,11 @@ function peakLabels({ peaks }, { y }, isInside) {
     });
 }
 
-const isFound = (kernel) => kernel.name.toLowerCase().includes(part("find").value.toLowerCase());
+const isFound = (kernel) => kernel.name.toLowerCase().includes(part("find").value.trim().toLowerCase());
 
 function choosable(element, kernel) {
   element.kernel = kernel;
-  for (const event of ["pointerenter", "focus", "click"]) element.addEventListener(event, () => choose(kernel.name));
+  for (const event of ["pointerenter", "focus", "click"]) element.addEventListener(event, () => choose(kernel.key));
   return element;
 }
 
@@ -128,18 +131,28 @@ function dots({ points }, { x, y }) {
     });
 }
 
-function choose(name) {
-  view.chosen = name;
-  for (const each of section.querySelectorAll(".dot, li")) each.classList.toggle("chosen", each.kernel?.name === name);
-  const kernel = data.kernels.find((each) => each.name === name);
-  if (!kernel) return part("detail").replaceChildren(html("span", { class: "faint" }, "Point at or tap a kernel for its figures. A larger dot takes more of the time."));
+function choose(key) {
+  const kernel = data.kernels.find((each) => each.key === key);
+  const isUndrawn = kernel && key !== view.chosen && hasPoint(kernel) && ![...svg.querySelectorAll(".dot")].some((dot) => dot.kernel === kernel);
+  view.chosen = key;
+  if (isUndrawn) return draw();
+  for (const each of section.querySelectorAll(".dot, tbody tr")) each.classList.toggle("chosen", each.kernel.key === key);
+  const roof = (kernel ?? data.kernels[0])?.roof;
+  for (const each of svg.querySelectorAll(".roof")) each.classList.toggle("applies", each.dataset.roof === roof);
+  if (!kernel) return part("detail").replaceChildren(html("span", { class: "faint" }, "Point at or tap a kernel for its figures and its roof. A larger dot takes more of the time."));
   const intensities = Object.entries(kernel.intensity).map(([level, value]) => `${plain(value)} at ${data.levels[level]}`);
   part("detail").replaceChildren(
     html("code", {}, kernel.name),
     html("br", {}),
-    `${scaled(kernel.rate, "FLOP/s")}; ${kernel.facts}. FLOP/byte: ${intensities.join(", ")}.`,
+    kernel.facts + (intensities.length ? ` FLOP/byte: ${intensities.join(", ")}.` : ""),
     html("span", { class: "caution" }, kernel.above.length ? " It is above its roof." : ""),
   );
+}
+
+function list() {
+  const row = ({ cells: [name, ...others] }) => html("tr", { tabindex: 0 }, html("td", {}, html("code", {}, name)), ...others.map((text) => html("td", {}, text)));
+  part("kernels").replaceChildren(...data.kernels.filter(isFound).map((kernel) => choosable(row(kernel), kernel)));
+  draw();
 }
 
 function levelSwitch([level, name]) {
@@ -173,8 +186,6 @@ function draw() {
     ...peakLabels(now, axes, isNarrow),
     shape("g", { "clip-path": "url(#frame)" }, ...roofs(now, axes), ...dots(now, axes)),
   );
-  const item = (kernel) => html("li", { tabindex: 0 }, html("code", {}, kernel.short), html("span", {}, kernel.share < 0.01 ? "<1%" : `${Math.round(100 * kernel.share)}%`));
-  part("kernels").replaceChildren(...data.kernels.filter(isFound).slice(0, LISTED).map((kernel) => choosable(item(kernel), kernel)));
   part("reset").hidden = !view.zoom;
   choose(view.chosen);
 }
@@ -182,14 +193,16 @@ function draw() {
 function show(fresh) {
   data = fresh;
   const used = ([level]) => data.kernels.some((kernel) => level in kernel.intensity);
-  part("plot").hidden = !data.kernels.length;
-  part("empty").hidden = data.kernels.length > 0;
+  part("summary").textContent = data.summary;
+  part("list").hidden = !data.kernels.length;
+  part("empty").hidden = data.kernels.some(hasPoint);
+  part("plot").hidden = !part("empty").hidden;
   part("empty").textContent = data.launches
     ? "No kernel has a time, FLOPs and bytes, which a point needs."
     : "This job has sent no kernel records.";
   part("notes").replaceChildren(...(data.launches ? [data.notes, ...data.excluded] : []).map((text) => html("li", {}, text)));
   part("levels").replaceChildren(...Object.entries(data.levels).filter(used).map(levelSwitch));
-  draw();
+  list();
 }
 
 function position(event) {
@@ -217,11 +230,11 @@ for (const end of ["pointerup", "pointercancel"]) {
     if (isWanted) draw();
   });
 }
-part("find").addEventListener("input", draw);
+part("find").addEventListener("input", list);
 addEventListener("resize", () => data && draw());
 // Halves both ranges around the chosen kernel. On a touch screen a drag scrolls the page.
 part("closer").addEventListener("click", () => {
-  const point = scene().points.find(({ kernel }) => kernel.name === view.chosen);
+  const point = scene().points.find(({ kernel }) => kernel.key === view.chosen);
   const half = ({ low, high }, middle = (low + high) / 2) => [middle - (high - low) / 4, middle + (high - low) / 4];
   if (axes.x.high - axes.x.low > 0.01) view.zoom = { x: half(axes.x, point?.x), y: half(axes.y, point?.y) };
   draw();

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from finitewatch.files.readers.amd import names
 from finitewatch.files.readers.amd.names import COUNTER, END, START, VALUE
-from finitewatch.files.readers.amd.wide import difference
+from finitewatch.files.readers.amd.timestamps import durations
+from finitewatch.files.readers.by_dispatch import distinct_rows
 from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.counter_names import canonical, names_problem
 from finitewatch.files.readers.files import Head
@@ -34,7 +35,7 @@ def long_frames(path: Path, context: ReadContext) -> Iterator[pl.DataFrame]:
         context.remark(f"{path} has no timestamps, so its kernels have no durations")
     last_dispatch = pl.DataFrame()
     for chunk in file.chunks():
-        rows = pl.concat([last_dispatch, _rows(file, chunk)], how="diagonal_relaxed")
+        rows = pl.concat([last_dispatch, _rows(file, chunk, context)], how="diagonal_relaxed")
         # Nothing marks a dispatch's last row, so the next chunk may hold more of this one.
         identity = pl.struct(_identity(rows))
         is_last = rows.select(identity.eq_missing(identity.last())).to_series()
@@ -44,17 +45,11 @@ def long_frames(path: Path, context: ReadContext) -> Iterator[pl.DataFrame]:
     yield _pivot(file, last_dispatch, context)
 
 
-def distinct_rows(keys: pl.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """Each distinct row's first index, and each row's group: a, b, a gives [0, 1], [0, 1, 0]."""
-    first = keys.with_row_index("_at").select(pl.col("_at").min().over(keys.columns))
-    return np.unique(first.to_series().to_numpy(), return_inverse=True)
-
-
 def _identity(rows: pl.DataFrame) -> list[str]:
     return [name for name in (PROCESS, DISPATCH, KERNEL, START) if name in rows]
 
 
-def _rows(file: CsvFile, chunk: Chunk) -> pl.DataFrame:
+def _rows(file: CsvFile, chunk: Chunk, context: ReadContext) -> pl.DataFrame:
     header = file.header
     numeric = {
         index: name
@@ -70,7 +65,7 @@ def _rows(file: CsvFile, chunk: Chunk) -> pl.DataFrame:
         if (index := header.find(spelling)) is not None:
             table[name] = chunk.text(index)
     if START in table and END in table:
-        table[DURATION] = difference(table[END], table[START])
+        table[DURATION] = durations(table[START], table[END], file.path, context)
     # A kernel's name can have thousands of characters, and is on every row.
     return pl.DataFrame(pa.table(table)).cast({VALUE: pl.Float64, KERNEL: pl.Categorical})
 

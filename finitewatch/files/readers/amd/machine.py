@@ -14,7 +14,7 @@ from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.files import find_sibling
 from finitewatch.files.readers.text.csv_file import Chunk, CsvFile
 from finitewatch.protocol.limits import MAX_NAME_CHARS
-from finitewatch.protocol.source import Ceilings, Variable
+from finitewatch.protocol.source import PARTITION, Ceilings, Variable
 
 # Each fact's other spellings in sysinfo.csv, and then its column in agent_info.csv.
 FACTS = {
@@ -51,6 +51,7 @@ _ROOFS = (
     *("MALLBw", "BF16Flops", "MFMAF6F4Flops", "MFMA_FLOPs_F6F4"),
     *("MFMAI8Ops", "I8Ops", "I32Ops", "I64Ops"),
 )
+_PARTITIONED = ("DPX", "TPX", "QPX", "CPX")
 _GIGA = 1e9
 _MAX_CUS_PER_XCD = 40  # of the GPUs that have XCDs
 
@@ -90,6 +91,8 @@ def _machine_in_row(
     variables: dict[str, Variable] = {**_numbers(file, chunk, row, spellings)}
     if name := _text(file, chunk, row, architecture or file.header.cells[file.key]):
         variables["gpu_arch"] = name.lower()
+    if (mode := (_text(file, chunk, row, PARTITION) or "").upper()) in _PARTITIONED:
+        variables[PARTITION] = mode
     node = _text(file, chunk, row, "hostname", "host_name")
     return Machine(node, _text(file, chunk, row, *models), variables)
 

@@ -1,22 +1,41 @@
 """Joins the reruns of a program, each of which collected a few counters, into whole dispatches."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from finitewatch.files.readers.amd.long import PROCESS, ROWS, distinct_rows
+from finitewatch.files.readers.amd.long import PROCESS, ROWS
 from finitewatch.files.readers.amd.names import END, GRID, OF_DISPATCH, START
+from finitewatch.files.readers.by_dispatch import ByDispatch, distinct_rows
 from finitewatch.protocol.kernel_records import DISPATCH, DURATION, KERNEL, TIME_SOURCE
 
 _OCCURRENCE = "_occurrence"
 
 
-def join_by_id(frames: Iterable[pl.DataFrame]) -> pl.DataFrame:
-    """For passes that number their dispatches alike."""
-    return _join(list(frames), (PROCESS, DISPATCH, KERNEL, GRID))
+def join_by_id(frames: Iterable[pl.DataFrame], *, has_runs: bool = False) -> Iterator[pl.DataFrame]:
+    """For passes that number their dispatches alike. Reads all frames before it gives the first.
+
+    With `has_runs`, a dispatch that has the same counters again at another time is another launch:
+    processes in containers have the same id in every run.
+    """
+    dispatches = ByDispatch()
+    for frame in frames:
+        dispatches.add(frame)
+    keys = (PROCESS, DISPATCH, KERNEL, GRID)
+    for parts in dispatches.ranges():
+        yield _join(_with_runs(parts, keys) if has_runs else parts, (*keys, _OCCURRENCE))
+
+
+def _with_runs(frames: list[pl.DataFrame], keys: Sequence[str]) -> list[pl.DataFrame]:
+    rows = pl.concat(frames, how="diagonal_relaxed")
+    if START not in rows:
+        return frames
+    given = pl.struct(pl.all().is_null()).hash()
+    same = [*(key for key in keys if key in rows), given]
+    return [rows.with_columns(pl.col(START).rank("dense").over(same).alias(_OCCURRENCE))]
 
 
 def join_by_order(passes: Iterable[pl.DataFrame]) -> pl.DataFrame:

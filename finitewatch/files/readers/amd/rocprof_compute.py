@@ -67,7 +67,7 @@ def _tables(paths: Sequence[Path], context: ReadContext) -> Iterator[pa.Table]:
         frames = (
             _name_accumulator(each, path) for path in paths for each in long_frames(path, context)
         )
-        yield from to_tables([without_bookkeeping(join_by_id(frames))])
+        yield from to_tables(map(without_bookkeeping, join_by_id(frames)))
     elif len(paths) == 1:
         yield from wide_tables(paths[0], context)
     else:

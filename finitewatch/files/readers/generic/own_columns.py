@@ -1,4 +1,4 @@
-"""Checks a table that has our own column names, and leaves out columns without numbers."""
+"""Checks a plain table, gives it our own column names, and leaves out columns without numbers."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,7 +9,10 @@ import pyarrow as pa
 from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.counter_names import canonical, names_problem
 from finitewatch.files.readers.errors import ReadError
+from finitewatch.files.readers.generic.spelled_columns import DoubtError, spelled_columns
+from finitewatch.files.readers.text.headings import KERNEL_HEADINGS
 from finitewatch.files.readers.text.numbers import CellError, Notation, are_numbers, typed
+from finitewatch.files.readers.text.total_rows import TotalRows
 from finitewatch.protocol import kernel_records
 from finitewatch.protocol.kernel_records import LAUNCHES, MAX_LAUNCHES
 
@@ -20,11 +23,17 @@ class OwnColumns:
         self._notation = Notation(context.decimal, likely_point=True)
         self._left_out: set[str] = set()
         self._counters: set[str] = set()
+        self._totals = TotalRows(path, context)
+        self._is_spelled = False  # whether even the kernel's column has another name
 
     def column_names(self, names: Iterable[str], line: int = 1) -> dict[int, str]:
         """Canonical names by position, without the daemon's own `_` columns of an export."""
         kept = {i: canonical(name) for i, name in enumerate(names) if name.strip()}
         kept = {i: name for i, name in kept.items() if name[0] != "_" or name == LAUNCHES}
+        folded = {name.casefold(): index for index, name in kept.items()}
+        key = next((name for name in KERNEL_HEADINGS if name in folded), kernel_records.KERNEL)
+        if key != kernel_records.KERNEL:
+            kept[folded[key]], self._is_spelled = kernel_records.KERNEL, True
         found = list(kept.values())
         text = [name for name in kernel_records.TEXT_COLUMNS if found.count(name) == 1]
         if kernel_records.KERNEL not in found:
@@ -49,14 +58,30 @@ class OwnColumns:
 
     def records(self, frame: pl.DataFrame, locate: Callable[[int], str]) -> pa.Table:
         """`frame` has the names from `column_names`. `locate` gives a row's place for an error."""
-        kept = []
+        kept, spelled = [], self._spelled(frame.columns)
+        counts = (LAUNCHES, spelled[LAUNCHES][0]) if LAUNCHES in spelled else (LAUNCHES,)
         for column in frame:
             try:
                 if (checked := self._checked(column)) is not None:
+                    checked = _launch_counts(checked) if column.name in counts else checked
                     kept.append(checked.alias(column.name))
             except CellError as error:
                 raise ReadError(f"{locate(error.row)}: column {column.name}: {error}") from None
-        return pl.DataFrame(kept).to_arrow(compat_level=pl.CompatLevel.oldest())
+        frame = pl.DataFrame(self._totals.without(pl.DataFrame(kept).to_arrow()))
+        spelled = self._spelled(frame.columns)
+        frame = frame.with_columns(value.alias(name) for name, (_, value) in spelled.items())
+        if self._is_spelled:  # otherwise a user's pack may have a formula for such a column
+            frame = frame.drop(source for source, _ in spelled.values())
+        return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
+
+    def _spelled(self, names: list[str]) -> dict[str, tuple[str, pl.Expr]]:
+        try:
+            return spelled_columns(names)
+        except DoubtError as error:
+            if self._is_spelled:
+                raise ReadError(f"{self._path}: {error}") from None
+            self._context.remark(f"{self._path}: {error}")
+            return {}
 
     def _checked(self, column: pl.Series) -> pl.Series | None:
         name, dtype = column.name, column.dtype
@@ -77,8 +102,6 @@ class OwnColumns:
             if self.is_left_out(name, lambda: True):
                 return None
             raise CellError(0, f"it must hold numbers, not {dtype}")
-        if name == LAUNCHES:
-            return _launch_counts(column)
         if column.count():
             self._counters.add(name)
         return None if name in self._left_out else column

@@ -8,9 +8,10 @@ import polars as pl
 import pyarrow as pa
 
 from finitewatch.files.readers.capture import Capture, Machine, ReadContext
-from finitewatch.files.readers.files import Head
+from finitewatch.files.readers.files import Head, Header
 from finitewatch.files.readers.generic.own_columns import OwnColumns
-from finitewatch.files.readers.text.csv_file import Chunk, CsvFile
+from finitewatch.files.readers.text.csv_file import CsvFile
+from finitewatch.files.readers.text.headings import KERNEL_HEADINGS
 from finitewatch.protocol.kernel_records import KERNEL, TEXT_COLUMNS
 
 
@@ -19,11 +20,12 @@ def recognises(head: Head) -> bool:
 
 
 def read(path: Path, context: ReadContext) -> Capture:
-    return Capture(Machine(), _tables(path, context))
+    return Capture(Machine(), plain_tables(path, Head(path).header(KERNEL), context))
 
 
-def _tables(path: Path, context: ReadContext) -> Iterator[pa.Table]:
-    file, own = CsvFile(path, (KERNEL,), context, TEXT_COLUMNS), OwnColumns(path, context)
+def plain_tables(path: Path, header: Header | None, context: ReadContext) -> Iterator[pa.Table]:
+    file = CsvFile(path, KERNEL_HEADINGS, context, TEXT_COLUMNS, header=header)
+    own = OwnColumns(path, context)
     names = own.column_names(file.header.cells, file.header.line)
     for chunk in file.chunks():
         table = {name: chunk.text(i) for i, name in names.items() if name in TEXT_COLUMNS}
@@ -34,8 +36,4 @@ def _tables(path: Path, context: ReadContext) -> Iterator[pa.Table]:
             and not own.is_left_out(name, partial(file.holds_only_words, chunk, index))
         }
         table |= zip(counters.values(), file.numbers(chunk, list(counters)), strict=True)
-        yield own.records(pl.DataFrame(pa.table(table)), partial(_location, path, chunk))
-
-
-def _location(path: Path, chunk: Chunk, row: int) -> str:
-    return f"{path}:{chunk.lines[row]}"
+        yield own.records(pl.DataFrame(pa.table(table)), partial(file.location, chunk))

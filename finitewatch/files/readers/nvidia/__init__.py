@@ -1,1 +1,1 @@
-"""The reader for Nsight Compute."""
+"""The readers for Nsight Compute and Nsight Systems."""

@@ -4,8 +4,11 @@ The base units are nanoseconds for a time, and otherwise bytes, hertz and amount
 """
 
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 from finitewatch.files.readers.counter_names import canonical, is_nvidia_counter
+from finitewatch.files.readers.text.units import bytes_in, multiple_of, nanoseconds_in
 
 DURATION = "gpu__time_duration.sum"
 
@@ -48,12 +51,11 @@ _LABELS = {
     },
 }
 _BY_LABEL = {label.lower(): name for group, name in _LABELS.items() for label in group.split("|")}
-_SECONDS = {
-    spelling: size
-    for prefix, size in {"n": 1e-9, "u": 1e-6, "µ": 1e-6, "m": 1e-3, "": 1.0}.items()
-    for spelling in (f"{prefix}s", f"{prefix}second")
-}
-_PREFIXED = re.compile(r"([kmgtp])(bytes?|b|hz)")
+# Any other unit may stand for a factor.
+_PLAIN_UNIT = re.compile(
+    r"(|%|cycle|inst|instruction|warp|thread|block|register|sector|request|sm|tpc|op|ops|cluster"
+    r"|wavefront|branch|branche|byte|line|sample|pass|passe|launch|conflict|entry|transaction)s?"
+)
 _BOTH = re.compile(r".*\((\w+__[\w.]+)\)")
 
 
@@ -71,18 +73,27 @@ def metric_name(label: str, unit: str, *, in_body: bool = False) -> str | None:
     return name or (None if label.startswith(("_", "^", "*")) or ":" in label else label)
 
 
-def is_time(unit: str) -> bool:
-    return unit.lower() in _SECONDS
+class Measure(NamedTuple):
+    name: str
+    fits: Callable[[str], int | None]
 
 
-def to_base(unit: str) -> float:
-    """Prefixes are powers of 1000."""
+def measure_of(metric: str) -> Measure | None:
+    """What one of the metrics measures from which a roofline is made."""
+    if re.fullmatch(r"gpu__time_(duration|active)\.sum", metric):
+        return Measure("time", nanoseconds_in)
+    return Measure("size", bytes_in) if re.fullmatch(r"\w+_bytes\w*\.sum", metric) else None
+
+
+def to_base(unit: str) -> float | None:
     above, _, below = unit.lower().partition("/")
-    if above in _SECONDS:
-        return round(_SECONDS[above] * 1e9) / _size(below)
-    return _size(above) * (round(1 / _SECONDS[below]) if below in _SECONDS else 1 / _size(below))
+    size = nanoseconds_in(above) or _size(above)
+    if per_time := nanoseconds_in(below):
+        return size and float(size * (10**9 // per_time))
+    return size and (per := _size(below)) and size / per
 
 
-def _size(unit: str) -> float:
-    prefixed = _PREFIXED.fullmatch(unit)
-    return float(1000 ** ("kmgtp".index(prefixed[1]) + 1)) if prefixed else 1.0
+def _size(unit: str) -> int | None:
+    return (
+        1 if _PLAIN_UNIT.fullmatch(unit) else multiple_of("bytes?|b|hz|cycles?|inst|sectors?", unit)
+    )

@@ -1,25 +1,27 @@
 """CSV from Nsight Compute: the raw, details and summary pages, and the user interface's export."""
 
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from finitewatch.files.readers.by_dispatch import ByDispatch, distinct_rows
 from finitewatch.files.readers.capture import Capture, Machine, ReadContext, to_tables
 from finitewatch.files.readers.counter_names import names_problem
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.files import Head
-from finitewatch.files.readers.nvidia import layouts, metrics
-from finitewatch.files.readers.nvidia.layouts import Launch, Metric, Row
-from finitewatch.files.readers.text.numbers import CellError, Notation, are_numbers
+from finitewatch.files.readers.nvidia import layouts
+from finitewatch.files.readers.nvidia.cells import Cells
+from finitewatch.files.readers.nvidia.layouts import Facts, Metric
 from finitewatch.protocol.kernel_records import DISPATCH, KERNEL, TIME_SOURCE
 from finitewatch.protocol.limits import MAX_NAME_CHARS
 from finitewatch.protocol.source import Ceilings, Variable
 
-_CELLS_PER_FRAME = 1 << 18
+_INVOCATIONS = "_invocations"
 _MAX_SUMMARISED_CELLS = 1 << 28
 _SM_CLOCK = ("sm__cycles_elapsed.avg.per_second", "gpc__cycles_elapsed.avg.per_second")
 _FMA = "sm__sass_thread_inst_executed_op_{}fma_pred_on.sum.peak_sustained"
@@ -40,141 +42,135 @@ def recognises(head: Head) -> bool:
     if re.search(r'^"?==(PROF|ERROR|WARNING)== ', head.text, re.MULTILINE):
         return True
     header = head.header(*layouts.KERNEL_COLUMNS)
-    return header is not None and (layouts.is_table(header) or head.header("ID") is not None)
+    if header is None:
+        return False
+    if not layouts.is_table(header):
+        return head.header("ID") is not None
+    has_metrics = header.find("Metric Name", "Process ID") is not None
+    return has_metrics or any("__" in cell for cell in header.cells)
 
 
 def read(path: Path, context: ReadContext) -> Capture:
-    launches, known, cells = _collect(layouts.rows_of(path, context))
-    if not launches:
+    cells, dispatches, peaks = Cells(path, context), ByDispatch(), []
+    for frame in cells.frames():
+        dispatches.add(frame)
+        peaks.append(
+            frame.filter(pl.col("value").is_finite()).group_by("metric").agg(pl.max("value"))
+        )
+    if not peaks:
         raise ReadError(f"{path}:1: there is a header but no launch under it")
-    for launch in launches:
-        if not launch.kernel:
-            raise ReadError(f"{path}:{launch.line}: the kernel has no name")
-    counters = _counters(path, len(launches), known, _numbers(path, known, cells, context))
-    if not counters:
-        raise ReadError(f"{path}:{launches[0].line}: there is no metric; is the file cut short?")
-    ids = [int(digits) if (digits := _digits(launch.id)) else None for launch in launches]
-    records = pl.DataFrame(
-        {KERNEL: [launch.kernel for launch in launches], DISPATCH: ids},
-        schema_overrides={DISPATCH: pl.Int64},
-    ).with_columns(*counters, pl.lit("device").alias(TIME_SOURCE))
-    machine = _machine(launches[0], records)
-    if any(len({each.facts.get(key) for each in launches} - {None}) > 1 for key in ("cc", "model")):
-        context.remark(f"{path} has launches on different GPUs, so it names none and has no roof")
-        machine = Machine()
-    if not launches[0].id:
-        records = _expand_summary(path, records.drop(DISPATCH), launches, context)
-    return Capture(machine, to_tables([records]))
-
-
-def _digits(text: str) -> str:
-    return re.sub(r"[^0-9]", "", text)[:18]
-
-
-def _collect(rows: Iterable[Row]) -> tuple[list[Launch], list[Metric], pl.DataFrame]:
-    launches: dict[Launch, int] = {}
-    known: dict[Metric, int] = {}
-    schema = {"line": pl.Int64, "launch": pl.Int32, "metric": pl.Int32, "text": pl.String}
-    frames: list[pl.DataFrame] = []
-    lists: list[list[object]] = [[] for _ in schema]
-    for row in rows:
-        lists[0] += [row.line] * len(row.cells)
-        lists[1] += [launches.setdefault(row.launch, len(launches))] * len(row.cells)
-        lists[2] += [known.setdefault(metric, len(known)) for metric in row.metrics]
-        lists[3] += row.cells
-        if len(lists[0]) >= _CELLS_PER_FRAME:
-            frames.append(pl.DataFrame(lists, schema, orient="col"))
-            lists = [[] for _ in schema]
-    frames.append(pl.DataFrame(dict(zip(schema, lists, strict=True)), schema))
-    return list(launches), list(known), pl.concat(frames)
-
-
-def _numbers(
-    path: Path, known: list[Metric], cells: pl.DataFrame, context: ReadContext
-) -> pl.DataFrame:
-    """Cells of words, such as a cache's configuration, are left out."""
-    cells = cells.with_columns(
-        pl.col("text")
-        .str.replace(r"\s*(\{\d+\}|(^|\s)\(.*\))$", "")  # the count or the values of the instances
-        # A raw page prints scaled values with six digits and a point, in every locale.
-        .str.replace(r"^(-?\d+\.\d{6})$", "${1}e0")
-    )
-    has_unit = pl.Series([bool(metric.unit) for metric in known], dtype=pl.Boolean)
-    is_number = are_numbers(cells["text"])
-    unavailable = (cells["text"].str.to_lowercase() == "n/a").sum()
-    if unavailable:
-        context.remark(f"{path}: {unavailable} cells read n/a, and count as absent")
-    is_kept = is_number.fill_null(cells["text"] != "") | has_unit.gather(cells["metric"])
-    cells = cells.filter(is_kept & (cells["text"].str.to_lowercase() != "no data"))
-    try:
-        plain = Notation(context.decimal).plain(cells["text"])
-    except CellError as error:
-        line, _, metric, _ = cells.row(error.row)
-        raise ReadError(f"{path}:{line}: metric {known[metric].name}: {error}") from None
-    for index, metric in enumerate(known):
-        if metric.name == metrics.DURATION and metric.unit and not metrics.is_time(metric.unit):
-            line = cells.filter(pl.col("metric") == index)["line"].min()
-            raise ReadError(f"{path}:{line!s}: {metric.unit!r:.40} is no unit of time")
-    scales = pl.Series([metrics.to_base(metric.unit) for metric in known], dtype=pl.Float64)
-    return cells.with_columns(value=plain.cast(pl.Float64) * scales.gather(cells["metric"]))
-
-
-def _counters(path: Path, size: int, known: list[Metric], cells: pl.DataFrame) -> list[pl.Series]:
-    """A metric that several sections print counts once, where it came first."""
-    used = cells["metric"].unique(maintain_order=True)
-    names = {name: row for row, name in enumerate(dict.fromkeys(known[i].name for i in used))}
+    known = list(cells.metrics)
+    names = list(dict.fromkeys(known[index].name for index in cells.first_lines))
+    if not names:
+        raise ReadError(f"{path}:{frame['line'][0]}: there is no metric; is the file cut short?")
     if problem := names_problem(names):
         raise ReadError(f"{path}:1: {problem}")
-    rows = np.array([names.get(metric.name, -1) for metric in known], dtype=int)
-    given = cells.drop_nulls("value").reverse()
-    where = rows[given["metric"].to_numpy()], given["launch"].to_numpy()
-    values, absent = np.zeros((len(names), size)), np.ones((len(names), size), dtype=bool)
-    values[where], absent[where] = given["value"].to_numpy(), False
-    return [pl.Series(name, pa.array(values[i], mask=absent[i])) for name, i in names.items()]
-
-
-def _expand_summary(
-    path: Path, records: pl.DataFrame, launches: list[Launch], context: ReadContext
-) -> pl.DataFrame:
-    counts = [int(_digits(launch.invocations) or 1) for launch in launches]
-    if sum(counts) * records.width > _MAX_SUMMARISED_CELLS:
-        raise ReadError(
-            f"{path}:1: the summary stands for {sum(counts)} launches, too many to read"
+    scales, highest = cells.scales(), dict[str, float]()
+    for index, value in pl.concat(peaks).rows():
+        name, value = known[index].name, value * scales[index]
+        highest[name] = max(value, highest.get(name, value))
+    machine = _machine(cells.facts, highest)
+    if any(len(values) > 1 for values in cells.facts.values()):
+        context.remark(f"{path} has launches on different GPUs, so it names none and has no roof")
+        machine = Machine()
+    if _has_passes(known):
+        context.remark(
+            f"{path} joins runs with different metrics. Each kernel's means are combined, and each "
+            "run's launches are counted, so totals are too high if they are passes of one program"
         )
-    context.remark(f"{path} is a summary, so each launch has its kernel's averages")
-    return records[np.repeat(np.arange(len(launches)), counts)]
+    frames = (_records(pl.concat(each), known, names, scales) for each in dispatches.ranges())
+    return Capture(machine, to_tables(_with_summaries_expanded(path, frames, context)))
 
 
-def _machine(launch: Launch, records: pl.DataFrame) -> Machine:
+def _has_passes(known: list[Metric]) -> bool:
+    by_run: dict[int, set[str]] = defaultdict(set)
+    for metric in known:
+        by_run[metric.run].add(metric.name)
+    return len(set(map(frozenset, by_run.values()))) > 1
+
+
+def _records(
+    cells: pl.DataFrame, known: list[Metric], names: list[str], scales: pl.Series
+) -> pl.DataFrame:
+    """A metric that several sections print counts once, where it came first."""
+    firsts, launch = distinct_rows(cells.select("launch", _run_in_file(cells, known)))
+    numbers = {name: number for number, name in enumerate(names)}
+    rows = np.array([numbers.get(metric.name, -1) for metric in known], dtype=int)
+    given = np.flatnonzero(cells["value"].is_not_null().to_numpy())[::-1]
+    metric = cells["metric"].gather(given).to_numpy()
+    where, shape = (rows[metric], launch[given]), (len(names), len(firsts))
+    values, absent = np.zeros(shape), np.ones(shape, dtype=bool)
+    values[where] = cells["value"].gather(given).to_numpy() * scales.to_numpy()[metric]
+    absent[where] = False
+    counters = [pl.Series(name, pa.array(values[i], mask=absent[i])) for name, i in numbers.items()]
+    described = cells.select(KERNEL, DISPATCH, pl.col("count").alias(_INVOCATIONS))[firsts]
+    return described.cast({KERNEL: pl.String}).with_columns(
+        *counters, pl.lit("device").alias(TIME_SOURCE)
+    )
+
+
+def _run_in_file(cells: pl.DataFrame, known: list[Metric]) -> pl.Series:
+    """Runs that were joined without their headers repeat a launch's id, and its first metric."""
+    numbers: dict[object, int] = {}
+    places = pl.Series(
+        [numbers.setdefault(each.place, len(numbers)) for each in known], dtype=pl.Int32
+    )
+    cells = cells.select("launch", place=places.gather(cells["metric"]))
+    place, same = pl.col("place"), ["launch", "place"]
+    if not cells.drop_nulls().is_duplicated().any():
+        return pl.zeros(cells.height, pl.Int64, eager=True).alias("run")
+    runs = (place == place.drop_nulls().first()).sum().over("launch").cast(pl.Int64)
+    earlier = pl.int_range(pl.len()).over(same)
+    return cells.select(run=earlier * runs // pl.len().over(same)).to_series()
+
+
+def _with_summaries_expanded(
+    path: Path, frames: Iterable[pl.DataFrame], context: ReadContext
+) -> Iterator[pl.DataFrame]:
+    for records in frames:
+        counts, records = records[_INVOCATIONS].fill_null(1), records.drop(_INVOCATIONS)
+        if records[DISPATCH][0] is not None:
+            yield records
+            continue
+        if (launches := int(counts.cast(pl.Float64).sum())) * records.width > _MAX_SUMMARISED_CELLS:
+            raise ReadError(
+                f"{path}:1: the summary stands for {launches} launches, too many to read"
+            )
+        context.remark(f"{path} is a summary, so each launch has its kernel's averages")
+        yield records.drop(DISPATCH)[np.repeat(np.arange(records.height), counts.to_numpy())]
+
+
+def _machine(facts: Facts, highest: Mapping[str, float]) -> Machine:
     variables: dict[str, Variable] = {}
     major, minor = (
-        _highest(records, f"device__attribute_compute_capability_{part}")
+        _highest(highest, f"device__attribute_compute_capability_{part}")
         for part in ("major", "minor")
     )
-    if re.fullmatch(r"\d{1,2}[.,]\d", launch.facts.get("cc", "")):
-        variables["gpu_arch"] = f"sm_{_digits(launch.facts['cc'])}"
+    capability, model = (next(iter(facts[name]), "") for name in ("cc", "model"))
+    if re.fullmatch(r"\d{1,2}[.,]\d", capability):
+        variables["gpu_arch"] = f"sm_{capability[:-2]}{capability[-1]}"
     elif major:
         variables["gpu_arch"] = f"sm_{major:.0f}{minor:.0f}"
-    model = launch.facts.get("model", "")[:MAX_NAME_CHARS] or None
-    return Machine(gpu_model=model, variables=variables, ceilings=_ceilings(records))
+    return Machine(
+        gpu_model=model[:MAX_NAME_CHARS] or None, variables=variables, ceilings=_ceilings(highest)
+    )
 
 
-def _highest(records: pl.DataFrame, *names: str) -> float:
+def _highest(highest: Mapping[str, float], *names: str) -> float:
     """The maximum of the first of these metrics that has a finite value, or 0."""
-    found = (records[name].filter(records[name].is_finite()) for name in names if name in records)
-    return next((float(values.to_numpy().max()) for values in found if values.len()), 0.0)
+    return next((highest[name] for name in names if name in highest), 0.0)
 
 
-def _ceilings(records: pl.DataFrame) -> Ceilings | None:
+def _ceilings(highest: Mapping[str, float]) -> Ceilings | None:
     """Uses ncu's own peaks, because ncu holds the clocks below their boost while it profiles."""
-    clock = _highest(records, *_SM_CLOCK)
+    clock = _highest(highest, *_SM_CLOCK)
     compute = {
         precision: rate
         for precision, (name, flops) in _PEAKS_PER_CYCLE.items()
-        if 1 <= (rate := flops * _highest(records, name) * clock) <= 1e30
+        if 1 <= (rate := flops * _highest(highest, name) * clock) <= 1e30
     }
-    dram = _highest(records, "dram__bytes.sum.peak_sustained")
-    dram *= _highest(records, "dram__cycles_elapsed.avg.per_second")
+    dram = _highest(highest, "dram__bytes.sum.peak_sustained")
+    dram *= _highest(highest, "dram__cycles_elapsed.avg.per_second")
     if not (compute and 1 <= dram <= 1e30):
         return None
     return Ceilings({"dram": dram}, compute, "ncu's peaks at the clocks of the capture")

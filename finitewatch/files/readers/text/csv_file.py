@@ -7,6 +7,7 @@ to skip empty rows and repeated headers, and to give the line number of an error
 import csv
 import io
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -24,6 +25,7 @@ from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.text.numbers import CellError, Notation, are_numbers, typed
 
 _BLOCK_BYTES = 32 << 20
+_WIDE_COLUMNS = 100
 _ARROW_BLOCK_BYTES = 4 << 20
 _CELLS_PER_SLOW_CHUNK = 1 << 20
 
@@ -41,11 +43,22 @@ class Chunk:
 
 class CsvFile:
     def __init__(
-        self, path: Path, keys: Sequence[str], context: ReadContext, text: Sequence[str] = ()
+        self,
+        path: Path,
+        keys: Sequence[str],
+        context: ReadContext,
+        text: Sequence[str] = (),
+        *,
+        header: files.Header | None = None,
+        among_others: bool = False,
     ) -> None:
-        """The header is the first line with one of the columns `keys`, which hold text."""
+        """The header is the first line with one of the columns `keys`, which hold text.
+
+        With `among_others`, the file may also hold lines of prose and other tables.
+        """
         head = files.Head(path)
-        header = head.header(*keys)
+        header = header or head.header(*keys)
+        self._among_others, self._is_in_other_table = among_others, False
         if header is None:
             cause = f"found no header with a {keys[0]} column"
             raise ReadError(f"{path}:1: {cause if head.text.strip() else 'the file is empty'}")
@@ -69,7 +82,7 @@ class CsvFile:
         if all(_is_numeric(array) for array in found):
             return found
         cells = self._stacked(chunk, columns)
-        rest = (self._stacked(other, columns) for other in self._chunks(ReadContext()))
+        rest = (self._stacked(other, columns) for other in copy(self)._chunks(ReadContext()))
         rows = len(chunk.lines)
         try:
             plain = self._notation.plain(cells, lambda: rest)
@@ -92,9 +105,12 @@ class CsvFile:
         found = are_numbers(pl.Series(chunk.text(column))).drop_nulls()
         return found.len() > 0 and not found.any()
 
+    def location(self, chunk: Chunk, row: int) -> str:
+        return f"{self.path}:{chunk.lines[row]}"
+
     def cell_error(self, chunk: Chunk, row: int, column: int, cause: str) -> ReadError:
         name = self.header.cells[column]
-        return ReadError(f"{self.path}:{chunk.lines[row]}: column {name}: {cause}")
+        return ReadError(f"{self.location(chunk, row)}: column {name}: {cause}")
 
     def header_error(self, cause: str) -> ReadError:
         return ReadError(f"{self.path}:{self.header.line}: {cause}")
@@ -105,18 +121,21 @@ class CsvFile:
         return pl.Series(pa.chunked_array([part for i in columns for part in text[i].chunks]))
 
     def _chunks(self, context: ReadContext) -> Iterator[Chunk]:
-        line = self.header.line + 1
-        pieces = files.text_blocks(self.path, context.progress, _BLOCK_BYTES)
+        line, self._is_in_other_table = self.header.line + 1, False
+        # Each column of each block has a fixed cost, so a wide table gets larger blocks.
+        size = _BLOCK_BYTES // (1 if len(self.header.cells) > _WIDE_COLUMNS else 4)
+        pieces = files.text_blocks(self.path, context.progress, size)
         for block in files.whole_lines(
             self.path, self._below_header(pieces), quoted=True, line=line
         ):
             lines = range(line, line + block.count(b"\n") + (not block.endswith(b"\n")))
             columns = self._parse_with_arrow(block, infer=self._infers_types)
-            if columns and self._is_ordinary(columns, len(lines)):
+            is_odd = self._is_in_other_table or files.MARK.encode() in block
+            if columns and not is_odd and self._is_ordinary(columns, len(lines)):
                 again = partial(self._parse_with_arrow, block, infer=False)
                 yield Chunk(lines, columns, again if self._infers_types else columns.copy)
             else:
-                yield from self._parse_by_rows(block, line)
+                yield from self._parse_by_rows(context.decode(self.path, block, line), line)
             line = lines.stop
             if not block.endswith(b"\n"):
                 context.note_missing_newline(self.path, line - 1)
@@ -157,8 +176,8 @@ class CsvFile:
             and not any(pa.types.is_binary(column.type) for column in columns)
         )
 
-    def _parse_by_rows(self, block: bytes, first_line: int) -> Iterator[Chunk]:
-        rows = self._rows(files.decode(block), first_line)
+    def _parse_by_rows(self, text: str, first_line: int) -> Iterator[Chunk]:
+        rows = self._rows(text.replace(files.MARK, ""), first_line)
         size = max(1, _CELLS_PER_SLOW_CHUNK // len(self.header.cells))
         while batch := list(islice(rows, size)):
             lines, cells = zip(*batch, strict=True)
@@ -176,7 +195,7 @@ class CsvFile:
                 if cells[-1:] != ["\0"] and cells and cells[-1].endswith("\n\0"):
                     raise csv.Error("a quote is never closed; is the file cut short?")
                 given = [cell.strip(" \t\r\0\ufeff") for cell in cells]
-                if any(given) and given[:width] != header.cells:
+                if self._is_row(given):
                     if header.cells[self.key] in given and not any(c[:1].isdigit() for c in given):
                         raise csv.Error("a second header with other columns; save it apart")
                     if len(cells) < width or any(given[width:]):
@@ -188,6 +207,17 @@ class CsvFile:
                 line = first_line + reader.line_num
         except csv.Error as error:
             raise ReadError(f"{self.path}:{line}: {error}") from None
+
+    def _is_row(self, cells: list[str]) -> bool:
+        """False for an empty row, a repeated header, and what lies between tables."""
+        filled = [cell for cell in cells if cell]
+        if cells[: len(self.header.cells)] == self.header.cells:
+            self._is_in_other_table = False
+            return False
+        if self._among_others and not any(cell[0].isdigit() for cell in filled):
+            self._is_in_other_table |= len(filled) > 3
+            return False
+        return bool(filled) and not self._is_in_other_table
 
 
 def _is_numeric(column: pa.ChunkedArray) -> bool:

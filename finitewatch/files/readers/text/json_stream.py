@@ -10,7 +10,7 @@ from typing import Any
 from finitewatch.files.readers.errors import ReadError
 from finitewatch.files.readers.files import Progress, text_blocks
 
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"[\s\ufeff]*")
 _MAX_VALUE_CHARS = 256 << 20
 # Kineto leaves control characters unescaped, and has written a bare N/A.
 _DECODER = json.JSONDecoder(strict=False)

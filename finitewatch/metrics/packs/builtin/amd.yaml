@@ -3,7 +3,7 @@
 architectures: [gfx908, gfx90a, gfx942, gfx950]
 
 variables:
-  lds_banks_per_cu: 32  # as rocprof-compute has it, gfx950 included
+  lds_banks_per_cu: 32
 
 metrics:
   lds_bytes:

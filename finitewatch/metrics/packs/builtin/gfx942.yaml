@@ -4,7 +4,13 @@ architectures: [gfx942]
 
 metrics:
   flops_matrix_fp8: {unit: FLOP, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_F8}
-  l1_bytes: {unit: bytes, expr: 128 * l1_requests}
+  flops_matrix_tf32: {unit: FLOP, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_XF32}
+  l1_bytes:
+    unit: bytes
+    description: >-
+      A request counts as a line of 128 bytes, as in rocprof-compute. It delivers at most 64, and a
+      measured roof counts the bytes delivered. So beside such a roof, a request counts as 64.
+    expr: (64 if COALESCE($L1Bw_empirical_peak, 0) > 0 else 128) * l1_requests
   l2_bytes:
     unit: bytes
     description: >-

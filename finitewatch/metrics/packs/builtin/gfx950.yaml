@@ -2,13 +2,25 @@
 
 architectures: [gfx950]
 
+variables:
+  lds_banks_per_cu: 64
+
 metrics:
   flops_matrix_fp8: {unit: FLOP, expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_F8}
   flops_matrix_fp4:
     unit: FLOP
     description: One counter holds fp6 and fp4, which have the same peak.
     expr: 512 * SQ_INSTS_VALU_MFMA_MOPS_F6F4
-  l1_bytes: {unit: bytes, expr: 128 * l1_requests}
+  l1_bytes:
+    unit: bytes
+    description: >-
+      A request counts as a line of 128 bytes, as in rocprof-compute. It delivers at most 64, and a
+      measured roof counts the bytes delivered. So beside such a roof, a request counts as 64.
+    expr: (64 if COALESCE($L1Bw_empirical_peak, 0) > 0 else 128) * l1_requests
+  lds_bytes:
+    unit: bytes
+    description: There are 64 banks, although older profilers write 32 into sysinfo.csv.
+    expr: 4 * 64 * (SQ_LDS_IDX_ACTIVE - SQ_LDS_BANK_CONFLICT)
   l2_bytes:
     unit: bytes
     description: >-

@@ -15,7 +15,7 @@ metrics:
     unit: ns
     expr: >-
       COALESCE(gpu__time_duration.sum, 1e9 * sm__cycles_elapsed.avg /
-      sm__cycles_elapsed.avg.per_second)
+      sm__cycles_elapsed.avg.per_second, gpu__time_active.sum)
   sm_clock:
     unit: Hz
     expr: >-
@@ -79,13 +79,13 @@ metrics:
     expr: >-
       COALESCE(dram__bytes.sum, dram__bytes_read.sum + dram__bytes_write.sum,
       dram__bytes_op_read.sum + dram__bytes_op_write.sum, dram__bytes.sum.per_second * duration_ns
-      / 1e9)
+      / 1e9, 32 * dram__sectors.sum, 32 * (dram__sectors_read.sum + dram__sectors_write.sum))
   l2_bytes:
     unit: bytes
     expr: COALESCE(lts__t_bytes.sum, 32 * lts__t_sectors.sum)
   l1_bytes:
     unit: bytes
-    expr: l1tex__t_bytes.sum
+    expr: COALESCE(l1tex__t_bytes.sum, 32 * l1tex__t_sectors.sum)
 
   sm_throughput:
     unit: "%"

@@ -86,7 +86,7 @@ gpus:
     compute: {fp64: 11.5e12, fp32: 23.1e12, matrix_fp32: 46.1e12, matrix_fp16: 184.6e12,
       matrix_bf16: 92.3e12}
   MI250X die:
-    names: [MI250X, MI200]
+    names: [MI250X, MI250X/MI250, MI200]
     chip_ids: [29704, 29708]
     cu_per_gpu: 110
     source: k, l
@@ -94,7 +94,7 @@ gpus:
     compute: {fp64: 23.9e12, fp32: 47.9e12, matrix_fp64: 47.9e12, matrix_fp32: 47.9e12,
       matrix_fp16: 191.5e12, matrix_bf16: 191.5e12}
   MI210 or MI250 die:
-    names: [MI210, MI250, MI200]
+    names: [MI210, MI250, MI250X/MI250, MI200]
     chip_ids: [29711, 29708]
     cu_per_gpu: 104
     source: k, l
