@@ -100,13 +100,50 @@ def test_the_roofline_is_drawn_to_scale_and_can_be_zoomed_and_filtered(daemon, b
     find(browser, "[value=l2]").click()
     assert (len(texts(browser, ".dot")), len(texts(browser, ".roof"))) == (3, 2)
     find(browser, "[data-part=find]").send_keys("hig")
-    assert (texts(browser, ".plot li code"), len(texts(browser, ".dimmed"))) == (["high"], 2)
+    assert (texts(browser, ".kernels code"), len(texts(browser, ".dimmed"))) == (["high"], 2)
     before = positions()
-    drag = ActionChains(browser).scroll_to_element(find(browser, "[data-part=notes]"))
+    drag = ActionChains(browser).scroll_to_element(find(browser, "[data-part=detail]"))
     drag.click_and_hold(find(browser, "svg")).move_by_offset(120, -80).release().perform()
     assert positions()[1] - positions()[0] > 3 * (before[1] - before[0])
     find(browser, "[data-part=reset]").click()
     assert positions() == before
+
+
+def test_every_kernel_is_listed_with_its_bound_and_has_its_roof_highlighted(daemon, browser):
+    names = [f"k{number}" for number in range(600)]
+    work = {"flops": 1e6, "dram_bytes": 1e7, "precision": "fp32"}
+    with Client(daemon.endpoint, job_id="many", ceilings=CEILINGS) as client:
+        client.send({"kernel": names, "duration_ns": [1e5 - n for n in range(600)]} | work)
+        client.send({"kernel": "gemm", "duration_ns": [6e4]} | work | {"flops": 1e9})
+        client.send({"kernel": "all_reduce", "duration_ns": [1e8]})
+    daemon.jobs()
+    browser.get(f"{daemon.url}/?job=many")
+    eventually(lambda: len(texts(browser, ".kernels code")) == 602)
+    assert texts(browser, "[data-part=summary]")[0].startswith("Look first at all_reduce")
+    assert texts(browser, ".kernels td")[:5] == ["k0", "0.06%", "memory (DRAM)", "10%", "90 µs"]
+    assert len(texts(browser, ".roof.dram.applies")) == 1
+    find(browser, "[data-part=find]").send_keys("gemm ")
+    find(browser, ".kernels tbody tr").click()
+    assert "compute-bound, at 83% of the fp32 roof" in texts(browser, "[data-part=detail]")[0]
+    assert (
+        len(texts(browser, ".applies"))
+        == len(texts(browser, ".peak.applies, .dot.chosen")) / 2
+        == 1
+    )
+
+
+def test_a_job_is_compared_with_another_from_its_page(daemon, browser):
+    for job_id, time in (("../before", 1e5), (MARKUP + "after", 2e5)):
+        with Client(daemon.endpoint, job_id=job_id) as client:
+            client.send({"kernel": [MARKUP, "same"], "duration_ns": [time, 1e5]})
+    daemon.jobs()
+    browser.get(f"{daemon.url}/?job={quote(MARKUP)}after")
+    eventually(lambda: texts(browser, ".kernels code"))
+    find(browser, "[name=before]").send_keys("../before \n")
+    eventually(lambda: texts(browser, ".slower td")[:3] == [MARKUP, "slower +100%", "±10%*"])
+    assert texts(browser, "h1 a") == ["../before", MARKUP + "after"]
+    assert texts(browser, "main img") == []
+    assert daemon.get("/compare?before=nobody&after=same")[0] == 404
 
 
 def test_the_map_follows_a_fault_as_it_happens_and_outlives_its_job(serve, browser):
@@ -165,10 +202,10 @@ def test_the_roofline_and_the_map_fit_a_phone(daemon, program, tmp_path):
 
         assert len(cells := boxes("td.cell")) == 40
         assert len({cell["y"] for cell in cells}) == 1
-        assert all(box["x"] + box["width"] <= 375 for box in cells + boxes(".plot text"))
-        assert min(box["height"] for box in boxes(".plot text")) >= 11
-        find(phone, ".plot li").click()
-        assert texts(phone, "[data-part=detail] code") == texts(phone, ".plot li code")[:1]
+        assert all(box["x"] + box["width"] <= 375 for box in cells + boxes("#roofline text"))
+        assert min(box["height"] for box in boxes("#roofline text")) >= 11
+        find(phone, ".kernels tbody tr").click()
+        assert texts(phone, "[data-part=detail] code") == texts(phone, ".kernels code")[:1]
         before = boxes(".dot")
         find(phone, "[data-part=closer]").click()
         assert boxes(".dot") != before

@@ -6,6 +6,7 @@ import polars as pl
 
 from finitewatch.files.readers.capture import ReadContext
 from finitewatch.files.readers.folders import find_captures, open_together
+from tests.rig.commands import as_json
 
 
 def opened(path, decimal=None, **facts):
@@ -22,3 +23,12 @@ def written(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return folder / next(iter(files))
+
+
+def times_of(path):
+    """Each kernel's launches and mean seconds, as `roofline` gives them."""
+    kernels = as_json("roofline", path)["kernels"]
+    return {
+        k["kernel"]: (k["launches"], k["mean_seconds"] and round(k["mean_seconds"], 12))
+        for k in kernels
+    }

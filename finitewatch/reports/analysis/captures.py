@@ -109,7 +109,7 @@ def run_to_compare(capture: Capture, name: str, catalog: Catalog, context: ReadC
         report,
         count_invalid("metric", totals.invalid.to_dicts()),
         {"metric": report["window"]["launches"]},
-        {name: times[group] for group, name in enumerate(totals.groups.labels)},
+        {kernel: times[number] for kernel, number in totals.groups.kernels.items()},
     )
 
 

@@ -121,3 +121,42 @@ def test_a_bad_panel_names_file_line_and_cause(tmp_path, value, message):
     written(tmp_path, WORKLOAD | {"panels/0900.yaml": PANEL.format(value=value, more="")})
     for command in (["check"], ["analyze", tmp_path / "run"]):
         assert message in refusal(*command, "--pack", tmp_path / "panels")
+
+
+PARTS = """\
+_weighted_avg: {Issued: {weight_counter: SQ_WAVES}, Busy: {weight_counter: GRBM_GUI_ACTIVE}}
+        Issued:
+          value: SUM(SQ_INSTS) / SUM(SQ_WAVES)
+          _collectable_id: collect.issued
+        Busy: {value: SUM(SQ_BUSY_CU_CYCLES) / SUM(GRBM_GUI_ACTIVE)}
+        Both: {value: "COLLECT_SUM(Issued, Busy)"}"""
+
+
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        ("COLLECT_SUM(Issued, Busy)", 40 / 2 + 1000 / 80),
+        ("COLLECT_SUM(Both, Busy)", 40 / 2 + 2 * 1000 / 80),
+        ("WEIGHTED_AVG(Issued, Busy)", (40 + 1000) / (2 + 80)),
+    ],
+)
+def test_a_row_combines_other_rows(tmp_path, formula, expected):
+    assert cells(tmp_path, formula, more=PARTS)["Row", "Avg"]["value"] == pytest.approx(expected)
+
+
+def test_a_part_without_weight_does_not_spoil_a_weighted_average(tmp_path):
+    found = cells(tmp_path, "WEIGHTED_AVG(Issued, Busy)", "--dispatch", 1, more=PARTS)
+    assert found["Row", "Avg"]["value"] == 900 / 60
+
+
+@pytest.mark.parametrize(
+    ("formula", "cause"),
+    [
+        ("COLLECT_SUM(Issued, Idle)", "names 'Idle', which is no row"),
+        ("COLLECT_SUM(Row)", "a part of itself"),
+        ("WEIGHTED_AVG(Issued, Both)", "needs a weight_counter for Both"),
+    ],
+)
+def test_a_row_that_combines_unknown_rows_is_refused(tmp_path, formula, cause):
+    written(tmp_path, WORKLOAD | {"p/0900.yaml": PANEL.format(value=formula, more=PARTS)})
+    assert cause in refusal("analyze", tmp_path / "run", "--pack", tmp_path / "p")
