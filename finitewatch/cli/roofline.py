@@ -77,4 +77,4 @@ def _as_file(report: Json, kind: str) -> bytes:
     from finitewatch.reports.roofline.page import as_page
     from finitewatch.reports.roofline.picture import draw
 
-    return as_page(report) if kind == "html" else draw(report, kind)
+    return as_page(dict(report)) if kind == "html" else draw(report, kind)

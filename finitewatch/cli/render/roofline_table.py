@@ -11,7 +11,7 @@ from finitewatch.reports.roofline.bounds import ranked
 from finitewatch.reports.roofline.captions import LEVEL_NAMES, Json
 from finitewatch.reports.roofline.verdicts import bound_in_brief
 
-_LEAST_NAME_WIDTH = 20
+_LEAST_NAME_WIDTH = 30
 _OF_KERNEL = ("kernel", "launches", "mean_seconds", "mean_flops", "flop_rate", "precision")
 _SOURCES = ("flops_source", "bytes_source", "time_source")
 _OF_POINT = ("mean_bytes", "intensity", "roof", "above_roof", "excluded")

@@ -56,6 +56,7 @@ def _kernel(kernel: Json) -> Json:
         ],
         "rate": kernel["flop_rate"],
         "share": kernel["time_share"] or 0.0,
+        "precision": kernel["precision"],
         "roof": kernel["bound"] and kernel["nearest_roof"],
         "facts": f"{bound[0].upper()}{bound[1:]}.{gain} {', '.join(filter(None, facts))}.",
         "above": [level for level, point in points.items() if point["above_roof"]],

@@ -1,15 +1,17 @@
 """A roofline as a self-contained HTML page: the picture, and a table of every kernel."""
 
+from typing import Any
+
 import jinja2
 
 from finitewatch.reports.roofline import captions, verdicts
 from finitewatch.reports.roofline.bounds import ranked
-from finitewatch.reports.roofline.captions import LEVEL_NAMES, Json
+from finitewatch.reports.roofline.captions import LEVEL_NAMES
 from finitewatch.reports.roofline.picture import draw
 
 
-def as_page(report: Json) -> bytes:
-    svg = draw(report, "svg").decode()
+def as_page(report: dict[str, Any]) -> bytes:
+    svg = draw(report | {"summary": ""}, "svg").decode()
     kernels = ranked(report)
     levels = {
         key: name for key, name in LEVEL_NAMES.items() if kernels and key in kernels[0]["levels"]

@@ -5,13 +5,14 @@ const NARROW = 560; // pixels; a narrower plot has its roofs' labels inside
 const LABEL_WIDTH = 170;
 const FRAME = { left: 84, right: 0, top: 12, bottom: 0 };
 const MAX_DRAWN = 500; // kernels, besides the chosen one
+const LISTED = 1000; // kernels, until all are asked for
 const LABEL_HEIGHT = 14;
 const PREFIXES = ["", "k", "M", "G", "T", "P", "E"];
 
 const section = document.getElementById("roofline");
 const svg = section.querySelector("svg");
 const part = (name) => section.querySelector(`[data-part=${name}]`);
-const view = { hiddenLevels: new Set(), zoom: null, chosen: null };
+const view = { hiddenLevels: new Set(), zoom: null, chosen: null, listed: LISTED };
 let data, axes, drag;
 
 function fill(element, attributes, children) {
@@ -102,7 +103,10 @@ function roofs({ slopes, peaks }, { x, y }) {
 
 function peakLabels({ peaks }, { y }, isInside) {
   let lowest = 0;
+  // Inside the plot, labels would cover the points, so only the roofs in use get one.
+  const used = new Set(data.kernels.flatMap((kernel) => [kernel.roof, kernel.precision]));
   return peaks
+    .filter(([name], index) => !isInside || !index || used.has(name))
     .filter(([, peak]) => y.low <= peak && peak <= y.high)
     .map(([name, peak]) => {
       lowest = Math.max(lowest + LABEL_HEIGHT, y.at(peak) + (isInside ? -4 : 4));
@@ -151,7 +155,9 @@ function choose(key) {
 
 function list() {
   const row = ({ cells: [name, ...others] }) => html("tr", { tabindex: 0 }, html("td", {}, html("code", {}, name)), ...others.map((text) => html("td", {}, text)));
-  part("kernels").replaceChildren(...data.kernels.filter(isFound).map((kernel) => choosable(row(kernel), kernel)));
+  const found = data.kernels.filter(isFound);
+  part("all").hidden = found.length <= view.listed;
+  part("kernels").replaceChildren(...found.slice(0, view.listed).map((kernel) => choosable(row(kernel), kernel)));
   draw();
 }
 
@@ -231,6 +237,10 @@ for (const end of ["pointerup", "pointercancel"]) {
   });
 }
 part("find").addEventListener("input", list);
+part("all").addEventListener("click", () => {
+  view.listed = Infinity;
+  list();
+});
 addEventListener("resize", () => data && draw());
 // Halves both ranges around the chosen kernel. On a touch screen a drag scrolls the page.
 part("closer").addEventListener("click", () => {
