@@ -103,9 +103,10 @@ def _as_file(report: Json, suffix: str) -> bytes:
 
 def _print_tables(report: Json) -> None:
     width = terminal.width()
-    print(textwrap.fill(report["summary"], min(width, 100)))
+    for text in (report["summary"], words.totals(report)):
+        print(textwrap.fill(text, min(width, 100)))
     for headers, rows in (
-        (words.KERNEL_HEADERS, words.kernel_rows(report["kernels"], max(16, width - 64))),
+        (words.KERNEL_HEADERS, words.kernel_rows(words.worth_showing(report), max(16, width - 64))),
         (words.INVALID_HEADERS, words.invalid_rows(report)),
     ):
         if rows:

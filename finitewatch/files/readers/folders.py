@@ -23,11 +23,19 @@ from finitewatch.protocol.kernel_records import DISPATCH
 _UNFINISHED = re.compile(r"\..*|.*(~|\.(tmp|temp|part|partial|crdownload|swp))", re.IGNORECASE)
 _SHARED = re.compile(r"(sysinfo|roofline|timestamps|pmc_dispatch_info|pmc_kernel_top)\.csv")
 _ROCPROFV3_FILE = re.compile(r"(.*)(counter_collection|kernel_trace|agent_info)(?:_trace)?\.csv")
+_NSYS_REPORTS = ("gpu_trace", "gpu_kern_sum", "gpu_kern_gb_sum", "gpu_sum", "api_gpu_sum")
 # The endings of the files in which one run has the same launches, the fullest first.
 _SAME_LAUNCHES = (
     ("counter_collection.csv", "kernel_trace.csv", "kernel_stats.csv"),
     (".csv", ".stats.csv"),
-    (".sqlite", "_cuda_gpu_trace.csv", "_cuda_gpu_kern_sum.csv", "_cuda_gpu_sum.csv"),
+    (
+        ".sqlite",
+        *(
+            f"_cuda_{report}{names}.csv"
+            for report in _NSYS_REPORTS
+            for names in ("", "_base", "_mangled")
+        ),
+    ),
 )
 _TABLES = (".csv", ".json", ".jsonl", ".parquet", ".arrow")
 _NAMES_SHOWN = 5
@@ -92,10 +100,18 @@ def find_captures(path: Path, context: ReadContext) -> list[FoundCapture]:
     found = [*workloads, *profiled] or next(filter(None, derived), [])
     if not found:
         raise next(iter(unread.values()), ReadError(f"{path}: there is no capture in this folder"))
-    if left_out := [*unread, *(each.path for g in derived if g is not found for each in g)]:
-        names = ", ".join(file.name for file in left_out[:_NAMES_SHOWN])
-        more = ", ..." * (len(left_out) > _NAMES_SHOWN)
-        context.remark(f"{path}: left out, as no profiler's capture: {names}{more}")
+    left_out = {
+        "as no profiler's capture": [
+            *unread,
+            *(each.path for each in derived[0] if derived[0] is not found),
+        ],
+        "since other files may have the same launches; name one to read it": [
+            each.path for group in derived[1:] if group is not found for each in group
+        ],
+    }
+    for why, paths in ((why, paths) for why, paths in left_out.items() if paths):
+        names = ", ".join(file.name for file in paths[:_NAMES_SHOWN])
+        context.remark(f"{path}: left out, {why}: {names}{', ...' * (len(paths) > _NAMES_SHOWN)}")
     return found
 
 

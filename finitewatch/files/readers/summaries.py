@@ -17,13 +17,13 @@ from finitewatch.files.readers.files import Head, Header, plain_name
 from finitewatch.files.readers.generic.own_columns import OwnColumns
 from finitewatch.files.readers.text.csv_file import CsvFile
 from finitewatch.files.readers.text.headings import heading_of
-from finitewatch.protocol.kernel_records import DURATION, LAUNCHES, TIME_SOURCE
+from finitewatch.protocol.kernel_records import DURATION, KERNEL, LAUNCHES, TIME_SOURCE
 
-_NAMES = ("Name", "Kernel Name", "Operation", "Range")
+_NAMES = ("Name", "Kernel Name", "Operation", "Range", "NVTX Range")
 _OTHER_FILE = re.compile(r".*(api|hip|hsa|copy|domain|marker|roctx|allocation|memory)_stats\.csv")
 _NO_KERNEL = re.compile(
     r"_*hip[A-Z]\w+|hsa_\w+|Copy(Host|Device)To\w+|MEMORY_(COPY|ALLOCATION)\w*|[A-Z]+_API"
-    r"|KERNEL_DISPATCH|\[CUDA mem.*"
+    r"|KERNEL_DISPATCH|\[CUDA .*"
 )
 
 
@@ -45,7 +45,9 @@ def _is_summary(header: Header) -> bool:
     of_nsys = header.find("Time (%)", "Time(%)") is not None and any(
         cell.lower().startswith("total time") for cell in header.cells
     )
-    return of_nsys or header.has("Calls", "TotalDurationNs")
+    quantities = {each.quantity for each in map(heading_of, header.cells) if each}
+    is_timed = of_nsys or header.has("Calls", "TotalDurationNs") or header.has("NVTX Range")
+    return is_timed and quantities <= {DURATION, LAUNCHES}
 
 
 def _of_kernels(head: Head) -> Header | None:
@@ -77,10 +79,15 @@ def _tables(path: Path, context: ReadContext) -> Iterator[pa.Table]:
     for chunk in file.chunks():
         columns = [file.names(chunk, file.key), *file.numbers(chunk, used)]
         frame = pl.DataFrame(pa.table(columns, list(names.values())))
+        others = list(filter(_NO_KERNEL.fullmatch, frame[KERNEL]))
+        if (category := file.header.find("Category")) is not None:
+            others += list(
+                frame[KERNEL].filter(pl.Series(chunk.text(category)).str.contains("API|MEMORY"))
+            )
         table = own.records(frame, partial(file.location, chunk))
-        table = table.filter([not name.startswith("[CUDA mem") for name in table[0].to_pylist()])
+        table = table.filter([name not in others for name in table[KERNEL].to_pylist()])
         kernels += table.num_rows
         yield table.append_column(TIME_SOURCE, pa.repeat("device", table.num_rows))
     if not kernels:
-        raise file.header_error("there are copies, but no kernel")
+        raise file.header_error("there are copies or host calls, but no kernel")
     context.remark(f"{path} is a summary, so each launch has its kernel's mean time")

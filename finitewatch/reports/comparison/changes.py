@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from finitewatch.reports.comparison.noise import noise_of
+from finitewatch.reports.comparison.noise import ASSUMED_SHARE, noise_of
 from finitewatch.reports.comparison.runs import Run
 from finitewatch.reports.comparison.words import summary
 from finitewatch.reports.roofline.bounds import total_seconds
@@ -40,6 +40,7 @@ def _change(
     old: Json | None, new: Json | None, pairs: list[tuple[float, float]], threshold: float
 ) -> Json:
     found: Json = dict.fromkeys(("change", "ratio", "noise", "noise_source", "seconds_added"))
+    found["is_uncertain"] = False
     for side, kernel in (("before", old), ("after", new)):
         found[side] = kernel and {key: kernel[key] for key in ("launches", "mean_seconds")}
     if old is None or new is None:
@@ -55,6 +56,7 @@ def _change(
     if abs(ratio - 1) > least:
         found["change"] = "slower" if ratio > 1 else "faster"
     return found | {
+        "is_uncertain": max(threshold, ASSUMED_SHARE) < abs(ratio - 1) <= least,
         "ratio": _finite(ratio),
         "noise": _finite(least),
         "noise_source": noise.source if noise.share > threshold else "threshold",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from finitewatch.reports.comparison.noise import ASSUMED_SECONDS, ASSUMED_SHARE
 from finitewatch.reports.roofline.captions import Json, counted, duration, shorten
 
-KERNEL_HEADERS = ("kernel", "change", "noise", "before", "after", "launches", "in all")
+KERNEL_HEADERS = ("kernel", "change", "noise", "before", "after", "launches", "adds")
 INVALID_HEADERS = ("invalid values in", "kind", "change", "before", "after")
 _KINDS = {"nan": "NaN", "posinf": "+Inf", "neginf": "-Inf", "out_of_range": "out of range"}
 
@@ -26,15 +26,29 @@ def summary(report: Json) -> str:
         first = changed[0]
         sentences = [f"Of {counted(len(changed) + len(others), 'kernel')}: {', '.join(parts)}."]
         if first["seconds_added"]:
-            added = f"{_change(first)}, {_signed(first['seconds_added'])} in all"
+            added = f"{_change(first)}, {_signed(first['seconds_added'])} over its launches"
             sentences.append(f"The largest change is {shorten(first['kernel'], 60)}: {added}.")
     elif compared:
         sentences = [f"No change beyond the noise in {counted(compared, 'kernel')}."]
     else:
         sentences = ["No kernel has a time in both runs, so none can be compared."]
+    if uncertain := sum(kernel["is_uncertain"] for kernel in others):
+        sentences.append(f"The times of {counted(uncertain, 'kernel')} vary too much to tell.")
     if invalid := report["invalid_values"]:
         sentences.append(f"{counted(len(invalid), 'count')} of invalid values changed.")
     return " ".join(sentences)
+
+
+def totals(report: Json) -> str:
+    return " ".join(
+        f"{side.capitalize()}, {shorten(run['name'], 80)}: {counted(run['launches'], 'launch', 'launches')}"
+        f" in {duration(run['seconds'])}."
+        for side, run in ((side, report[side]) for side in ("before", "after"))
+    )
+
+
+def worth_showing(report: Json) -> list[Json]:
+    return [*report["kernels"], *(each for each in report["unchanged"] if each["is_uncertain"])]
 
 
 def about_noise(report: Json) -> str:
@@ -82,7 +96,8 @@ def invalid_rows(report: Json) -> list[Row]:
 def _change(kernel: Json) -> str:
     if kernel["ratio"] is None:
         return str(kernel["change"] or "no time")
-    return f"{kernel['change'] or ''} {min(kernel['ratio'], 1e6) - 1:+.0%}".strip()
+    word = kernel["change"] or "uncertain" * kernel["is_uncertain"]
+    return f"{word} {min(kernel['ratio'], 1e6) - 1:+.0%}".strip()
 
 
 def _signed(seconds: float | None) -> str:

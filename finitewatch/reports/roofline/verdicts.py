@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 
 from finitewatch.reports.roofline.bounds import SHORT_SECONDS, total_seconds
-from finitewatch.reports.roofline.captions import LEVEL_NAMES, Json, duration, percent, shorten
+from finitewatch.reports.roofline.captions import (
+    LEVEL_NAMES,
+    Json,
+    counted,
+    duration,
+    percent,
+    shorten,
+)
 
 # In brief, and as a clause.
 _DOUBTS = {
@@ -15,6 +22,7 @@ _DOUBTS = {
     "integer": ("integer", "it has no floating-point work, and integer work has no roof here"),
 }
 _NAME_CHARS = 60
+_FAR_ABOVE = 1.2
 _WORTH_SAYING = 0.01  # of all time
 
 
@@ -57,6 +65,11 @@ def where_to_look(kernels: Sequence[Json]) -> str:
         sentences.append(
             f"Launches under {duration(SHORT_SECONDS)} take {percent(short)} of the time; fusing "
             "them may help."
+        )
+    if above := sum((kernel["roof_share"] or 0) > _FAR_ABOVE for kernel in timed):
+        sentences.append(
+            f"{counted(above, 'kernel is', 'kernels are')} far above the roof, so the roof is too "
+            "low or the bytes came from a cache."
         )
     return " ".join(sentences) or "No kernel would save 1% of the time by reaching its roof."
 

@@ -31,11 +31,26 @@ def test_headings_in_any_usual_spelling_give_the_same_kernel(tmp_path, header, r
         ("Name,Time (us),DRAM bytes (words)", "names no known unit"),
         ("Name,Time (us),Duration (ms)", "name the same quantity"),
         ("Name,Calls,Time (us)", "may be a total or a mean"),
+        ("Name,Total Time (us),Avg (us)", "no column is named like Calls"),
         ("Name,Age,Height", "the format is unknown"),
     ],
 )
 def test_a_heading_with_several_readings_is_refused(tmp_path, header, cause):
     assert cause in refusal("roofline", written(tmp_path, {"x": f"{header}\nk,2,3\n"}))
+
+
+def test_a_total_time_beside_flops_that_may_be_a_mean_is_refused(tmp_path):
+    text = "Name,Calls,Total Time (ms),FLOPs\nk,100,50,1e13\n"
+    assert "may be a total or a mean" in refusal("roofline", written(tmp_path, {"x": text}))
+
+
+def test_a_kernel_without_calls_is_left_out_and_a_launch_s_number_is_no_count(tmp_path):
+    files = {
+        "a": "Name,Calls,Avg (us)\nk,2,3\nidle,0,0\n",
+        "b": "kernel,launch,time_us\nk,5,3\nk,6,3\n",
+    }
+    written(tmp_path, files)
+    assert times_of(tmp_path / "a") == times_of(tmp_path / "b") == {"k": (2, 3e-6)}
 
 
 def test_rates_and_other_times_are_not_taken_for_amounts(tmp_path):

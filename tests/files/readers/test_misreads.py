@@ -139,10 +139,18 @@ def test_a_row_that_sums_up_others_is_left_out_with_a_note(tmp_path, rows):
     assert "is left out" in capture.remarks[0]
 
 
-def test_a_kernel_may_be_named_sum_or_total(tmp_path):
-    capture = read(tmp_path, PLAIN + "a,1,10\nsum,1,10\nb,2,30\nmean,2,30\nTotal,70,9\n")
-    assert capture.records["kernel"] == ["a", "sum", "b", "mean", "Total"]
-    assert ["'Total' is not the sum" in each for each in capture.remarks] == [True]
+@pytest.mark.parametrize(
+    ("rows", "notes"),
+    [
+        ("a,1,10\nSum,1,10\nb,2,30\n", 0),
+        ("a,1,10\nb,2,30\nsum,3,40\na,1,10\nb,2,30\nsum,3,40\n", 0),
+        ("a,1,10\nb,2,30\nMax,2,30\nTotal,70,9\n", 2),
+    ],
+)
+def test_a_kernel_may_be_named_sum_or_total(tmp_path, rows, notes):
+    capture = read(tmp_path, PLAIN + rows)
+    assert len(capture.records["kernel"]) == rows.count("\n")
+    assert ["counts as a kernel" in each for each in capture.remarks] == [True] * notes
 
 
 @pytest.mark.parametrize(

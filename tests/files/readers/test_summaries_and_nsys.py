@@ -36,6 +36,9 @@ FILES = {
     "summary among others": f"{PROCESSING}{OF_HOST}\n{PROCESSING}{SUMMARY}\n{PROCESSING}{OF_HOST}",
     "summary with a total": SUMMARY + "100,66000,3,,,,,,Total\n",
     "summary with copies": SUMMARY + "1,900,1,900.0,900.0,900,900,0.0,[CUDA memset]\n",
+    "summary with host calls": "Time (%),Total Time (ns),Instances,Category,Operation\n"
+    '9,900,3,CUDA_API,cudaMalloc\n9,26000,2,CUDA_KERNEL,"add(int, float *)"\n'
+    "9,40000,1,CUDA_KERNEL,scan\n",
     "trace": TRACE,
     "trace in us": TRACE.replace("Duration (ns)", "Duration (\u03bcs)").replace("000,", ","),
     "trace among others": f"{PROCESSING}{TRACE}\n{PROCESSING}{OF_HOST}\n{SUMMARY}",
@@ -92,6 +95,7 @@ def test_a_database_without_kernels_or_cut_short_is_refused(tmp_path):
     [
         ("x.csv", OF_HOST),
         ("x.csv", STATS + '"hipMemcpy",3,900,300,100\n'),
+        ("x.csv", "NVTX Range,Kern Inst,Total Time (ns),Avg (ns),Kernel Name\nstep,2,8,4,k\n"),
         ("1_marker_api_stats.csv", KERNEL_STATS),
         ("x.csv", "Start (ns),Duration (ns),Name,Result,CorrID,Pid,Tid\n1,9,cudaMalloc,0,1,2,2\n"),
     ],
@@ -106,6 +110,14 @@ def test_a_run_that_has_several_reports_in_a_folder_counts_once(tmp_path):
     assert times_of(tmp_path) == TIMES
     write_database(tmp_path / "r.sqlite")
     assert times_of(tmp_path) == TIMES
-    names = ["r.sqlite", *files, "1_kernel_trace.csv", "1_kernel_stats.csv", "a.csv", "a.stats.csv"]
+    names = [
+        "r.sqlite",
+        *files,
+        "r_cuda_gpu_kern_gb_sum_base.csv",
+        "1_kernel_trace.csv",
+        "1_kernel_stats.csv",
+        "a.csv",
+        "a.stats.csv",
+    ]
     found = captures_among([tmp_path / name for name in names])
     assert [path.name for path in found] == ["r.sqlite", "1_kernel_trace.csv", "a.csv"]

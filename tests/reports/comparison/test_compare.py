@@ -45,7 +45,7 @@ def test_kernels_are_slower_faster_new_or_gone_with_the_largest_change_first(tmp
     ] == pytest.approx([1.3, 0.05, 90e-6])
     assert report["summary"] == (
         "Of 6 kernels: 1 slower, 1 faster, 1 new, 1 gone. The largest change is up: slower +30%, "
-        "+90 µs in all."
+        "+90 µs over its launches."
     )
     assert (report["unchanged"][0]["noise"], report["unchanged"][0]["noise_source"]) == (
         0.1,
@@ -69,6 +69,19 @@ def test_a_kernel_that_runs_at_several_sizes_is_compared_launch_by_launch(tmp_pa
         {"k": [size * scale * jitter(1, 0.01) for size in sizes]} for scale in (1, 1.2)
     )
     assert changes(compared(tmp_path, before, after)) == {"k": "slower"}
+
+
+def test_a_change_that_the_noise_hides_and_more_launches_are_both_shown(tmp_path):
+    sizes = [20, 20, 20, 1000]
+    compared(tmp_path, {"k": sizes * 10}, {"k": [1.6 * size for size in sizes] * 11})
+    words = " ".join(invoke("compare", tmp_path / "a", tmp_path / "b").stdout.split())
+    for part in (
+        "1 kernel vary too much",
+        "40 launches in 10.6 ms",
+        "44 launches in 18.7 ms",
+        "uncertain +60%",
+    ):
+        assert part in words
 
 
 def test_invalid_values_count_per_record(tmp_path):

@@ -58,30 +58,33 @@ class OwnColumns:
 
     def records(self, frame: pl.DataFrame, locate: Callable[[int], str]) -> pa.Table:
         """`frame` has the names from `column_names`. `locate` gives a row's place for an error."""
-        kept, spelled = [], self._spelled(frame.columns)
-        counts = (LAUNCHES, spelled[LAUNCHES][0]) if LAUNCHES in spelled else (LAUNCHES,)
+        kept = []
         for column in frame:
             try:
                 if (checked := self._checked(column)) is not None:
-                    checked = _launch_counts(checked) if column.name in counts else checked
                     kept.append(checked.alias(column.name))
             except CellError as error:
                 raise ReadError(f"{locate(error.row)}: column {column.name}: {error}") from None
         frame = pl.DataFrame(self._totals.without(pl.DataFrame(kept).to_arrow()))
-        spelled = self._spelled(frame.columns)
-        frame = frame.with_columns(value.alias(name) for name, (_, value) in spelled.items())
-        if self._is_spelled:  # otherwise a user's pack may have a formula for such a column
-            frame = frame.drop(source for source, _ in spelled.values())
-        return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
-
-    def _spelled(self, names: list[str]) -> dict[str, tuple[str, pl.Expr]]:
         try:
-            return spelled_columns(names)
+            frame = self._with_spelled_columns(frame)
         except DoubtError as error:
             if self._is_spelled:
                 raise ReadError(f"{self._path}: {error}") from None
             self._context.remark(f"{self._path}: {error}")
-            return {}
+        return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
+
+    def _with_spelled_columns(self, frame: pl.DataFrame) -> pl.DataFrame:
+        spelled = spelled_columns(frame.columns)
+        frame = frame.with_columns(value.alias(name) for name, (_, value) in spelled.items())
+        if LAUNCHES in spelled:
+            frame = frame.filter(pl.col(LAUNCHES).ne_missing(0))  # kernels that never ran
+            try:
+                frame = frame.with_columns(_launch_counts(frame[LAUNCHES]))
+            except CellError as error:
+                raise DoubtError(f"column {spelled[LAUNCHES][0]}: {error}") from None
+        # In a table with our own names, a user's pack may have a formula for any column.
+        return frame.drop(source for source, _ in spelled.values()) if self._is_spelled else frame
 
     def _checked(self, column: pl.Series) -> pl.Series | None:
         name, dtype = column.name, column.dtype
@@ -102,6 +105,8 @@ class OwnColumns:
             if self.is_left_out(name, lambda: True):
                 return None
             raise CellError(0, f"it must hold numbers, not {dtype}")
+        if name == LAUNCHES:
+            return _launch_counts(column)
         if column.count():
             self._counters.add(name)
         return None if name in self._left_out else column

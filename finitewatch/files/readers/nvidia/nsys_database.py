@@ -11,12 +11,13 @@ from pathlib import Path
 import polars as pl
 
 from finitewatch.files.readers.capture import Capture, Machine, ReadContext, to_tables
-from finitewatch.files.readers.errors import ReadError
+from finitewatch.files.readers.errors import ExportError, ReadError
 from finitewatch.files.readers.files import GZIP, Head
 from finitewatch.protocol.kernel_records import DURATION, KERNEL, TIME_SOURCE
 from finitewatch.protocol.limits import MAX_NAME_CHARS
 
 _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
+_GRAPHS = "Profile with --cuda-graph-trace=node to see the kernels of CUDA graphs."
 _ROWS_PER_FRAME = 100_000
 
 
@@ -25,20 +26,23 @@ def recognises(head: Head) -> bool:
         return False
     with head.path.open("rb") as file:
         if file.read(2) == GZIP:
-            raise ReadError(f"{head.path}: a database cannot be read gzipped; unpack it")
+            raise ExportError(f"{head.path}: a database cannot be read gzipped; unpack it")
+    with _opened(head.path) as database:
+        if (
+            _KERNELS not in _tables(database)
+            or not database.execute(f"SELECT 1 FROM {_KERNELS}").fetchone()
+        ):
+            raise ExportError(
+                f"{head.path}: the export has no kernel. Profile with --trace=cuda. {_GRAPHS}"
+            )
     return True
 
 
 def read(path: Path, context: ReadContext) -> Capture:
     with _opened(path) as database:
-        tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
-        graphs = "Profile with --cuda-graph-trace=node to see the kernels of CUDA graphs."
-        if _KERNELS not in tables or not database.execute(f"SELECT 1 FROM {_KERNELS}").fetchone():
-            raise ReadError(
-                f"{path}: the export has no kernel. Profile with --trace=cuda. {graphs}"
-            )
+        tables = _tables(database)
         if "CUPTI_ACTIVITY_KIND_GRAPH_TRACE" in tables:
-            context.remark(f"{path}: whole CUDA graphs were traced, and are left out. {graphs}")
+            context.remark(f"{path}: whole CUDA graphs were traced, and are left out. {_GRAPHS}")
         gpus = (
             database.execute("SELECT name FROM TARGET_INFO_GPU")
             if "TARGET_INFO_GPU" in tables
@@ -47,6 +51,10 @@ def read(path: Path, context: ReadContext) -> Capture:
         models = {str(name)[:MAX_NAME_CHARS] for (name,) in gpus if name}
     machine = Machine(gpu_model=models.pop() if len(models) == 1 else None)
     return Capture(machine, to_tables(_frames(path, context)))
+
+
+def _tables(database: sqlite3.Connection) -> set[str]:
+    return {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
 
 
 @contextmanager

@@ -215,9 +215,15 @@ class CsvFile:
             self._is_in_other_table = False
             return False
         if self._among_others and not any(cell[0].isdigit() for cell in filled):
+            if _without_units(filled) == _without_units(self.header.cells):
+                raise csv.Error("a second header with other units; save it apart")
             self._is_in_other_table |= len(filled) > 3
             return False
         return bool(filled) and not self._is_in_other_table
+
+
+def _without_units(cells: list[str]) -> list[str]:
+    return [cell.partition("(")[0] for cell in cells]
 
 
 def _is_numeric(column: pa.ChunkedArray) -> bool:

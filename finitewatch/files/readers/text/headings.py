@@ -35,7 +35,7 @@ _STATISTICS = (
     | dict.fromkeys(("std", "stddev", "stdev"), Statistic.DEVIATION)
 )
 _FILLERS = {"in", "of", "gpu", "kernel", "device", "cuda", "dev", "num", "number"}
-_LAUNCHES = {"calls", "call", "count", "instances", "launches", "launch", "invocations"}
+_LAUNCHES = {"calls", "count", "instances", "launches", "invocations", "iterations", "iters"}
 _TIME = {"duration", "dur", "time", "elapsed", "runtime", "latency", "execution", "exec", "run"}
 _TRAFFIC = {"bytes", "traffic", "moved", "transferred", "accessed"}
 _LEVELS = {level: level for level in BYTES} | {"hbm": "dram"}
@@ -53,7 +53,7 @@ def heading_of(cell: str) -> Heading | None:
     if len(statistics) > 1 or not rest:
         return None
     statistic = next(iter(statistics), Statistic.NONE)
-    if rest <= _LAUNCHES:
+    if rest & _LAUNCHES and rest <= {*_LAUNCHES, "call", "launch"}:
         return Heading(LAUNCHES, Statistic.NONE, 1)
     bracketed = found[1].strip().lower() if (found := _BRACKETED.search(cell)) else None
     for quantity, names, size_of, default in _candidates(rest, has_statistic=bool(statistics)):

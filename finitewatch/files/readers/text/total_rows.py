@@ -15,13 +15,12 @@ import pyarrow as pa
 from finitewatch.files.readers.capture import ReadContext
 from finitewatch.protocol.kernel_records import KERNEL
 
-_TOTAL = re.compile(
-    r"(.+ )?(sub)?totals?( \w+)?:?"
-    r"|(sum|all|overall|gesamt\w*|summe|somme|totale|suma|合计|总计|合計):?",
-    re.I,
-)
-_MEAN = re.compile(r"(Average|AVERAGE|Avg|AVG|Mean|MEAN):?")
-_ROUNDING = 0.005
+_TOTAL = re.compile(r"(.+ )?(sub)?totals?( \w+)?:?", re.I)
+# A kernel could well have one of these names, so they need more proof.
+_SUM = re.compile(r"(sum|all|overall|gesamt\w*|summe|somme|totale|suma|合计|总计|合計):?", re.I)
+_MEAN = re.compile(r"(average|avg|mean):?", re.I)
+_OTHER = re.compile(r"(median|min|max|minimum|maximum|std|stdev):?", re.I)
+_ROUNDING = 0.03
 _MAX_ROWS, _MAX_COLUMNS = 1000, 32  # that are looked at in one table
 
 
@@ -32,7 +31,10 @@ class TotalRows:
 
     def without(self, table: pa.Table) -> pa.Table:
         names = pl.Series(table[KERNEL])
-        suspects = [n for n in names.unique() if _TOTAL.fullmatch(n) or _MEAN.fullmatch(n)]
+        kinds = (_TOTAL, _SUM, _MEAN, _OTHER)
+        suspects = [name for name in names.unique() if any(k.fullmatch(name) for k in kinds)]
+        repeated = {name for name in suspects if (names == name).sum() > 1}
+        suspects = [name for name in suspects if name not in repeated or _TOTAL.fullmatch(name)]
         summed = [each.name for each in table.schema if _is_number(each.type)][-_MAX_COLUMNS:]
         numbers = pl.DataFrame(table.select(summed)).cast(pl.Float64)
         is_suspect = names.is_in(pl.Series(suspects, dtype=pl.String).implode())
@@ -42,16 +44,12 @@ class TotalRows:
         for row in is_suspect.arg_true()[:_MAX_ROWS]:
             name, values = names[row], numbers.row(row, named=True) if numbers.width else {}
             section, start = _sums(numbers[start:row]), row + 1
-            # One launch of a kernel named `sum` may well equal the launch before it.
-            least_rows = 2 if name.islower() else 1
-            if any(
-                sums[""] >= least_rows and _fits(name, values, sums) for sums in (whole, section)
-            ):
+            if _fits(name, values, whole) or _fits(name, values, section):
                 left_out.append(row)
                 self._context.remark(
                     f"{self._path}: the row {name!r:.60} sums up others, and is left out"
                 )
-            elif "total" in name.lower():
+            elif _TOTAL.fullmatch(name) or not 0 < row < len(names) - len(suspects):
                 self._context.remark(
                     f"{self._path}: the row {name!r:.60} is not the sum of the others, so it "
                     "counts as a kernel"
@@ -70,12 +68,12 @@ def _sums(numbers: pl.DataFrame) -> Counter[str]:
 
 
 def _fits(name: str, values: dict[str, float | None], sums: Counter[str]) -> bool:
-    is_mean = _MEAN.fullmatch(name) is not None
+    rows = sums[""] if _MEAN.fullmatch(name) else 1
     fits = [
-        math.isclose(value, sums[column] / (sums[""] if is_mean else 1), rel_tol=_ROUNDING)
+        math.isclose(value, sums[column] / max(1, rows), rel_tol=_ROUNDING)
         for column, value in values.items()
         if value
     ]
-    if is_mean or name.islower():
-        return bool(fits) and all(fits)
-    return 2 * sum(fits) >= max(1, len(fits))  # some columns cannot be summed, such as a maximum
+    if _TOTAL.fullmatch(name):
+        return 2 * sum(fits) >= max(1, len(fits))  # some columns are no sums, such as a maximum
+    return sums[""] > 1 and bool(fits) and all(fits) and not _OTHER.fullmatch(name)
