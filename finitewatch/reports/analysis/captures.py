@@ -104,7 +104,7 @@ def run_to_compare(capture: Capture, name: str, catalog: Catalog, context: ReadC
     totals = sum_capture(
         capture.tables, machine.variables, catalog, selection, choose, keep_first_times
     )
-    report = _roofline_of(totals, name, machine, catalog) | {"warnings": context.remarks}
+    report: Json = _roofline_of(totals, name, machine, catalog) | {"warnings": context.remarks}
     return Run(
         report,
         count_invalid("metric", totals.invalid.to_dicts()),

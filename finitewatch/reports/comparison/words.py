@@ -40,11 +40,12 @@ def summary(report: Json) -> str:
 
 
 def totals(report: Json) -> str:
-    return " ".join(
-        f"{side.capitalize()}, {shorten(run['name'], 80)}: {counted(run['launches'], 'launch', 'launches')}"
-        f" in {duration(run['seconds'])}."
-        for side, run in ((side, report[side]) for side in ("before", "after"))
-    )
+    return " ".join(_totals(side, report[side]) for side in ("before", "after"))
+
+
+def _totals(side: str, run: Json) -> str:
+    launches, name = counted(run["launches"], "launch", "launches"), shorten(run["name"], 80)
+    return f"{side.capitalize()}, {name}: {launches} in {duration(run['seconds'])}."
 
 
 def worth_showing(report: Json) -> list[Json]:

@@ -97,7 +97,7 @@ def test_a_short_pass_file_leaves_its_counters_absent_and_says_so(tmp_path):
 
 
 def test_a_number_in_a_later_block_settles_an_earlier_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(csv_file, "_BLOCK_BYTES", 32)
+    monkeypatch.setattr(csv_file, "_BLOCK_BYTES", 128)
     rows = 'k;117.344\n"two\nlines";1\n' * 9
     path = written(tmp_path, {"a.csv": f"Kernel_Name;SQ_WAVES\n{rows}k;1.234.567\n"})
     assert columns(path, "kernel", "SQ_WAVES")[:2] == [("k", 117344), ("two\nlines", 1)]

@@ -43,6 +43,7 @@ FILES = {
     "trace in us": TRACE.replace("Duration (ns)", "Duration (\u03bcs)").replace("000,", ","),
     "trace among others": f"{PROCESSING}{TRACE}\n{PROCESSING}{OF_HOST}\n{SUMMARY}",
     "rocprof": KERNEL_STATS,
+    "rocprof in capitals": KERNEL_STATS.replace(STATS, STATS.upper()),
 }
 
 

@@ -17,6 +17,7 @@ from finitewatch.protocol.kernel_records import DURATION, KERNEL, TIME_SOURCE
 from finitewatch.protocol.limits import MAX_NAME_CHARS
 
 _NAME, _DEVICE = "Name", "Device"
+_GRID = re.compile(r"grd[ _-]?x", re.IGNORECASE)
 
 
 def recognises(head: Head) -> bool:
@@ -45,7 +46,9 @@ def read(path: Path, context: ReadContext) -> Capture:
 
 
 def _of_gpu(head: Head) -> Header | None:
-    return next((header for header in head.headers(_NAME) if header.has("GrdX", "BlkX")), None)
+    return next(
+        (header for header in head.headers(_NAME) if any(map(_GRID.fullmatch, header.cells))), None
+    )
 
 
 def _frames(file: CsvFile, models: list[str], context: ReadContext) -> Iterator[pl.DataFrame]:
@@ -61,7 +64,7 @@ def _frames(file: CsvFile, models: list[str], context: ReadContext) -> Iterator[
         durations = pl.Series(file.numbers(chunk, [column])[0]).cast(pl.Float64) * scale
         frame = pl.DataFrame({KERNEL: pl.Series(file.names(chunk, file.key)), DURATION: durations})
         frame = pl.DataFrame(totals.without(frame.to_arrow())).filter(
-            ~pl.col(KERNEL).str.starts_with("[CUDA ")
+            ~pl.col(KERNEL).str.contains(r"^\[CUDA\s")
         )
         if frame.height:
             yield frame.with_columns(pl.lit("device").alias(TIME_SOURCE))

@@ -141,10 +141,11 @@ class CsvFile:
                 context.note_missing_newline(self.path, line - 1)
 
     def _below_header(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
-        first = next(pieces, b"").split(b"\n", self.header.line)
-        if len(first) > self.header.line:
-            yield first.pop()
-        yield from pieces
+        above = self.header.line
+        for piece in pieces:
+            *lines, rest = piece.split(b"\n", above)
+            if not (above := above - len(lines)):
+                yield rest
 
     def _parse_with_arrow(self, block: bytes, *, infer: bool) -> list[pa.ChunkedArray]:
         names = [str(index) for index in range(len(self.header.cells))]
@@ -217,7 +218,9 @@ class CsvFile:
         if self._among_others and not any(cell[0].isdigit() for cell in filled):
             if _without_units(filled) == _without_units(self.header.cells):
                 raise csv.Error("a second header with other units; save it apart")
-            self._is_in_other_table |= len(filled) > 3
+            self._is_in_other_table |= (
+                len(filled) > 3 and all(cells[: len(filled)]) and cells[self.key :][:1] != [""]
+            )
             return False
         return bool(filled) and not self._is_in_other_table
 

@@ -40,13 +40,14 @@ _TIME = {"duration", "dur", "time", "elapsed", "runtime", "latency", "execution"
 _TRAFFIC = {"bytes", "traffic", "moved", "transferred", "accessed"}
 _LEVELS = {level: level for level in BYTES} | {"hbm": "dram"}
 _WORD_START = re.compile(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z0-9]{2})(?=[A-Z][a-z]{2})")
+_GLUED = re.compile(r"^(total|average|avg|)(duration|time|)([num]s)$")  # in one letter case
 _BRACKETED = re.compile(r"[(\[]([^()\[\]]*)[)\]]\s*$")
 
 
 def heading_of(cell: str) -> Heading | None:
     if re.search(r"[%/]", cell):
         return None  # a share or a rate
-    words = re.findall(r"[^\W_]+", _WORD_START.sub(" ", cell).lower())
+    words = re.findall(r"[^\W_]+", _GLUED.sub(r"\1 \2 \3", _WORD_START.sub(" ", cell).lower()))
     words = [word for word in words if word not in _FILLERS]
     statistics = {_STATISTICS[word] for word in words if word in _STATISTICS}
     rest = {word for word in words if word not in _STATISTICS}
