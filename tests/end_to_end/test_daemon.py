@@ -41,7 +41,7 @@ def test_kernel_names_stay_with_their_points_when_one_level_is_invalid(serve):
     assert "'l2_bytes' is NaN (input), first in kernel 'middle'" in daemon.log
     shown = finitewatch("roofline", "--job-id", "a/roofline", "--url", daemon.url)
     assert f"warning: {warning}" in shown.stderr
-    assert [line.split()[-3:-1] for line in shown.stdout.splitlines() if "last" in line] == [
+    assert [line.split()[-2:] for line in shown.stdout.splitlines() if "last" in line] == [
         ["3", "30"]
     ]
 

@@ -17,7 +17,8 @@ FOR_OTHER_MACHINES = ("cluster", "deployment")
 # These never end, install something, need a GPU, or take a fixed port. Other tests cover the
 # finitewatch commands among them.
 NOT_RUN = re.compile(
-    r"^pip |finitewatch (serve|demo)|--watch|\bncu --|rocprofv3 -|torchrun --|explain ddp"
+    r"^pip |finitewatch (serve|demo)|--watch|\bncu --|nsys profile|rocprofv3 -"
+    r"|torchrun --|explain ddp"
     r"|--job-id solver"
 )
 

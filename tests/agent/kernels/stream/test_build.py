@@ -16,11 +16,14 @@ def test_without_a_working_compiler_the_build_goes_on_and_check_says_why(
 ):
     shutil.copytree(library.LIBRARY.parent, tmp_path / hatch_build.FOLDER)
     monkeypatch.setenv("CC", compiler)
-    warnings, build_data = [], {"artifacts": []}
+    warnings, build_data = [], {"artifacts": [], "force_include": {}}
     app = SimpleNamespace(display_warning=warnings.append)
     hook = hatch_build.StreamLibraryHook(str(tmp_path), {}, None, None, "dist", "wheel", app)
     hook.initialize("standard", build_data)
-    assert build_data == {"artifacts": [str(hatch_build.WHY_NOT_BUILT)]}
+    assert (build_data["artifacts"], build_data.get("tag")) == (
+        [str(hatch_build.WHY_NOT_BUILT)],
+        None,
+    )
     assert cause in warnings[0]
 
     monkeypatch.setattr(library, "LIBRARY", tmp_path / hatch_build.LIBRARY)
