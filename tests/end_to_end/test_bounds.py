@@ -13,6 +13,7 @@ import zmq
 
 from finitewatch import Client
 from tests.rig.load import select
+from tests.rig.marks import thorough
 from tests.rig.waiting import eventually
 
 
@@ -127,7 +128,7 @@ writer.write_file = write_file
 """
 
 
-@pytest.mark.parametrize("fault", [FATAL_STAGE, FATAL_COMMIT], ids=["stage", "commit"])
+@pytest.mark.parametrize("fault", [FATAL_STAGE, thorough(FATAL_COMMIT)], ids=["stage", "commit"])
 def test_a_batch_that_kills_the_process_is_set_aside_and_its_neighbours_are_not(
     serve, tmp_path, monkeypatch, fault
 ):

@@ -62,6 +62,7 @@ def test_deep_names_the_operator_the_line_and_the_counts(training, daemon, forks
 
 
 @pytest.mark.torch
+@pytest.mark.thorough
 def test_deep_reaches_spawned_ranks_and_gives_a_bad_input_no_line(training, daemon):
     name = "ddp_one_bad_rank.py"
     options = ["--to", daemon.endpoint, "--job-id", "spawned", "--deep"]

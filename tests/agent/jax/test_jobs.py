@@ -10,6 +10,7 @@ import pytest
 from tests.rig.daemon_process import finitewatch
 from tests.rig.fork_server import ForkServer
 from tests.rig.job_cases import DAMAGE, JOBS, case, check
+from tests.rig.marks import thorough
 
 SCRIPT = JOBS / "flax_jobs.py"
 LINES = Path(SCRIPT).read_text().splitlines()
@@ -54,7 +55,9 @@ def run(daemon, jax_forks):
     return run
 
 
-@pytest.mark.parametrize(("case", "parameter"), CASES, ids=str)
+@pytest.mark.parametrize(
+    ("case", "parameter"), [*CASES[::2], *(thorough(*case) for case in CASES[1::2])], ids=str
+)
 def test_the_step_the_module_and_the_first_parameter_are_named(run, case, parameter):
     origin = check(run(*case.arguments)[0], case)
     assert origin["parameter"] == parameter

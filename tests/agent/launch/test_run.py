@@ -14,6 +14,7 @@ import torch
 from finitewatch.agent.launch.environment import spans_machines
 from tests.rig.daemon_process import finitewatch
 from tests.rig.job_cases import JOBS
+from tests.rig.marks import thorough
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "overflow.py"
 RUN = [sys.executable, "-m", "finitewatch", "run"]
@@ -75,9 +76,9 @@ def test_launchers_of_many_machines_are_recognised(command, expected):
     [
         (["sh", "-c", "exit 42"], 42),
         (["sh", "-c", "kill -9 $$"], -9),
-        (["sh", "-c", "kill -PIPE $$"], -signal.SIGPIPE),
+        thorough(["sh", "-c", "kill -PIPE $$"], -signal.SIGPIPE),
         (["no-such-program"], 127),
-        (["/dev/null"], 126),
+        thorough(["/dev/null"], 126),
     ],
 )
 def test_it_exits_as_the_job_does_even_with_the_daemon_down(nowhere, command, code):

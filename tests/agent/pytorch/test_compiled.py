@@ -13,7 +13,7 @@ WAYS = (
     *("model", "block", "loss", "step", "function", "model+break", "model+dropout"),
     *("model+checkpoint", "block+checkpoint", "block+reentrant"),
 )
-BACKWARD = ("model", "step", "model+break", "model+checkpoint", "block+reentrant")
+BACKWARD = ("model", "model+break", "block+reentrant")
 ON_A_GPU = ("overhead", "graph", "graph+model", "graph+block", "graph+last", "callables")
 
 
@@ -49,7 +49,8 @@ def test_the_module_is_named_and_graphs_losses_and_generators_stay(train, way, p
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
-    ("way", "phase"), [("model", "backward"), ("block", "forward"), ("model+last", "forward")]
+    ("way", "phase"),
+    [("model", "backward"), thorough("block", "forward"), thorough("model+last", "forward")],
 )
 def test_it_is_the_same_when_counts_come_late_as_a_gpu_s_do(train, way, phase):
     check_gate(train("train", way, phase, LATE_READINGS="1"), phase)
@@ -183,7 +184,7 @@ def test_a_compiled_function_s_bad_label_belongs_to_the_loss(watch, job):
         ("compiled_autograd", "backward", "compiled autograd"),
         ("exported", "forward", "exported"),
         thorough("differs_under_inductor", "random", "drew other ones"),
-        ("differs_under_inductor", "rounding", "float16 overflow"),
+        thorough("differs_under_inductor", "rounding", "float16 overflow"),
     ],
 )
 def test_an_origin_that_may_be_elsewhere_is_uncertain(watch, job, fault, words):

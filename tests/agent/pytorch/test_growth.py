@@ -9,7 +9,7 @@ from tests.rig.marks import thorough
 @pytest.mark.parametrize(
     ("what", "percent", "module", "tensor"),
     [
-        ("module", 3, "blocks.1.gain", "output"),
+        thorough("module", 3, "blocks.1.gain", "output"),
         ("output", 5, "blocks.1.up", "output"),
         ("weight", 4, "blocks.1.qkv", "blocks.1.qkv.weight"),
     ],

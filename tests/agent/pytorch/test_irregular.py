@@ -4,6 +4,7 @@ import pytest
 
 from finitewatch.cli.render.explanation import explanation
 from tests.rig.job_cases import DAMAGE, JOBS, ROOT, case, check
+from tests.rig.marks import thorough
 
 RESUMED = ("range", "counter", "attribute", "key", "computed", "method")
 BY_STEP = [
@@ -67,7 +68,7 @@ def test_a_teacher_s_masked_nan_is_no_incident(watch):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("where", ["training", "validation"])
+@pytest.mark.parametrize("where", ["training", thorough("validation")])
 @pytest.mark.parametrize("trainer", ["hugging_face", "lightning"])
 def test_a_trainer_s_step_is_used_across_a_resume(forks, daemon, trainer, where):
     environ = {"FINITEWATCH_ENDPOINT": daemon.endpoint, "FINITEWATCH_JOB_ID": trainer + where}

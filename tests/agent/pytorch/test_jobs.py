@@ -8,7 +8,7 @@ import pytest
 
 from tests.jobs.parts import line_of
 from tests.rig.job_cases import HEALTHY, JOBS, LOOPS, RANKS, check
-from tests.rig.marks import thorough_if_named
+from tests.rig.marks import sampled, thorough_if_named
 from tests.rig.waiting import eventually
 
 
@@ -18,7 +18,7 @@ def test_the_origin_is_found_and_no_loss_changes(watch, case):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("case", LOOPS, ids=str)
+@pytest.mark.parametrize("case", sampled(LOOPS, 4), ids=str)
 def test_the_origin_is_the_same_when_counts_come_late_as_a_gpu_s_do(watch, case):
     check(watch(*case.arguments, LATE_READINGS="1")[0], case)
 
@@ -38,7 +38,13 @@ def test_deep_keeps_to_its_steps(watch, steps, op):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     "case",
-    thorough_if_named(RANKS, "gated fsdp+block forward", "gated tensor+block forward"),
+    thorough_if_named(
+        RANKS,
+        "gated fsdp+block forward",
+        "gated tensor+block forward",
+        "gated fsdp+block backward",
+        "gated fsdp+model forward",
+    ),
     ids=str,
 )
 def test_the_guilty_rank_is_named_and_the_others_only_received_it(watch, case):

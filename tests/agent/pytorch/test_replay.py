@@ -10,6 +10,7 @@ import pytest
 from tests.jobs.parts import line_of
 from tests.rig.daemon_process import finitewatch
 from tests.rig.job_cases import JOBS
+from tests.rig.marks import thorough
 
 SCRIPT = JOBS / "captured.py"
 
@@ -38,7 +39,7 @@ def replay(folder, *arguments, script=SCRIPT, max_steps=0):
     return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize("more", [[], ["compiled"]], ids=str)
+@pytest.mark.parametrize("more", [[], thorough(["compiled"])], ids=str)
 def test_an_fp16_overflow_in_a_second_micro_batch_is_reproduced(capture, tmp_path, more):
     [origin], _ = capture("train", "overflow", *more)
     assert Path(origin["capture"]).parent.parent == tmp_path / "captures"
@@ -94,6 +95,7 @@ def test_an_operator_that_needs_the_compiler_is_replayed(capture):
     assert (found["module"], found["op"]) == ("blocks.1.gate", "aten.exp")
 
 
+@pytest.mark.thorough
 def test_a_fault_of_the_optimizer_needs_the_steps_before_it(capture):
     [origin], _ = capture("train", "update")
     report = replay(origin["capture"], "train", "update")

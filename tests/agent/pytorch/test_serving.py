@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.rig.job_cases import JOBS
+from tests.rig.marks import thorough
 from tests.rig.waiting import eventually
 
 LAYER = "net.blocks.1.root"
@@ -84,7 +85,8 @@ def test_a_returned_cache_with_unwritten_slots_is_harmless(watch):
 
 
 @pytest.mark.parametrize(
-    ("how", "cache"), [("no_grad", "dynamic"), ("inference", "static"), ("compiled", "static")]
+    ("how", "cache"),
+    [("no_grad", "dynamic"), thorough("inference", "static"), thorough("compiled", "static")],
 )
 def test_generation_with_a_kv_cache_names_the_call_the_layer_and_the_row(watch, how, cache):
     report, _ = watch("generates", how, cache, script="serving.py")

@@ -45,6 +45,7 @@ def test_large_batches_and_answers_pass_and_a_cluster_that_differs_is_refused(cl
     assert PASSWORD not in collector.log + worker.log
 
 
+@pytest.mark.thorough
 def test_history_outlives_the_loss_of_all_that_jetstream_had(cluster, nats):
     daemon = cluster.member("all")
     for number in (1, 2):

@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
+import pytest
 
 from finitewatch import Client
 from finitewatch.agent.client.client import InternalClient
@@ -76,6 +77,7 @@ def test_each_record_counts_once_and_the_origin_is_right_through_kills_and_a_pau
     assert not (cluster.folder / "unused").exists()
 
 
+@pytest.mark.thorough
 def test_a_worker_that_stops_hands_its_partitions_over(cluster):
     staying, leaving = cluster.member("all").start(), cluster.member("worker").start()
     Together(staying, [staying, leaving], 4)

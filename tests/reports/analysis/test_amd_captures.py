@@ -44,7 +44,12 @@ def mismatch(wanted, row):
 @pytest.mark.parametrize(
     "name",
     thorough_if_named(
-        PANELS, "vcopy_mi200", "vcopy_mi300x", "vcopy_mi350", "vcopy_mi300x_rocpd_csv"
+        PANELS,
+        "vcopy_mi200",
+        "vcopy_mi300x",
+        "vcopy_mi350",
+        "vcopy_mi300x_rocpd_csv",
+        "rocprofv3_gemm_gfx950",
     ),
 )
 def test_every_cell_of_the_panels_is_the_profilers(captures, name):
