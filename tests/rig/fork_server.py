@@ -62,11 +62,10 @@ def _import_torch():
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a fork cannot use CUDA once it has started
     for name in ("pandas", "torch._dynamo", "finitewatch.agent.pytorch.watcher"):
         importlib.import_module(name)
-    for name in _COMPILER_MODULES:
-        importlib.import_module(name)
-    sys.modules["torch._dynamo.trace_rules"].get_torch_obj_rule_map()
-    if os.environ.get("JOB_DEVICE") == "cuda":
-        importlib.import_module("triton.runtime.cache").triton_key()  # hashes all of Triton
+    if os.environ.get("JOB_DEVICE") != "cuda":
+        for name in _COMPILER_MODULES:
+            importlib.import_module(name)
+        sys.modules["torch._dynamo.trace_rules"].get_torch_obj_rule_map()
 
 
 def _exit_at_once():
