@@ -22,6 +22,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000)
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # skips Inductor's trial compilations
 
+pytest.register_assert_rewrite("tests.rig")  # so that their failures show the values
+
 ROOT = Path(__file__).parent.parent
 # These folders run first, so that no worker is left alone with a long file at the end.
 _SLOW_FOLDERS = ("cluster", "deploy", "end_to_end", "jax", "launch", "pytorch")
