@@ -83,7 +83,7 @@ def set_up(
             await _ensure_stream(jetstream, layout, partition, replicas, stream_bytes)
         return Buckets(partitions, workers, (await workers.status()).ttl or lease_seconds)
 
-    if replicas > 1 and _has_non_atomic_swaps(link):
+    if replicas > 1 and link.has_old_server:
         _log.warning("NATS before 2.9.21 is only fit for a trial; see docs/reference/cluster.md")
     deadline = time.monotonic() + _ELECTION_SECONDS
     while True:
@@ -98,15 +98,10 @@ def set_up(
             link.call(asyncio.sleep(0.5))
 
 
-def _has_non_atomic_swaps(link: Link) -> bool:
-    version = link.client.connected_server_version
-    return (version.major, version.minor, version.patch) < (2, 9, 21)
-
-
 async def swap_value(link: Link, layout: Layout, key: str, revision: int, value: str) -> int | None:
     """Compare-and-swap. Returns the key's new revision, or None if it was not at `revision`."""
     headers: dict[str, str] = {Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(revision)}
-    if _has_non_atomic_swaps(link):
+    if link.has_old_server:
         # These servers check the revision before they replicate, so concurrent swaps all pass.
         # They drop duplicate ids afterwards, so one id per revision lets only the first succeed.
         headers[Header.MSG_ID.value] = f"{key}@{revision}"

@@ -80,6 +80,12 @@ class Link:
             cause = self._last_error or error
             raise LinkError(f"cannot connect to NATS at {', '.join(servers)}: {cause}") from None
 
+    @property
+    def has_old_server(self) -> bool:
+        """Whether it may have the bugs in swaps and purges that docs/reference/cluster.md lists."""
+        version = self.client.connected_server_version
+        return (version.major, version.minor, version.patch) < (2, 9, 21)
+
     def call(self, work: Coroutine[Any, Any, _T], seconds: float = 5 * ANSWER_SECONDS) -> _T:
         future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, seconds), self._loop)
         try:

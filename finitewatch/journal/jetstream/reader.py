@@ -12,11 +12,12 @@ from pathlib import Path
 
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext
-from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy, StreamState
+from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy, StreamInfo
 
 from finitewatch.journal.entry import Entry, EntryKind
 from finitewatch.journal.jetstream.link import FAILURES, LeaseLostError, Link, LinkError
 from finitewatch.journal.jetstream.parts import Assembler
+from finitewatch.journal.jetstream.removal import remove_before
 from finitewatch.storage import free_and_total_bytes
 
 _log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class StreamReader:
         self.first = max(1, info.state.first_seq)  # the oldest sequence at start-up
         # Start at the oldest message: an entry after the commit may have parts before it.
         self._last_read, self._committed = self.first - 1, 0
-        self._update_from(info.state)
+        self._update_from(info)
         self._assembler = Assembler()
         self._ready: deque[tuple[int, Entry]] = deque()
         self._consumer: tuple[str, JetStreamContext.PullSubscription] | None = None
@@ -107,22 +108,22 @@ class StreamReader:
     def release(self, committed: int) -> None:
         """Each poll retries the purge, since a full stream gets no ticks and so no commits."""
         self._committed = committed
-        self._purge(self.first)
+        self._purge()
 
     def close(self) -> None:
         with suppress(LinkError):
             self._link.call(self._drop_consumer())
 
-    def _purge(self, first: int) -> None:
+    def _purge(self) -> None:
         if self._last_read < self._committed:  # the parts that are needed are not known yet
             return
         # Keep the last message, so that the stream's sequence never depends on metadata alone.
         keep = min(self._assembler.first_needed(self._committed), self._committed)
-        if keep > max(1, first):  # a purge without a sequence would remove everything
-            with suppress(LinkError):
-                self._link.call(self._link.jetstream.purge_stream(self._stream, keep))
+        with suppress(LinkError):
+            self._link.call(remove_before(self._link, self._info, keep))
 
-    def _update_from(self, state: StreamState) -> None:
+    def _update_from(self, info: StreamInfo) -> None:
+        self._info, state = info, info.state
         self.size_bytes: int = state.bytes
         self._mean_bytes = max(1, state.bytes // max(1, state.messages))
         self.end: int = max(self._last_read, state.last_seq)
@@ -161,9 +162,9 @@ class StreamReader:
         info = self._link.call(self._link.jetstream.stream_info(self._stream))
         if (info.config.description or "") != self.stream_id:
             raise LeaseLostError(f"the stream {self._stream} has been replaced")
-        self._update_from(info.state)
+        self._update_from(info)
         self._assembler.abandon(self._last_read, info.state.last_seq, now)
-        self._purge(info.state.first_seq)
+        self._purge()
         if self._last_read >= self.end or now - self._polled_at > _STALL_SECONDS:
             self._progress_at = now
         elif now - self._progress_at > _STALL_SECONDS:

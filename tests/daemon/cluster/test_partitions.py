@@ -153,3 +153,21 @@ def test_a_commit_that_was_asked_for_while_nats_was_silent_does_not_block_later_
         assert not snapshots.ask_for_commit(0)
     shared.append(1)
     assert snapshots.ask_for_commit(10)
+
+
+@pytest.mark.parametrize("shared", [3], indirect=True)
+def test_a_restart_of_nats_keeps_the_entries_after_the_commit(shared, nats):
+    def entries_after_commit():
+        with suppress(LinkError), closing(shared.reader()) as reader:
+            reader.wait_past(150, 1)
+            return reader.fault is None and [each.kind for each in reader.read(150, 1 << 20)[0]]
+
+    shared.append(200)
+    with closing(shared.reader()) as reader:
+        eventually(lambda: reader.wait_past(150, 0.2) or reader.read(150, 1 << 20)[1] == 200)
+        reader.release(150)
+        eventually(lambda: reader.wait_past(200, 0.2) or shared.reader().first == 150, 10)
+    shared.append(1)  # only a later entry tells a restarted server that the removal had a quorum
+    nats.kill()
+    nats.start()
+    assert eventually(entries_after_commit, 60) == [EntryKind.REFUSAL] * 51
