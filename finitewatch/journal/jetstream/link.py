@@ -21,6 +21,7 @@ _T = TypeVar("_T")
 ANSWER_SECONDS = 2.0
 FAILURES = (nats.errors.Error, TimeoutError, OSError)
 _CONNECT_SECONDS = 10.0
+_CANCEL_SECONDS = 0.1
 _PING_SECONDS = 3  # the client leaves a hung server after three of these intervals
 
 
@@ -34,6 +35,17 @@ class LeaseLostError(Exception):
 
 def cause_of(error: BaseException) -> str:
     return str(getattr(error, "description", None) or error or "no answer").removeprefix("nats: ")
+
+
+async def _within(work: Coroutine[Any, Any, _T], seconds: float) -> _T:
+    """`asyncio.wait_for` cancels only once. nats-py can miss that, and then retries for ever."""
+    task = asyncio.create_task(work)
+    await asyncio.wait([task], timeout=seconds)
+    while task.cancel():
+        await asyncio.wait([task], timeout=_CANCEL_SECONDS)
+    if task.cancelled():
+        raise TimeoutError
+    return task.result()
 
 
 class _Client(Client):
@@ -87,7 +99,7 @@ class Link:
         return (version.major, version.minor, version.patch) < (2, 9, 21)
 
     def call(self, work: Coroutine[Any, Any, _T], seconds: float = 5 * ANSWER_SECONDS) -> _T:
-        future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, seconds), self._loop)
+        future = asyncio.run_coroutine_threadsafe(_within(work, seconds), self._loop)
         try:
             return future.result()
         except FAILURES as error:
@@ -102,7 +114,7 @@ class Link:
     def close(self) -> None:
         async def finish() -> None:
             with suppress(*FAILURES):
-                await asyncio.wait_for(self.client.close(), ANSWER_SECONDS)
+                await _within(self.client.close(), ANSWER_SECONDS)
             for task in asyncio.all_tasks() - {asyncio.current_task()}:
                 task.cancel()
 

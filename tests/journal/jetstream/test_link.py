@@ -1,12 +1,15 @@
-"""A server that hangs with its connections open, as on a machine that has lost its power."""
+"""Servers that hang, as on a machine that has lost its power, and calls that do not end."""
 
+import asyncio
 import json
 import signal
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+
+import pytest
 
 from finitewatch.journal.jetstream import link
-from finitewatch.journal.jetstream.link import Link
+from finitewatch.journal.jetstream.link import Link, LinkError
 from tests.rig.monitoring import free_address
 from tests.rig.waiting import eventually
 
@@ -30,3 +33,16 @@ def test_a_server_that_hangs_is_left_with_bytes_unsent(program, tmp_path, monkey
 
         opened.call(flood())
         eventually(lambda: client.is_connected and client.connected_url.netloc != first, 20)
+
+
+def test_a_connection_attempt_that_misses_its_cancellation_still_ends(monkeypatch):
+    async def connect(*_, **__):
+        for _ in range(3):
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(5)
+        await asyncio.sleep(5)
+
+    monkeypatch.setattr(link, "_CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr(link._Client, "connect", connect)
+    with pytest.raises(LinkError, match=r"cannot connect to NATS .* no answer"):
+        Link([f"nats://{free_address()}"])
