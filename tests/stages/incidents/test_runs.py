@@ -22,7 +22,7 @@ def first_run(size=2):
 
 
 @pytest.mark.parametrize("counts", [(0, 1, 0), (1, 0, 0), (1, 1, 1), (0, 0, 0)])
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_ranks_that_disagree_on_the_attempt_share_one_incident(order, counts):
     run = first_run(3)
     for rank in order:
