@@ -59,9 +59,8 @@ def test_prometheus_scrapes_exactly_the_injected_counts(serve, monitoring, progr
     labels = ["job_id", "node", "metric"]
     assert query("finitewatch_invalid_values_total", *labels, "kind", "cause") == invalid
     assert query("finitewatch_absent_values_total", *labels) == absent
-    assert set(query('finitewatch_metric_value{metric="ratio"}', "job_id", "kernel").values()) == {
-        0.25
-    }
+    ratios = 'finitewatch_metric_value{metric="ratio"}'  # series by kernel can trail the counts
+    assert set(eventually(lambda: query(ratios, "job_id", "kernel")).values()) == {0.25}
     assert query("up") == {(): 1}
 
     lint = subprocess.run(

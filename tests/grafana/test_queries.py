@@ -131,9 +131,11 @@ def grafana(tmp_path_factory, program):
         refused = client("warned")
         refused.send({"hits": [1]})
         assert not refused.flush(30)
-        daemon.jobs()
+        daemon.jobs()  # until this, series by kernel can trail the counts
+        caught_up = time.time()
 
         # What was sent last has been scraped, and every rule has run since.
+        eventually(lambda: prometheus.query(f"timestamp(up) > {caught_up}"))
         eventually(lambda: prometheus.query("sum(finitewatch_refused_messages_total) > 0"))
         eventually(lambda: prometheus.query('incident:finitewatch_active:max{job_id="warned"}'))
         eventually(lambda: prometheus.query("count(finitewatch_gpu_suspect) == 2"))
