@@ -19,7 +19,7 @@ BUSY = "journal: {checkpoint_seconds: 0.1, max_bytes: 4000000}"
 
 
 @pytest.mark.parametrize(
-    ("number", "times"), [(signal.SIGKILL, 4), thorough(signal.SIGKILL, 20), (signal.SIGTERM, 2)]
+    ("number", "times"), [(signal.SIGKILL, 6), thorough(signal.SIGKILL, 20), (signal.SIGTERM, 2)]
 )
 def test_each_record_is_kept_once_across_deaths_under_load(serve, number, times):
     daemon, moments = serve(config=BUSY), random.Random(5)

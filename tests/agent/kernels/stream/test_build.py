@@ -20,10 +20,10 @@ def test_without_a_working_compiler_the_build_goes_on_and_check_says_why(
     app = SimpleNamespace(display_warning=warnings.append)
     hook = hatch_build.StreamLibraryHook(str(tmp_path), {}, None, None, "dist", "wheel", app)
     hook.initialize("standard", build_data)
-    assert (build_data["artifacts"], build_data.get("tag")) == (
-        [str(hatch_build.WHY_NOT_BUILT)],
-        None,
-    )
+    assert build_data == {
+        "artifacts": [str(hatch_build.WHY_NOT_BUILT)],
+        "force_include": {str(tmp_path / "docs"): "finitewatch/manual"},
+    }
     assert cause in warnings[0]
 
     monkeypatch.setattr(library, "LIBRARY", tmp_path / hatch_build.LIBRARY)
